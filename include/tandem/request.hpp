@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace tandem {
+
+using TokenId = std::int32_t;
+
+struct Message {
+  std::string role{};
+  std::string content{};
+};
+
+/// How tokens are drawn. An unset value comes from the model's generation_config.json.
+struct Sampling {
+  std::optional<float> temperature{};  ///< 0 is greedy.
+  std::optional<float> top_p{};
+  std::optional<int> top_k{};  ///< 0 or -1 keeps every token.
+  std::optional<float> min_p{};
+  std::optional<float> repetition_penalty{};  ///< Counts the prompt and the answer.
+  float presence_penalty = 0;                 ///< Counts the answer only.
+  float frequency_penalty = 0;                ///< Counts the answer only.
+  std::optional<std::uint64_t> seed{};        ///< Unset: a random one.
+};
+
+/// One prompt and how to answer it. Set exactly one of the first four fields.
+struct Request {
+  /// A conversation, rendered with the model's chat template.
+  std::vector<Message> messages{};
+  /// The same as a JSON array, for tool calls and anything else that a template reads.
+  std::string messages_json{};
+  /// Text to continue, with no chat template.
+  std::string prompt{};
+  std::vector<TokenId> prompt_token_ids{};
+
+  /// A JSON array of tool definitions for the chat template.
+  std::string tools_json{};
+  /// A JSON object of further template variables, such as {"enable_thinking": false}.
+  std::string chat_template_kwargs_json{};
+
+  Sampling sampling{};
+  /// Unset: the model's default, else until the context is full.
+  std::optional<int> max_tokens{};
+  /// The answer ends before the first of these strings.
+  std::vector<std::string> stop{};
+  bool ignore_eos = false;
+  /// How many of the likeliest alternatives to report with each token, at most 20.
+  int top_logprobs = 0;
+};
+
+}  // namespace tandem

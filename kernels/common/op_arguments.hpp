@@ -1,0 +1,63 @@
+#pragma once
+
+// The plain structs that both backends' kernels take. Every pointer is to device memory.
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/batch.hpp"
+#include "base/dtype.hpp"
+
+namespace tandem {
+
+/// One layer's keys and values. The arrangement inside a page is the backend's own. A page holds
+/// stale bytes, NaN included, wherever its present owner has stored nothing.
+struct KvCache {
+  void* data;
+  DType type;
+  int32_t kv_heads;
+  int32_t head_dim;
+
+  constexpr size_t page_bytes() const {
+    return size_t{2} * kv_heads * kPageTokens * head_dim * size_of(type);
+  }
+};
+
+/// Rotary embedding over split halves: element i turns with element i + head_dim / 2.
+struct Rotation {
+  const float* frequencies;  // [head_dim / 2]; the angle is position * frequency, in fp32
+  float amplitude;           // multiplies cos and sin
+  const float* query_norm;   // [head_dim] or null: an RMSNorm of each head, before turning
+  const float* key_norm;     // [head_dim] or null
+  float norm_epsilon;
+};
+
+/// Which query heads read which KV head. Uneven shards mix group sizes on one rank.
+struct HeadGroups {
+  const int32_t* first_query;  // [kv_heads + 1]; head k serves first_query[k] to first_query[k + 1]
+  int32_t largest;             // the most query heads that one KV head serves
+};
+
+/// What the sampler remembers of each slot between steps.
+struct SamplerState {
+  int32_t* last_output;  // [slots]
+  uint32_t* history;     // [slots, vocab_size]: kInPrompt, plus the times a token was output
+  int32_t vocab_size;
+};
+
+inline constexpr uint32_t kInPrompt = 0x8000'0000;
+
+/// One shard's report on one logit row: all that ranks exchange in order to sample from it.
+struct Proposal {
+  float max_logit;  // -infinity for an empty shard
+  float exp_sum;    // of logit - max_logit
+  int32_t finite;   // 0 if a logit was NaN or infinite; the other fields then mean nothing
+  int32_t top_count;
+  int32_t candidate_count;
+  RankedToken top[kMaxTopLogprobs];  // the shard's best `top_logprobs` logits, best first
+  int32_t ids[kMaxCandidates];
+  float logits[kMaxCandidates];
+  float scores[kMaxCandidates];  // after penalties and temperature
+};
+
+}  // namespace tandem

@@ -1,0 +1,2 @@
+add_library(tandem_backend INTERFACE)
+target_link_libraries(tandem_backend INTERFACE tandem_base)

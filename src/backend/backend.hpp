@@ -1,0 +1,140 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "base/batch.hpp"
+#include "base/tensor_view.hpp"
+#include "kernels/common/op_arguments.hpp"
+
+namespace tandem {
+
+/// Owned memory, aligned to 256 bytes. It must not outlive its backend.
+using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
+
+/// A weight of shape [rows, cols], packed as its backend likes. It must not outlive the backend.
+struct Matrix {
+  virtual ~Matrix() = default;
+
+  int64_t rows = 0;
+  int64_t cols = 0;
+  size_t bytes = 0;  // on the device
+};
+
+struct DeviceInfo {
+  std::string kind;         // "cpu" or "cuda"
+  std::string description;  // such as "NVIDIA H100" or "AVX2, 8 threads"
+  std::string id;           // the same for the ranks of one host that share this device's memory
+  DType activation_type;
+  bool asynchronous;  // whether work may still be running when a call returns
+};
+
+struct DeviceMemory {
+  size_t free = 0;
+  size_t total = 0;
+};
+
+/// The largest arguments that ops will be given.
+struct OpLimits {
+  int64_t rows = 0;
+  int64_t linear_inputs = 0;  // columns of a Matrix
+  int64_t head_dim = 0;
+  int64_t vocab_size = 0;
+};
+
+/// A point in a backend's queue of work.
+using Fence = uint64_t;
+
+/// One device. All calls come from one thread and take effect in order.
+///
+/// Ops and transfers only enqueue: they never allocate or wait. Their pointers and views are to
+/// device memory; views may be strided or empty. An *activation* has `info().activation_type`;
+/// a *sum* is an activation or fp32. All arithmetic is fp32.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual DeviceInfo info() const = 0;
+  virtual DeviceMemory memory() const = 0;
+  /// The cudaStream_t that collectives join; null on the CPU.
+  virtual void* native_stream() const = 0;
+
+  // Set-up. These may wait.
+
+  /// Refuses shapes that the kernels cannot run, and sets scratch memory aside. Precedes any op.
+  virtual void reserve(const OpLimits& limits) = 0;
+  /// Uninitialised device memory. On the CPU it becomes resident only where it is touched.
+  virtual Buffer allocate(size_t bytes) = 0;
+  /// Host memory for `upload` and `download`.
+  virtual Buffer allocate_staging(size_t bytes) = 0;
+  /// The type that a matrix keeps, given the type that it has in the checkpoint.
+  virtual DType matrix_type(DType stored) const = 0;
+  virtual std::unique_ptr<Matrix> create_matrix(int64_t rows, int64_t cols, DType stored) = 0;
+  /// Fills rows of `matrix` from a host view of any type and alignment, which is free on return.
+  virtual void write_rows(Matrix& matrix, int64_t first_row, TensorView host_rows) = 0;
+  /// Copies from any host memory, which is free on return.
+  virtual void write(void* device, const void* host, size_t bytes) = 0;
+
+  // Transfers. Staging memory is in use until a later fence is reached.
+
+  virtual void upload(void* device, const void* staging, size_t bytes) = 0;
+  virtual void download(void* staging, const void* device, size_t bytes) = 0;
+  /// The views have one shape and type.
+  virtual void copy(TensorView from, TensorView to) = 0;
+  virtual void zero(TensorView view) = 0;
+  virtual Fence fence() = 0;
+  /// Whether all work before `fence` is done. Throws if the device has failed.
+  virtual bool reached(Fence fence) = 0;
+
+  // Ops.
+
+  /// sum[row] = the row of `table` for that row's token. `table` begins at `first_id`, and a
+  /// token outside it gives zeros.
+  virtual void embed(const Batch& batch, const SamplerState& state, const Matrix& table,
+                     int64_t first_id, TensorView sum) = 0;
+
+  /// sum = activation · weightᵀ + bias. `bias` is [weight.rows] or null. With no columns in
+  /// `weight`, as on a rank that holds no heads, the product is zero.
+  virtual void linear(TensorView activation, const Matrix& weight, const float* bias,
+                      TensorView sum) = 0;
+
+  /// residual (fp32) += sum + bias; activation = RMSNorm(residual) * weight. `bias` may be null.
+  virtual void add_and_norm(TensorView sum, const float* bias, TensorView residual,
+                            const float* weight, float epsilon, TensorView activation) = 0;
+
+  /// Each row of the activation `qkv` holds query heads, then `cache.kv_heads` keys, then as many
+  /// values. Turns the queries in place, and stores the turned keys and the values in `cache`.
+  virtual void rotate_and_store(const Batch& batch, TensorView qkv, const Rotation& rotation,
+                                const KvCache& cache) = 0;
+
+  /// Causal attention of each row over its sequence's pages. Both views are activations.
+  virtual void attend(const Batch& batch, TensorView queries, const HeadGroups& groups,
+                      const KvCache& cache, float scale, TensorView out) = 0;
+
+  /// out = silu(gate) * up, all activations.
+  virtual void swiglu(TensorView gate, TensorView up, TensorView out) = 0;
+
+  /// to[i] = from[rows[i]], both activations.
+  virtual void gather_rows(TensorView from, const int32_t* rows, TensorView to) = 0;
+
+  /// Adds the batch's tokens to the history of each penalised sequence, which is cleared first if
+  /// the sequence starts at position 0.
+  virtual void record_history(const Batch& batch, const SamplerState& state) = 0;
+
+  /// Reports on fp32 `logits` [logit_count, n], which begin at `first_id`; n may be 0. The
+  /// candidates are the shard's top-k by score if the row is filtered and n < vocab_size, and else
+  /// the one token that wins the draw within the shard. `scores` is scratch of the same shape.
+  /// A row that `needs_whole_row` must be given whole.
+  virtual void propose(const Batch& batch, const SamplerState& state, TensorView logits,
+                       int64_t first_id, TensorView scores, Proposal* proposals) = 0;
+
+  /// Filters and draws among the candidates of `proposals` [shards, logit_count]. Writes
+  /// `tokens` [logit_count], and `last_output` for each sequence whose last row is a logit row.
+  virtual void decide(const Batch& batch, const SamplerState& state, const Proposal* proposals,
+                      int shards, SampledToken* tokens) = 0;
+};
+
+}  // namespace tandem

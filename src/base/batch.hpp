@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/sampling.hpp"
+
+namespace tandem {
+
+/// Tokens in one page of the KV cache.
+inline constexpr int kPageTokens = 16;
+
+/// In place of a token id: the token last sampled for this sequence's slot, which the host may
+/// not have read yet.
+inline constexpr int32_t kLastOutput = -1;
+
+/// One sequence's part of a step: consecutive rows at consecutive positions.
+struct BatchSequence {
+  int32_t slot;  // indexes the per-sequence state kept on the device
+  int32_t first_row;
+  int32_t rows;
+  int32_t start;          // the position of its first row
+  int32_t prompt_tokens;  // positions from here on are output
+  int32_t first_page;     // where its pages begin in Batch::pages
+  SamplingSettings sampling;
+
+  constexpr int32_t position_of(int32_t row) const { return start + row - first_row; }
+};
+
+/// A step's plan as arrays in device memory, at addresses that never change.
+struct Batch {
+  int32_t row_count;
+  int32_t sequence_count;
+  int32_t logit_count;
+  const int32_t* tokens;           // [row_count], each an id or kLastOutput
+  const int32_t* sequence_of_row;  // [row_count]
+  const int32_t* logit_rows;       // [logit_count], ascending: the rows to sample after
+  const BatchSequence* sequences;  // [sequence_count]
+  const int32_t* pages;            // position p is in pages[first_page + p / kPageTokens]
+};
+
+}  // namespace tandem

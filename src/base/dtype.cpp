@@ -1,0 +1,76 @@
+#include "base/dtype.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+namespace tandem {
+namespace {
+
+constexpr uint32_t kSign = 0x8000'0000;
+constexpr uint32_t kInfinity = 0x7f80'0000;
+
+uint32_t widen_bfloat16(uint16_t half) { return uint32_t{half} << 16; }
+
+uint16_t narrow_bfloat16(uint32_t bits) {
+  const uint32_t rounded = bits + 0x7fff + ((bits >> 16) & 1);
+  return ((bits & ~kSign) > kInfinity ? bits | 0x40'0000 : rounded) >> 16;
+}
+
+uint32_t widen_float16(uint16_t half) {
+  const uint32_t sign = (uint32_t{half} << 16) & kSign;
+  const uint32_t shifted = (half & 0x7fffU) << 13;
+  if ((half & 0x7c00) == 0x7c00) return sign | kInfinity | shifted;
+  if ((half & 0x7c00) != 0) return sign | (shifted + (112U << 23));
+  return sign | std::bit_cast<uint32_t>(static_cast<float>(half & 0x3ff) * 0x1p-24F);
+}
+
+uint16_t narrow_float16(uint32_t bits) {
+  const uint32_t sign = (bits & kSign) >> 16;
+  const uint32_t magnitude = bits & ~kSign;
+  if (magnitude > kInfinity) return sign | 0x7e00;
+  if (magnitude >= std::bit_cast<uint32_t>(65520.0F)) return sign | 0x7c00;
+  if (magnitude < std::bit_cast<uint32_t>(0x1p-14F)) {
+    // Floats near 0.5 are 2^-24 apart, as float16's subnormals are, so the addition rounds.
+    return sign | (std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) + 0.5F) & 0x7ff);
+  }
+  return sign | ((magnitude - (112U << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13);
+}
+
+template <typename From, typename To>
+void map_values(const void* from, void* to, size_t count, auto function) {
+  for (size_t i = 0; i < count; ++i) {
+    From value;
+    std::memcpy(&value, static_cast<const std::byte*>(from) + i * sizeof(From), sizeof(From));
+    const To result = function(value);
+    std::memcpy(static_cast<std::byte*>(to) + i * sizeof(To), &result, sizeof(To));
+  }
+}
+
+template <typename From>
+void convert_from(const void* from, void* to, DType to_type, size_t count, auto widen) {
+  if (to_type == DType::kFloat32) {
+    map_values<From, uint32_t>(from, to, count, widen);
+  } else if (to_type == DType::kBFloat16) {
+    map_values<From, uint16_t>(from, to, count, [&](From x) { return narrow_bfloat16(widen(x)); });
+  } else {
+    map_values<From, uint16_t>(from, to, count, [&](From x) { return narrow_float16(widen(x)); });
+  }
+}
+
+}  // namespace
+
+void convert(const void* from, DType from_type, void* to, DType to_type, size_t count) {
+  if (from_type == to_type) {
+    std::copy_n(static_cast<const std::byte*>(from), count * size_of(to_type),
+                static_cast<std::byte*>(to));
+  } else if (from_type == DType::kFloat32) {
+    convert_from<uint32_t>(from, to, to_type, count, [](uint32_t x) { return x; });
+  } else if (from_type == DType::kBFloat16) {
+    convert_from<uint16_t>(from, to, to_type, count, [](uint16_t x) { return widen_bfloat16(x); });
+  } else {
+    convert_from<uint16_t>(from, to, to_type, count, [](uint16_t x) { return widen_float16(x); });
+  }
+}
+
+}  // namespace tandem

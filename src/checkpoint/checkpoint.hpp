@@ -1,0 +1,39 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "base/tensor_view.hpp"
+
+namespace tandem {
+
+/// Receives consecutive rows of a slice; `first_row` counts from the slice's first row. The view
+/// is read-only, may be unaligned, and is valid only during the call.
+using RowSink = std::function<void(int64_t first_row, TensorView rows)>;
+
+/// The named tensors of a model. A vector [n] is read as one row of n columns.
+class Checkpoint {
+ public:
+  virtual ~Checkpoint() = default;
+
+  /// The stored type of tensor `name`. Refuses one that is missing, is not of `shape`, or has a
+  /// type that Tandem does not run.
+  virtual DType expect(std::string_view name, std::span<const int64_t> shape) const = 0;
+
+  /// Hands `sink` the slice [rows, cols] of an expected tensor, a bounded window at a time. Each
+  /// window leaves this process's resident memory before the next is read.
+  virtual void read(std::string_view name, std::span<const int64_t> shape, Range rows, Range cols,
+                    const RowSink& sink) const = 0;
+};
+
+/// Indexes the safetensors files in `folder`, reading only their headers.
+std::unique_ptr<Checkpoint> open_checkpoint(const std::filesystem::path& folder);
+
+/// Random weights of `type` under every name and shape. A value depends only on the tensor's name
+/// and its place in it, so that every layout runs the same model.
+std::unique_ptr<Checkpoint> dummy_checkpoint(DType type);
+
+}  // namespace tandem

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tandem {
+
+/// A JSON object from a model's folder. An absent key and null both read as nothing. A value of
+/// the wrong type is refused with the file and the key.
+class Config {
+ public:
+  static Config load(const std::filesystem::path& file);
+
+  /// The file's path, for messages.
+  const std::string& file() const;
+
+  /// A whole number that must be present and between 1 and 2^31 - 1.
+  int64_t size(std::string_view key) const;
+  int64_t size(std::string_view key, int64_t fallback) const;
+
+  std::optional<int64_t> integer(std::string_view key) const;
+  std::optional<double> number(std::string_view key) const;
+  std::optional<bool> flag(std::string_view key) const;
+  std::optional<std::string> text(std::string_view key) const;
+  /// An empty object also reads as nothing.
+  std::optional<Config> object(std::string_view key) const;
+  /// A list, or one value in its place.
+  std::vector<int64_t> integers(std::string_view key) const;
+  std::vector<std::string> texts(std::string_view key) const;
+
+ private:
+  struct Node;
+  explicit Config(std::shared_ptr<const Node> node);
+
+  std::shared_ptr<const Node> node_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "base/reporter.hpp"
+
+namespace tandem {
+
+enum class ModelFiles {
+  kDescription,  // the configs, the tokenizer and the chat template
+  kEverything,   // the weights too
+};
+
+struct ModelFolder {
+  std::filesystem::path path;
+  std::string commit;  // of a hub model; empty for a plain folder
+};
+
+/// The folder that holds `model`, which is a path or a hub id. For a hub id that is a snapshot in
+/// the Hugging Face cache, to which missing `files` are downloaded. A complete snapshot is used
+/// without touching the network. `revision` is a branch, tag or commit; empty means "main".
+ModelFolder locate_model(const std::string& model, const std::string& revision, ModelFiles files,
+                         const Reporter& reporter);
+
+}  // namespace tandem

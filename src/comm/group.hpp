@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstddef>
+
+#include "base/tensor_view.hpp"
+
+namespace tandem {
+
+/// Collectives over device memory, ordered with the backend's ops. Every member makes the same
+/// calls in the same order, and all receive the same bits.
+class Group {
+ public:
+  virtual ~Group() = default;
+
+  /// The type of the views that `all_reduce` takes.
+  virtual DType sum_type() const = 0;
+  /// Replaces a dense view with its sum over all members.
+  virtual void all_reduce(TensorView sum) = 0;
+  /// `all` [members, bytes] receives each member's `mine`, in rank order. The two do not overlap.
+  virtual void all_gather(const void* mine, void* all, size_t bytes) = 0;
+  /// Throws if an enqueued collective has failed. Polled while waiting for the device.
+  virtual void check() {}
+  /// After a fault: makes the destructor return even if other members never answer.
+  virtual void abandon() {}
+};
+
+}  // namespace tandem

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tandem/request.hpp"
+
+namespace tandem {
+
+struct Prompt {
+  std::string text;
+  std::vector<TokenId> token_ids;
+};
+
+/// A model's tokenizer and chat template. Safe to use from many threads.
+class TextCodec {
+ public:
+  /// Whether `folder` has a tokenizer at all. Without one, only token ids can be used.
+  static bool exists_in(const std::filesystem::path& folder);
+
+  explicit TextCodec(const std::filesystem::path& folder);
+  ~TextCodec();
+
+  bool has_chat_template() const;
+  /// The `eos_token` of the tokenizer's own config.
+  std::optional<TokenId> eos_token() const;
+
+  /// Renders and encodes whichever prompt field of `request` is set; token ids are decoded.
+  Prompt prepare(const Request& request) const;
+
+  /// What a generated token adds to the answer: bytes, perhaps part of a character. Empty for a
+  /// special token and for an id that the tokenizer does not define.
+  std::string_view answer_bytes(TokenId id) const;
+
+ private:
+  struct Parts;
+  std::unique_ptr<const Parts> parts_;
+};
+
+}  // namespace tandem
