@@ -1,2 +1,92 @@
-# Sets TANDEM_HAVE_CUDA.
+# Finds the CUDA toolkit, or says why this is a CPU build. Sets
+#   TANDEM_HAVE_CUDA, and with it the CUDAToolkit package and the CUDA language
+#   TANDEM_HAVE_NCCL, and with it TANDEM_NCCL_INCLUDE_DIR
+# Only headers and the static runtime are needed here: cuBLAS and NCCL are loaded at run time.
+
 set(TANDEM_HAVE_CUDA OFF)
+set(TANDEM_HAVE_NCCL OFF)
+
+# Sets `obstacle` to why the CUDA backend cannot be built, or else sets `nvcc` and `nvcc_version`.
+function(tandem_find_nvcc)
+  set(obstacle "" PARENT_SCOPE)
+  if(NOT TANDEM_CUDA)
+    set(obstacle "TANDEM_CUDA is off" PARENT_SCOPE)
+    return()
+  endif()
+
+  find_program(found NAMES ${CMAKE_CUDA_COMPILER} $ENV{CUDACXX} nvcc
+               HINTS ${CUDAToolkit_ROOT} ENV CUDAToolkit_ROOT ENV CUDA_HOME
+               PATHS /usr/local/cuda PATH_SUFFIXES bin NO_CACHE)
+  if(NOT found)
+    set(obstacle "nvcc is neither on PATH nor in /usr/local/cuda; for GPUs, install CUDA 12.4 or later"
+        PARENT_SCOPE)
+    return()
+  endif()
+
+  execute_process(COMMAND ${found} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  if(NOT banner MATCHES "release ([0-9]+\\.[0-9]+)")
+    set(obstacle "${found} does not run; reinstall the CUDA toolkit" PARENT_SCOPE)
+    return()
+  endif()
+  set(version ${CMAKE_MATCH_1})
+  if(version VERSION_LESS 12.4)
+    set(obstacle "${found} is CUDA ${version}; for GPUs, install 12.4 or later and set CUDACXX to its nvcc"
+        PARENT_SCOPE)
+    return()
+  endif()
+
+  # Each toolkit rejects host compilers newer than itself.
+  execute_process(COMMAND ${found} -ccbin ${host_compiler} -x cu -E /dev/null
+                  RESULT_VARIABLE failed OUTPUT_QUIET ERROR_QUIET)
+  if(failed)
+    set(obstacle "CUDA ${version} does not accept ${host_compiler}; set CUDAHOSTCXX to an older g++"
+        PARENT_SCOPE)
+    return()
+  endif()
+
+  set(nvcc ${found} PARENT_SCOPE)
+  set(nvcc_version ${version} PARENT_SCOPE)
+endfunction()
+
+if(DEFINED ENV{CUDAHOSTCXX})
+  set(host_compiler $ENV{CUDAHOSTCXX})
+elseif(CMAKE_CUDA_HOST_COMPILER)
+  set(host_compiler ${CMAKE_CUDA_HOST_COMPILER})
+else()
+  set(host_compiler ${CMAKE_CXX_COMPILER})
+endif()
+
+tandem_find_nvcc()
+if(obstacle)
+  message(STATUS "Tandem: building for the CPU only, as ${obstacle}")
+  return()
+endif()
+
+if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  # sm_80 code also runs on sm_86 and sm_89. The last entry adds PTX, for later cards.
+  if(nvcc_version VERSION_LESS 12.8)
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+  else()
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100-real 120)
+  endif()
+endif()
+set(CMAKE_CUDA_COMPILER ${nvcc})
+set(CMAKE_CUDA_HOST_COMPILER ${host_compiler})
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+# Targets that need the runtime link CUDA::cudart_static by name, so the emulator never meets it.
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+enable_language(CUDA)
+find_package(CUDAToolkit REQUIRED)
+set(TANDEM_HAVE_CUDA ON)
+
+find_path(TANDEM_NCCL_INCLUDE_DIR nccl.h
+          HINTS ${NCCL_ROOT} ENV NCCL_ROOT ENV NCCL_HOME ${CUDAToolkit_INCLUDE_DIRS}
+          PATH_SUFFIXES include DOC "The folder that holds nccl.h")
+if(TANDEM_NCCL_INCLUDE_DIR)
+  set(TANDEM_HAVE_NCCL ON)
+  message(STATUS "Tandem: building for the CPU and for CUDA ${nvcc_version} "
+                 "(architectures ${CMAKE_CUDA_ARCHITECTURES})")
+else()
+  message(STATUS "Tandem: building for the CPU and for one GPU only, as nccl.h was not found; "
+                 "for several GPUs, install libnccl-dev or set NCCL_ROOT")
+endif()
