@@ -76,6 +76,11 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 # Targets that need the runtime link CUDA::cudart_static by name, so the emulator never meets it.
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 enable_language(CUDA)
+set(CMAKE_CUDA_STANDARD 20)
+if(CMAKE_VERSION VERSION_LESS 3.25.2)  # Debian 12's does not know that nvcc has C++20
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+endif()
 find_package(CUDAToolkit REQUIRED)
 set(TANDEM_HAVE_CUDA ON)
 

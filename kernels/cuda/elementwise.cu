@@ -1,0 +1,164 @@
+// Ops in which each output value is independent of the others.
+
+#include <algorithm>
+
+#include "kernels/cuda/kernels.hpp"
+#include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/values.cuh"
+
+namespace tandem::cuda {
+namespace {
+
+template <typename Op>
+__global__ void elementwise_kernel(int64_t cols, Op op) {
+  const int64_t step = int64_t{gridDim.y} * blockDim.x;
+  for (int64_t col = int64_t{blockIdx.y} * blockDim.x + threadIdx.x; col < cols; col += step) {
+    op(static_cast<int>(blockIdx.x), col);
+  }
+}
+
+/// Runs op(row, col) over a grid of that shape.
+template <typename Op>
+cudaError_t for_each(cudaStream_t stream, int64_t rows, int64_t cols, Op op) {
+  constexpr int kValuesPerThread = 4;
+  constexpr int64_t kMaxBlocksPerRow = 1024;
+  if (rows == 0 || cols == 0) return cudaSuccess;
+  const unsigned threads = block_size_for(cols, kValuesPerThread, 256);
+  const int64_t blocks = std::min(ceil_div(cols, threads * kValuesPerThread), kMaxBlocksPerRow);
+  return launch(elementwise_kernel<Op>, {dim3(rows, blocks), dim3(threads)}, stream, cols, op);
+}
+
+__device__ int32_t token_of(const Batch& batch, const SamplerState& state, int row) {
+  const int32_t token = batch.tokens[row];
+  return token == kLastOutput ? state.last_output[sequence_of(batch, row).slot] : token;
+}
+
+template <typename Bits>
+struct Copy {
+  Rows<const Bits> from;
+  const int32_t* rows;
+  Rows<Bits> to;
+
+  __device__ void operator()(int row, int64_t col) const {
+    to[row][col] = from[rows != nullptr ? rows[row] : row][col];
+  }
+};
+
+template <typename T>
+struct Fill {
+  const float* values;
+  Rows<T> to;
+
+  __device__ void operator()(int row, int64_t col) const {
+    store(values != nullptr ? values[col] : 0.0F, to[row][col]);
+  }
+};
+
+template <typename T, typename S>
+struct Embed {
+  Batch batch;
+  SamplerState state;
+  Rows<const T> table;
+  Range ids;
+  Rows<S> sum;
+
+  __device__ void operator()(int row, int64_t col) const {
+    const int32_t token = token_of(batch, state, row);
+    store(ids.contains(token) ? widen(table[token - ids.begin][col]) : 0.0F, sum[row][col]);
+  }
+};
+
+template <typename T>
+struct Swiglu {
+  Rows<const T> gate;
+  Rows<const T> up;
+  Rows<T> out;
+
+  __device__ void operator()(int row, int64_t col) const {
+    const float x = widen(gate[row][col]);
+    store(x / (1 + expf(-x)) * widen(up[row][col]), out[row][col]);
+  }
+};
+
+/// A row is a sequence. Each column clears a stride of ids, which keeps the grid small in the
+/// usual step, where no sequence starts.
+struct ClearHistory {
+  static constexpr int kColumns = 4096;
+
+  Batch batch;
+  SamplerState state;
+
+  __device__ void operator()(int index, int64_t col) const {
+    const BatchSequence& sequence = batch.sequences[index];
+    if (sequence.start != 0 || !sequence.sampling.penalised()) return;
+    uint32_t* history = state.history + int64_t{sequence.slot} * state.vocab_size;
+    for (int64_t id = col; id < state.vocab_size; id += kColumns) history[id] = 0;
+  }
+};
+
+/// A column is a row of the batch. The two atomics commute, so their order does not matter.
+struct RecordToken {
+  Batch batch;
+  SamplerState state;
+
+  __device__ void operator()(int /*unused*/, int64_t col) const {
+    const auto row = static_cast<int>(col);
+    const BatchSequence& sequence = sequence_of(batch, row);
+    if (!sequence.sampling.penalised()) return;
+    uint32_t* entry =
+        state.history + int64_t{sequence.slot} * state.vocab_size + token_of(batch, state, row);
+    if (sequence.position_of(row) < sequence.prompt_tokens) {
+      atomicOr(entry, kInPrompt);
+    } else {
+      atomicAdd(entry, 1U);
+    }
+  }
+};
+
+}  // namespace
+
+cudaError_t copy_rows(cudaStream_t stream, TensorView from, const int32_t* rows, TensorView to) {
+  const auto run = [&](auto bits) {
+    using Bits = decltype(bits);
+    return for_each(stream, to.rows, to.cols,
+                    Copy<Bits>{Rows<const Bits>(from), rows, Rows<Bits>(to)});
+  };
+  return to.type == DType::kFloat32 ? run(uint32_t{}) : run(uint16_t{});
+}
+
+cudaError_t fill_rows(cudaStream_t stream, const float* values, TensorView to) {
+  const auto run = [&](auto value) {
+    using T = decltype(value);
+    return for_each(stream, to.rows, to.cols, Fill<T>{values, Rows<T>(to)});
+  };
+  return to.type == DType::kFloat32 ? run(float{}) : with_activation_type(to.type, run);
+}
+
+cudaError_t embed(cudaStream_t stream, const Batch& batch, const SamplerState& state,
+                  TensorView table, int64_t first_id, TensorView sum) {
+  const Range ids{first_id, first_id + table.rows};
+  return with_sum_type(table.type, sum.type, [&](auto value, auto sum_value) {
+    using T = decltype(value);
+    using S = decltype(sum_value);
+    return for_each(stream, batch.row_count, sum.cols,
+                    Embed<T, S>{batch, state, Rows<const T>(table), ids, Rows<S>(sum)});
+  });
+}
+
+cudaError_t swiglu(cudaStream_t stream, TensorView gate, TensorView up, TensorView out) {
+  return with_activation_type(out.type, [&](auto value) {
+    using T = decltype(value);
+    return for_each(stream, out.rows, out.cols,
+                    Swiglu<T>{Rows<const T>(gate), Rows<const T>(up), Rows<T>(out)});
+  });
+}
+
+cudaError_t record_history(cudaStream_t stream, const Batch& batch, const SamplerState& state) {
+  const cudaError_t status =
+      for_each(stream, batch.sequence_count, std::min(state.vocab_size, ClearHistory::kColumns),
+               ClearHistory{batch, state});
+  if (status != cudaSuccess) return status;
+  return for_each(stream, 1, batch.row_count, RecordToken{batch, state});
+}
+
+}  // namespace tandem::cuda

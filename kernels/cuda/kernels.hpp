@@ -1,0 +1,49 @@
+#pragma once
+
+// The CUDA kernels behind the ops of Backend, which states what each one computes. They enqueue on
+// `stream`, take views of any stride and do nothing when there is no work.
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "base/batch.hpp"
+#include "base/tensor_view.hpp"
+#include "kernels/common/op_arguments.hpp"
+
+namespace tandem::cuda {
+
+/// Head sizes are multiples of kHeadDimStep, up to kMaxHeadDim.
+inline constexpr int kHeadDimStep = 32;
+inline constexpr int kMaxHeadDim = 256;
+
+/// to[i] = from[rows[i]] bit for bit, or from[i] if `rows` is null.
+cudaError_t copy_rows(cudaStream_t stream, TensorView from, const int32_t* rows, TensorView to);
+
+/// Sets every row of `to` to `values`, or to zero if that is null.
+cudaError_t fill_rows(cudaStream_t stream, const float* values, TensorView to);
+
+cudaError_t embed(cudaStream_t stream, const Batch& batch, const SamplerState& state,
+                  TensorView table, int64_t first_id, TensorView sum);
+
+cudaError_t swiglu(cudaStream_t stream, TensorView gate, TensorView up, TensorView out);
+
+cudaError_t add_and_norm(cudaStream_t stream, TensorView sum, const float* bias,
+                         TensorView residual, const float* weight, float epsilon,
+                         TensorView activation);
+
+cudaError_t rotate_and_store(cudaStream_t stream, const Batch& batch, TensorView qkv,
+                             const Rotation& rotation, const KvCache& cache);
+
+cudaError_t attend(cudaStream_t stream, const Batch& batch, TensorView queries,
+                   const HeadGroups& groups, const KvCache& cache, float scale, TensorView out);
+
+cudaError_t record_history(cudaStream_t stream, const Batch& batch, const SamplerState& state);
+
+cudaError_t propose(cudaStream_t stream, const Batch& batch, const SamplerState& state,
+                    TensorView logits, int64_t first_id, TensorView scores, Proposal* proposals);
+
+cudaError_t decide(cudaStream_t stream, const Batch& batch, const SamplerState& state,
+                   const Proposal* proposals, int shards, SampledToken* tokens);
+
+}  // namespace tandem::cuda

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/common/op_arguments.hpp"
+#include "kernels/cuda/values.cuh"
+
+namespace tandem::cuda {
+
+/// The values of a key that lie together: 16 bytes.
+inline constexpr int kKeyRun = 8;
+
+/// The arrangement inside a page. For each KV head it holds
+///   keys   [head_dim / kKeyRun][kPageTokens][kKeyRun], as attention gives a lane to each token,
+///   values [kPageTokens][head_dim], as it then gives a lane to each pair of columns,
+/// so that the loads of a warp are contiguous in both.
+template <typename T>
+struct KvPages {
+  explicit KvPages(const KvCache& cache)
+      : data(static_cast<T*>(cache.data)), kv_heads(cache.kv_heads), head_dim(cache.head_dim) {}
+
+  /// Element `i` of the key is at `key_index(i)` from here.
+  __device__ T* key(int32_t page, int head, int position) const {
+    return keys_of(page, head) + position % kPageTokens * kKeyRun;
+  }
+  __device__ static int key_index(int i) {
+    return i / kKeyRun * kPageTokens * kKeyRun + i % kKeyRun;
+  }
+
+  __device__ T* value(int32_t page, int head, int position) const {
+    return keys_of(page, head) + (kPageTokens + position % kPageTokens) * head_dim;
+  }
+
+  __device__ T* keys_of(int32_t page, int head) const {
+    return data + (int64_t{page} * kv_heads + head) * (2 * kPageTokens * head_dim);
+  }
+
+  T* data;
+  int kv_heads;
+  int head_dim;
+};
+
+}  // namespace tandem::cuda

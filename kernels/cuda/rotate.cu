@@ -1,0 +1,71 @@
+#include "kernels/cuda/kernels.hpp"
+#include "kernels/cuda/kv_pages.cuh"
+#include "kernels/cuda/reduce.cuh"
+
+namespace tandem::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+
+/// A warp per head of a row. A lane turns the pairs (i, i + half) that it alone reads and writes.
+template <typename T>
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    rotate_kernel(Batch batch, Rows<T> qkv, int query_heads, Rotation rotation, KvPages<T> cache) {
+  const auto row = static_cast<int>(blockIdx.x);
+  const auto head = static_cast<int>(blockIdx.y * kWarps + threadIdx.x / kWarpSize);
+  const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
+  if (head >= query_heads + 2 * cache.kv_heads) return;
+
+  const BatchSequence& sequence = sequence_of(batch, row);
+  const int position = sequence.position_of(row);
+  const int32_t page = batch.pages[sequence.first_page + position / kPageTokens];
+  T* x = qkv[row] + head * cache.head_dim;
+
+  if (head >= query_heads + cache.kv_heads) {
+    T* value = cache.value(page, head - query_heads - cache.kv_heads, position);
+    for (int i = lane; i < cache.head_dim; i += kWarpSize) value[i] = x[i];
+    return;
+  }
+
+  const bool is_query = head < query_heads;
+  const int half = cache.head_dim / 2;
+  const float* norm = is_query ? rotation.query_norm : rotation.key_norm;
+  float scale = rotation.amplitude;
+  if (norm != nullptr) {
+    float squares = 0;
+    for (int i = lane; i < half; i += kWarpSize) {
+      squares += widen(x[i]) * widen(x[i]) + widen(x[i + half]) * widen(x[i + half]);
+    }
+    scale /= sqrtf(warp_reduce(squares, Sum{}) / cache.head_dim + rotation.norm_epsilon);
+  }
+
+  T* to = is_query ? x : cache.key(page, head - query_heads, position);
+  for (int i = lane; i < half; i += kWarpSize) {
+    const int j = i + half;
+    const float a = widen(x[i]) * (norm != nullptr ? scale * norm[i] : scale);
+    const float b = widen(x[j]) * (norm != nullptr ? scale * norm[j] : scale);
+    // Not the __sinf intrinsic, whose error grows with the angle.
+    float sine = 0;
+    float cosine = 0;
+    sincosf(static_cast<float>(position) * rotation.frequencies[i], &sine, &cosine);
+    store(a * cosine - b * sine, to[is_query ? i : cache.key_index(i)]);
+    store(b * cosine + a * sine, to[is_query ? j : cache.key_index(j)]);
+  }
+}
+
+}  // namespace
+
+cudaError_t rotate_and_store(cudaStream_t stream, const Batch& batch, TensorView qkv,
+                             const Rotation& rotation, const KvCache& cache) {
+  if (qkv.empty()) return cudaSuccess;
+  if (cache.type != qkv.type) return cudaErrorInvalidValue;
+  const auto heads = static_cast<int>(qkv.cols / cache.head_dim);
+  const LaunchShape shape{dim3(qkv.rows, ceil_div(heads, kWarps)), dim3(kWarps * kWarpSize)};
+  return with_activation_type(qkv.type, [&](auto value) {
+    using T = decltype(value);
+    return launch(rotate_kernel<T>, shape, stream, batch, Rows<T>(qkv), heads - 2 * cache.kv_heads,
+                  rotation, KvPages<T>(cache));
+  });
+}
+
+}  // namespace tandem::cuda

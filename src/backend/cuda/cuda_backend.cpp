@@ -1,0 +1,180 @@
+#include "backend/cuda/cuda_backend.hpp"
+
+#include "backend/cuda/cublas.hpp"
+#include "backend/cuda/cuda_error.hpp"
+#include "backend/cuda/gpu.hpp"
+#include "backend/cuda/queue.hpp"
+#include "backend/cuda/uploader.hpp"
+#include "base/error.hpp"
+#include "kernels/cuda/kernels.hpp"
+
+namespace tandem {
+namespace cuda {
+namespace {
+
+/// Dense rows in the activation type, which is what both cuBLAS and `embed` read.
+struct DeviceMatrix final : Matrix {
+  Buffer memory;
+  TensorView view;
+};
+
+TensorView view_of(const Matrix& matrix) { return static_cast<const DeviceMatrix&>(matrix).view; }
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(Gpu gpu, DType type)
+      : gpu_(std::move(gpu)),
+        type_(type),
+        queue_(gpu_.index),
+        uploader_(queue_),
+        cublas_(queue_, gpu_) {}
+
+  DeviceInfo info() const override {
+    return {.kind = "cuda",
+            .description = gpu_.name,
+            .id = gpu_.uuid,
+            .activation_type = type_,
+            .asynchronous = true};
+  }
+
+  DeviceMemory memory() const override {
+    queue_.make_current();
+    DeviceMemory memory;
+    check(cudaMemGetInfo(&memory.free, &memory.total), "measure free memory");
+    return memory;
+  }
+
+  void* native_stream() const override { return queue_.stream(); }
+
+  void reserve(const OpLimits& limits) override {
+    if (limits.head_dim % kHeadDimStep != 0 || limits.head_dim > kMaxHeadDim) {
+      refuse(
+          "the CUDA backend does not support head size {}, only multiples of {} up to {}; pass "
+          "--device cpu",
+          limits.head_dim, kHeadDimStep, kMaxHeadDim);
+    }
+    // A build that lacks this GPU's architecture should fail now, and not after loading the model.
+    const Buffer word = queue_.allocate(sizeof(float));
+    zero(TensorView::dense(word.get(), DType::kFloat32, 1, 1));
+  }
+
+  Buffer allocate(size_t bytes) override { return queue_.allocate(bytes); }
+  Buffer allocate_staging(size_t bytes) override { return queue_.allocate_pinned(bytes); }
+  DType matrix_type(DType /*stored*/) const override { return type_; }
+
+  std::unique_ptr<Matrix> create_matrix(int64_t rows, int64_t cols, DType /*stored*/) override {
+    auto matrix = std::make_unique<DeviceMatrix>();
+    matrix->rows = rows;
+    matrix->cols = cols;
+    matrix->bytes = rows * cols * size_of(type_);
+    matrix->memory = queue_.allocate(matrix->bytes);
+    matrix->view = TensorView::dense(matrix->memory.get(), type_, rows, cols);
+    return matrix;
+  }
+
+  void write_rows(Matrix& matrix, int64_t first_row, TensorView host_rows) override {
+    uploader_.write(view_of(matrix).row(first_row), type_, host_rows);
+  }
+
+  void write(void* device, const void* host, size_t bytes) override {
+    uploader_.write(device, host, bytes);
+  }
+
+  void upload(void* device, const void* staging, size_t bytes) override {
+    if (bytes == 0) return;
+    check(cudaMemcpyAsync(device, staging, bytes, cudaMemcpyHostToDevice, queue_.stream()),
+          "copy to the GPU");
+  }
+
+  void download(void* staging, const void* device, size_t bytes) override {
+    if (bytes == 0) return;
+    check(cudaMemcpyAsync(staging, device, bytes, cudaMemcpyDeviceToHost, queue_.stream()),
+          "copy from the GPU");
+  }
+
+  void copy(TensorView from, TensorView to) override {
+    check(copy_rows(queue_.stream(), from, nullptr, to), "run a copy");
+  }
+
+  void zero(TensorView view) override {
+    check(fill_rows(queue_.stream(), nullptr, view), "run a kernel");
+  }
+
+  Fence fence() override { return queue_.fence(); }
+  bool reached(Fence fence) override { return queue_.reached(fence); }
+
+  void embed(const Batch& batch, const SamplerState& state, const Matrix& table, int64_t first_id,
+             TensorView sum) override {
+    check(cuda::embed(queue_.stream(), batch, state, view_of(table), first_id, sum), "run embed");
+  }
+
+  void linear(TensorView activation, const Matrix& weight, const float* bias,
+              TensorView sum) override {
+    if (sum.empty()) return;
+    // cuBLAS adds its fp32 product to the bias, so the result is rounded once. The bias itself is
+    // rounded to the sum's type, as the weights were.
+    if (bias != nullptr || weight.cols == 0) {
+      check(fill_rows(queue_.stream(), bias, sum), "run linear");
+    }
+    if (weight.cols > 0) cublas_.multiply(activation, view_of(weight), bias != nullptr, sum);
+  }
+
+  void add_and_norm(TensorView sum, const float* bias, TensorView residual, const float* weight,
+                    float epsilon, TensorView activation) override {
+    check(cuda::add_and_norm(queue_.stream(), sum, bias, residual, weight, epsilon, activation),
+          "run add_and_norm");
+  }
+
+  void rotate_and_store(const Batch& batch, TensorView qkv, const Rotation& rotation,
+                        const KvCache& cache) override {
+    check(cuda::rotate_and_store(queue_.stream(), batch, qkv, rotation, cache),
+          "run rotate_and_store");
+  }
+
+  void attend(const Batch& batch, TensorView queries, const HeadGroups& groups,
+              const KvCache& cache, float scale, TensorView out) override {
+    check(cuda::attend(queue_.stream(), batch, queries, groups, cache, scale, out), "run attend");
+  }
+
+  void swiglu(TensorView gate, TensorView up, TensorView out) override {
+    check(cuda::swiglu(queue_.stream(), gate, up, out), "run swiglu");
+  }
+
+  void gather_rows(TensorView from, const int32_t* rows, TensorView to) override {
+    check(copy_rows(queue_.stream(), from, rows, to), "run gather_rows");
+  }
+
+  void record_history(const Batch& batch, const SamplerState& state) override {
+    check(cuda::record_history(queue_.stream(), batch, state), "run record_history");
+  }
+
+  void propose(const Batch& batch, const SamplerState& state, TensorView logits, int64_t first_id,
+               TensorView scores, Proposal* proposals) override {
+    check(cuda::propose(queue_.stream(), batch, state, logits, first_id, scores, proposals),
+          "run propose");
+  }
+
+  void decide(const Batch& batch, const SamplerState& state, const Proposal* proposals, int shards,
+              SampledToken* tokens) override {
+    check(cuda::decide(queue_.stream(), batch, state, proposals, shards, tokens), "run decide");
+  }
+
+ private:
+  Gpu gpu_;
+  DType type_;
+  Queue queue_;
+  Uploader uploader_;
+  Cublas cublas_;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::unique_ptr<Backend> make_cuda_backend(int local_rank, DType type) {
+  if (type == DType::kFloat32) {
+    refuse("float32 runs only on the CPU; pass --dtype bfloat16 or float16, or --device cpu");
+  }
+  return std::make_unique<cuda::CudaBackend>(cuda::choose_gpu(local_rank), type);
+}
+
+}  // namespace tandem

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <string_view>
+
+namespace tandem::cuda {
+
+/// Throws a device error that names `action`, such as "run attention", unless `status` is success.
+void check(cudaError_t status, std::string_view action);
+
+/// Whether the work behind a stream or event query is over, be it done or failed.
+bool settled(cudaError_t query_status);
+
+}  // namespace tandem::cuda
