@@ -1,2 +1,5 @@
 add_library(tandem_backend INTERFACE)
 target_link_libraries(tandem_backend INTERFACE tandem_base)
+
+tandem_library(cpu_backend SOURCES cpu/cpu_backend.cpp cpu/host_memory.cpp cpu/thread_pool.cpp
+               PUBLIC tandem_backend PRIVATE tandem_cpu_kernels)

@@ -16,7 +16,8 @@ class Group {
   virtual DType sum_type() const = 0;
   /// Replaces a dense view with its sum over all members.
   virtual void all_reduce(TensorView sum) = 0;
-  /// `all` [members, bytes] receives each member's `mine`, in rank order. The two do not overlap.
+  /// `all` [members, bytes] receives each member's `mine`, in rank order. The two do not overlap,
+  /// and `bytes` is a multiple of 4.
   virtual void all_gather(const void* mine, void* all, size_t bytes) = 0;
   /// Throws if an enqueued collective has failed. Polled while waiting for the device.
   virtual void check() {}

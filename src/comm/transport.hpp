@@ -15,7 +15,7 @@ struct Outgoing {
 
 struct Incoming {
   int peer;
-  std::span<std::byte> bytes;  // at least as long as the message
+  std::span<std::byte> bytes;  // as long as the message; a buffer up to 32 KiB may be longer
 };
 
 /// How to wait for other ranks: see poll_until.
@@ -32,8 +32,8 @@ class Transport {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
-  /// Runs all transfers at once; messages between two ranks arrive in order. If the deadline
-  /// passes, returns a peer that has not done its part, and the transport is of no further use.
+  /// Runs all transfers at once; messages between two ranks arrive in order. If nothing moves
+  /// until the deadline, returns a peer that owes its part, and the transport is of no further use.
   [[nodiscard]] virtual std::optional<int> exchange(std::span<const Outgoing> sends,
                                                     std::span<const Incoming> receives,
                                                     const Patience& patience) = 0;

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "kernels/common/op_arguments.hpp"
+#include "kernels/cpu/vector_kernels.hpp"
+
+namespace tandem::cpu {
+
+/// Backend::rotate_and_store for the one token at `position`, which lies in `page`.
+void rotate_and_store(const VectorKernels& kernels, std::span<float> qkv, int32_t position,
+                      int32_t page, const Rotation& rotation, const KvCache& cache);
+
+}  // namespace tandem::cpu

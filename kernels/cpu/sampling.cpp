@@ -1,0 +1,151 @@
+#include "kernels/cpu/sampling.hpp"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <numbers>
+
+#include "kernels/common/sampling_math.hpp"
+
+namespace tandem::cpu {
+namespace {
+
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+/// Fills `best` with the highest values and their indices: best first, the earliest on a tie.
+int select_best(std::span<const float> values, std::span<RankedToken> best) {
+  if (best.empty()) return 0;
+  size_t count = 0;
+  for (size_t i = 0; i < values.size(); ++i) {
+    if (count == best.size() && !(values[i] > best.back().value)) continue;
+    count = std::min(count + 1, best.size());
+    size_t place = count - 1;
+    for (; place > 0 && best[place - 1].value < values[i]; --place) best[place] = best[place - 1];
+    best[place] = {static_cast<int32_t>(i), values[i]};
+  }
+  return static_cast<int>(count);
+}
+
+/// The index that wins the draw among the scores from `cutoff` up. Ids must ascend on a tie.
+size_t winner(std::span<const float> scores, float cutoff, const Draw& draw, auto id_of) {
+  if (draw.settings.greedy()) return std::ranges::max_element(scores) - scores.begin();
+  const uint64_t key = draw_key(draw.settings.seed, draw.position);
+  size_t best = 0;
+  float best_total = kMinusInfinity;
+  for (size_t i = 0; i < scores.size(); ++i) {
+    if (scores[i] < cutoff) continue;
+    const uint32_t bits = noise_bits(key, id_of(i));
+    // The noise is below this bound, which spares nearly every token its two logarithms.
+    const float bound = static_cast<float>(std::countl_zero(bits) + 2) * std::numbers::ln2_v<float>;
+    if (scores[i] + bound < best_total) continue;
+    const float total = scores[i] + gumbel(bits);
+    if (total > best_total) {
+      best = i;
+      best_total = total;
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+float Sampler::cutoff(std::span<const float> scores, const SamplingSettings& settings) {
+  if (!settings.filtered()) return kMinusInfinity;
+  const float max = std::ranges::max(scores);
+  float lowest = kMinusInfinity;
+  if (settings.top_k > 0 && static_cast<size_t>(settings.top_k) < scores.size()) {
+    sorted_.resize(settings.top_k);
+    std::ranges::partial_sort_copy(scores, sorted_, std::greater());
+    lowest = sorted_.back();
+  }
+  if (settings.top_p < 1) {
+    double total = 0;
+    for (const float score : scores) total += score >= lowest ? std::exp(score - max) : 0;
+    // The tokens below this hold less than 1 - top_p between them, so they need no sorting.
+    const double negligible = (1 - settings.top_p) * total / static_cast<double>(scores.size());
+    lowest = std::max(lowest, max + static_cast<float>(std::log(negligible / 2)));
+    sorted_.clear();
+    std::ranges::copy_if(scores, std::back_inserter(sorted_), [&](float s) { return s >= lowest; });
+    std::ranges::sort(sorted_, std::greater());
+    double likelier = 0;
+    for (const float score : sorted_) {
+      lowest = score;
+      likelier += std::exp(score - max);
+      if (likelier >= settings.top_p * total) break;
+    }
+  }
+  return settings.min_p > 0 ? std::max(lowest, max + std::log(settings.min_p)) : lowest;
+}
+
+void Sampler::propose(const VectorKernels& kernels, const LogitShard& shard, const Draw& draw,
+                      float* scores, Proposal& proposal) {
+  const SamplingSettings& settings = draw.settings;
+  const size_t count = shard.logits.size();
+  const LogitSummary summary = kernels.summarise(shard.logits.data(), count);
+  proposal = {.max_logit = summary.max,
+              .exp_sum = summary.exp_sum,
+              .finite = std::isfinite(summary.exp_sum) ? 1 : 0};
+  if (count == 0 || proposal.finite == 0) return;
+
+  proposal.top_count = select_best(shard.logits, std::span(proposal.top, settings.top_logprobs));
+  for (int i = 0; i < proposal.top_count; ++i) proposal.top[i].id += shard.first_id;
+
+  std::span<const float> scored = shard.logits;
+  if (shard.history != nullptr || !settings.greedy()) {
+    for (size_t i = 0; i < count; ++i) {
+      scores[i] = score_of(scored[i], shard.history != nullptr ? shard.history[i] : 0, settings);
+    }
+    scored = {scores, count};
+  }
+  const auto add_candidate = [&](size_t index) {
+    const int at = proposal.candidate_count++;
+    proposal.ids[at] = shard.first_id + static_cast<int32_t>(index);
+    proposal.logits[at] = shard.logits[index];
+    proposal.scores[at] = scored[index];
+  };
+  if (shard.whole || !settings.filtered()) {
+    const auto id_of = [&](size_t index) { return shard.first_id + static_cast<int32_t>(index); };
+    return add_candidate(winner(scored, cutoff(scored, settings), draw, id_of));
+  }
+  RankedToken best[kMaxCandidates];
+  const int found = select_best(scored, best);
+  const float kth = best[std::clamp(settings.top_k, 1, found) - 1].value;
+  for (int i = 0; i < found && best[i].value >= kth; ++i) add_candidate(best[i].id);
+}
+
+SampledToken Sampler::decide(const Proposal* proposals, int shards, int64_t stride,
+                             const Draw& draw) {
+  float max = kMinusInfinity;
+  for (int shard = 0; shard < shards; ++shard) {
+    if (proposals[shard * stride].finite == 0) return {};
+    max = std::max(max, proposals[shard * stride].max_logit);
+  }
+  top_.clear();
+  ids_.clear();
+  logits_.clear();
+  scores_.clear();
+  float exp_sum = 0;
+  for (int shard = 0; shard < shards; ++shard) {
+    const Proposal& from = proposals[shard * stride];
+    exp_sum += from.exp_sum * std::exp(from.max_logit - max);
+    top_.insert(top_.end(), from.top, from.top + from.top_count);
+    ids_.insert(ids_.end(), from.ids, from.ids + from.candidate_count);
+    logits_.insert(logits_.end(), from.logits, from.logits + from.candidate_count);
+    scores_.insert(scores_.end(), from.scores, from.scores + from.candidate_count);
+  }
+  const auto logprob_of = [&](float logit) { return logit - max - std::log(exp_sum); };
+  const size_t chosen =
+      winner(scores_, cutoff(scores_, draw.settings), draw, [&](size_t i) { return ids_[i]; });
+
+  SampledToken token{.id = ids_[chosen], .logprob = logprob_of(logits_[chosen]), .finite = 1};
+  std::ranges::sort(top_, [](RankedToken a, RankedToken b) {
+    return a.value != b.value ? a.value > b.value : a.id < b.id;
+  });
+  token.top_count = std::min(draw.settings.top_logprobs, static_cast<int>(top_.size()));
+  for (int i = 0; i < token.top_count; ++i) token.top[i] = {top_[i].id, logprob_of(top_[i].value)};
+  return token;
+}
+
+}  // namespace tandem::cpu

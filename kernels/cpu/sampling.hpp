@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "kernels/common/op_arguments.hpp"
+#include "kernels/cpu/vector_kernels.hpp"
+
+namespace tandem::cpu {
+
+/// The draw that one logit row leads to.
+struct Draw {
+  SamplingSettings settings;
+  int32_t position;
+};
+
+/// One rank's part of a logit row.
+struct LogitShard {
+  std::span<const float> logits;
+  int32_t first_id;
+  bool whole;
+  const uint32_t* history;  // of the shard's ids; null unless the row is penalised
+};
+
+/// Backend::propose and Backend::decide for one row at a time. Each thread needs its own.
+class Sampler {
+ public:
+  explicit Sampler(int64_t vocab_size) { sorted_.reserve(vocab_size); }
+
+  /// `scores` is scratch as long as the shard.
+  void propose(const VectorKernels& kernels, const LogitShard& shard, const Draw& draw,
+               float* scores, Proposal& proposal);
+  /// Shard i's proposal is `proposals[i * stride]`.
+  SampledToken decide(const Proposal* proposals, int shards, int64_t stride, const Draw& draw);
+
+ private:
+  /// The lowest score that the filters keep.
+  float cutoff(std::span<const float> scores, const SamplingSettings& settings);
+
+  std::vector<float> sorted_;
+  std::vector<RankedToken> top_;
+  std::vector<int32_t> ids_;
+  std::vector<float> logits_;
+  std::vector<float> scores_;
+};
+
+}  // namespace tandem::cpu

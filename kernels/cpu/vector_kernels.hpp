@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "base/tensor_view.hpp"
+#include "kernels/common/op_arguments.hpp"
+#include "kernels/cpu/packed_matrix.hpp"
+
+namespace tandem::cpu {
+
+/// One head of one token.
+struct Query {
+  const float* vector;  // [head_dim]
+  float* out;           // [head_dim]
+  int32_t visible;      // how many positions it attends to
+};
+
+inline constexpr int kMaxTileQueries = 32;
+
+/// Queries that read the same KV head of the same sequence, in order of position.
+struct AttentionTile {
+  std::span<const Query> queries;  // at most kMaxTileQueries
+  const int32_t* pages;
+  int32_t kv_head;
+  float scale;
+};
+
+struct LogitSummary {
+  float max;
+  float exp_sum;  // of logit - max; NaN if any logit is not finite
+};
+
+/// The kernels that are compiled once for each instruction set. All run on the calling thread.
+///
+/// Each output is one chain of additions in an order that its neighbours do not affect, so a
+/// row's result is the same, bit for bit, in any batch and with any number of threads.
+struct VectorKernels {
+  const char* instruction_set;
+  int64_t block_rows;  // of the PackedMatrix that `multiply` takes
+
+  /// The columns of out = x · weightᵀ + bias that `blocks` of the weight produce.
+  void (*multiply)(TensorView x, const PackedMatrix& weight, Range blocks, const float* bias,
+                   TensorView out);
+  void (*attend)(const AttentionTile& tile, const KvCache& cache);
+  void (*add)(const float* addend, float* total, int64_t count);
+  void (*rms_norm)(const float* x, const float* weight, float epsilon, float* out, int64_t count);
+  void (*swiglu)(const float* gate, const float* up, float* out, int64_t count);
+  LogitSummary (*summarise)(const float* logits, int64_t count);
+};
+
+/// For the best instruction set that this processor has.
+VectorKernels select_vector_kernels();
+
+}  // namespace tandem::cpu

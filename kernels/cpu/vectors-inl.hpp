@@ -1,0 +1,31 @@
+// Part of vector_kernels.cpp: the vector types and helpers that the other parts share.
+// NOLINTBEGIN(misc-definitions-in-headers)
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+using Wide = hn::CappedTag<float, kPageTokens>;
+using Single = hn::CappedTag<float, 1>;
+using Vector = hn::Vec<Wide>;
+
+constexpr int64_t kLanes = hn::MaxLanes(Wide());
+constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+template <typename Tag, typename T>
+HWY_INLINE hn::Vec<Tag> load_widened(Tag tag, const T* from) {
+  if constexpr (std::is_same_v<T, float>) {
+    return hn::LoadU(tag, from);
+  } else {
+    return hn::PromoteTo(tag, hn::LoadU(hn::Rebind<T, Tag>(), from));
+  }
+}
+
+/// Highway's Exp turns NaN into 0, which would hide a broken weight.
+template <typename Tag>
+HWY_INLINE hn::Vec<Tag> exponential(Tag tag, hn::Vec<Tag> x) {
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(tag, x));
+}
+
+HWY_INLINE float sum_of(Vector x) { return hn::GetLane(hn::SumOfLanes(Wide(), x)); }
+HWY_INLINE float max_of(Vector x) { return hn::GetLane(hn::MaxOfLanes(Wide(), x)); }
+
+// NOLINTEND(misc-definitions-in-headers)

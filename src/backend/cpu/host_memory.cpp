@@ -1,0 +1,99 @@
+#include "backend/cpu/host_memory.hpp"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <optional>
+#include <string>
+
+#include "base/error.hpp"
+#include "base/units.hpp"
+
+namespace tandem {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kHugePage = 2 * kMiB;
+/// Address space only: a region's unused end never becomes resident.
+constexpr size_t kRegionBytes = 1024 * kMiB;
+
+/// The number after `label` in a file of words, or with no label the number that it begins with.
+std::optional<size_t> read_number(const fs::path& path, std::string_view label = {}) {
+  std::ifstream file(path);
+  std::string word;
+  while (word != label && file >> word) {
+  }
+  size_t number = 0;
+  return file >> number ? std::optional(number) : std::nullopt;
+}
+
+struct CgroupFiles {
+  const char* controller;  // as /proc/self/cgroup names it
+  const char* root;
+  const char* limit;
+  const char* anonymous;  // in memory.stat; the page cache gives way when needed
+};
+
+void apply_cgroup_limits(const CgroupFiles& files, DeviceMemory& memory) {
+  std::ifstream groups("/proc/self/cgroup");
+  for (std::string line; std::getline(groups, line);) {
+    const size_t at = line.find(files.controller);
+    if (at == std::string::npos) continue;
+    for (fs::path group = line.substr(at + std::strlen(files.controller));;
+         group = group.parent_path()) {
+      const fs::path folder = files.root / group;
+      if (const auto limit = read_number(folder / files.limit)) {
+        const size_t used = read_number(folder / "memory.stat", files.anonymous).value_or(0);
+        memory.total = std::min(memory.total, *limit);
+        memory.free = std::min(memory.free, *limit - std::min(*limit, used));
+      }
+      if (!group.has_relative_path()) break;
+    }
+  }
+}
+
+Buffer map_pages(size_t bytes, int advice) {
+  bytes = std::max<size_t>(bytes, 1);
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (data == MAP_FAILED) {
+    fail(ErrorKind::kSystem, "cannot map {} of memory: {}; lower --memory-limit or add ranks",
+         format_bytes(bytes), std::strerror(errno));
+  }
+  madvise(data, bytes, advice);
+  return {static_cast<std::byte*>(data), [bytes](std::byte* mapped) { munmap(mapped, bytes); }};
+}
+
+}  // namespace
+
+DeviceMemory host_memory() {
+  DeviceMemory memory;
+  memory.total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  const auto available_kib = read_number("/proc/meminfo", "MemAvailable:");
+  memory.free = available_kib ? *available_kib * 1024 : memory.total;
+  apply_cgroup_limits({"::/", "/sys/fs/cgroup", "memory.max", "anon"}, memory);
+  apply_cgroup_limits({":memory:/", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", "total_rss"},
+                      memory);
+  return memory;
+}
+
+Buffer map_lazily(size_t bytes) { return map_pages(bytes, MADV_NOHUGEPAGE); }
+
+std::byte* WeightArena::take(size_t bytes) {
+  bytes = round_up(bytes, 256);
+  if (bytes > left_) {
+    left_ = std::max(bytes, kRegionBytes);
+    const Buffer& region = regions_.emplace_back(map_pages(left_ + kHugePage, MADV_HUGEPAGE));
+    next_ = region.get() + kHugePage - reinterpret_cast<uintptr_t>(region.get()) % kHugePage;
+  }
+  left_ -= bytes;
+  return std::exchange(next_, next_ + bytes);
+}
+
+}  // namespace tandem

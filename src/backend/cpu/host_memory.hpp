@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "backend/backend.hpp"
+
+namespace tandem {
+
+/// What this process could still use, within its container's limit.
+DeviceMemory host_memory();
+
+/// Zeroed memory that becomes resident a small page at a time, as it is touched.
+Buffer map_lazily(size_t bytes);
+
+/// Zeroed memory for weights, end to end on huge pages: they halve the cost of both loading and
+/// reading. All of it is freed with the arena.
+class WeightArena {
+ public:
+  std::byte* take(size_t bytes);
+
+ private:
+  std::vector<Buffer> regions_;
+  std::byte* next_ = nullptr;
+  size_t left_ = 0;
+};
+
+}  // namespace tandem

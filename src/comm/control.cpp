@@ -1,0 +1,128 @@
+#include "comm/control.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <new>
+
+#include "base/error.hpp"
+
+namespace tandem {
+namespace {
+
+/// The next plan follows a step at once; an idle engine or a slow load should cost no CPU.
+constexpr Patience kUnhurried{.spin = Seconds(0.002)};
+/// Within a step a rank has nothing better to do than to notice its peer's message at once.
+constexpr Seconds kStepSpin{0.1};
+/// A broadcast's length and first bytes travel together, so that a plan is one message.
+constexpr size_t kFirstPartBytes = 32768;
+
+std::string host_name() {
+  char name[256] = {};
+  gethostname(name, sizeof name - 1);
+  return name;
+}
+
+std::span<std::byte> bytes_of(std::string& text) { return std::as_writable_bytes(std::span(text)); }
+
+/// Empty on success; otherwise the ErrorKind in one byte, then the message.
+std::string outcome_of(const std::function<void()>& work) {
+  try {
+    work();
+    return {};
+  } catch (const Error& error) {
+    return static_cast<char>(error.kind()) + std::string(error.what());
+  } catch (const std::bad_alloc&) {
+    return static_cast<char>(ErrorKind::kSystem) + std::string("out of memory; add ranks or hosts");
+  } catch (const std::exception& error) {
+    return static_cast<char>(ErrorKind::kSystem) + std::string(error.what());
+  }
+}
+
+}  // namespace
+
+Control::Control(std::shared_ptr<Transport> transport, Seconds stall_timeout)
+    : transport_(std::move(transport)),
+      stall_timeout_(stall_timeout),
+      rank_(transport_ ? transport_->rank() : 0),
+      hosts_(transport_ ? transport_->size() : 1) {
+  hosts_ = all_gather(host_name());
+}
+
+int Control::local_rank() const {
+  return static_cast<int>(std::count(hosts_.begin(), hosts_.begin() + rank_, hosts_[rank_]));
+}
+
+std::string Control::describe(int rank) const {
+  return fmt::format("rank {} on {}", rank, hosts_[rank]);
+}
+
+void Control::broadcast(std::string& message) {
+  if (size() == 1) return;
+  uint64_t length = message.size();
+  constexpr size_t kHead = kFirstPartBytes - sizeof length;
+  std::byte first[kFirstPartBytes];
+  if (rank_ == 0) {
+    const size_t head = std::min(length, kHead);
+    std::memcpy(first, &length, sizeof length);
+    std::memcpy(first + sizeof length, message.data(), head);
+    std::vector<Outgoing> sends;
+    for (int peer = 1; peer < size(); ++peer) {
+      sends.push_back({peer, std::span(first, sizeof length + head)});
+      if (length > head) sends.push_back({peer, bytes_of(message).subspan(head)});
+    }
+    return exchange(sends, {});
+  }
+  transfer({}, {{Incoming{0, first}}}, kUnhurried);
+  std::memcpy(&length, first, sizeof length);
+  message.resize(length);
+  std::memcpy(message.data(), first + sizeof length, std::min(length, kHead));
+  if (length > kHead) exchange({}, {{Incoming{0, bytes_of(message).subspan(kHead)}}});
+}
+
+std::vector<std::string> Control::all_gather(const std::string& mine) {
+  const auto swap_with_all = [&](auto& values, auto as_bytes) {
+    std::vector<Outgoing> sends;
+    std::vector<Incoming> receives;
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank_) continue;
+      sends.push_back({peer, as_bytes(values[rank_])});
+      receives.push_back({peer, as_bytes(values[peer])});
+    }
+    transfer(sends, receives, kUnhurried);
+  };
+  std::vector<uint64_t> lengths(size(), mine.size());
+  swap_with_all(lengths, [](uint64_t& n) { return std::as_writable_bytes(std::span(&n, 1)); });
+  std::vector<std::string> all(size(), mine);
+  for (int peer = 0; peer < size(); ++peer) all[peer].resize(lengths[peer]);
+  swap_with_all(all, bytes_of);
+  return all;
+}
+
+void Control::together(const std::function<void()>& work) {
+  const std::vector<std::string> outcomes = all_gather(outcome_of(work));
+  const auto failed = std::ranges::find_if(outcomes, [](const auto& one) { return !one.empty(); });
+  if (failed == outcomes.end()) return;
+  const auto kind = static_cast<ErrorKind>(failed->front());
+  const std::string message = failed->substr(1);
+  if (std::ranges::count(outcomes, *failed) == size()) throw Error(kind, message);
+  fail(kind, "{}: {}", describe(static_cast<int>(failed - outcomes.begin())), message);
+}
+
+void Control::exchange(std::span<const Outgoing> sends, std::span<const Incoming> receives) {
+  transfer(sends, receives, {kStepSpin, stall_timeout_});
+}
+
+void Control::transfer(std::span<const Outgoing> sends, std::span<const Incoming> receives,
+                       const Patience& patience) {
+  if (sends.empty() && receives.empty()) return;
+  if (const std::optional<int> silent = transport_->exchange(sends, receives, patience)) {
+    fail(ErrorKind::kRank,
+         "{} has not answered {} for {:g} s; check that host and its link, or raise "
+         "--stall-timeout if it is only slow",
+         describe(*silent), describe(rank_), patience.deadline.count());
+  }
+}
+
+}  // namespace tandem

@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+
+#include "comm/control.hpp"
+#include "comm/group.hpp"
+
+namespace tandem {
+
+/// All ranks of `control`, over host memory. Sums are fp32, and travel as `wire_type`.
+std::unique_ptr<Group> make_host_group(Control& control, DType wire_type);
+
+}  // namespace tandem

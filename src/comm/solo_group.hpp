@@ -1,0 +1,26 @@
+#pragma once
+
+#include "backend/backend.hpp"
+#include "comm/group.hpp"
+
+namespace tandem {
+
+/// The group of one rank, on any backend.
+class SoloGroup final : public Group {
+ public:
+  explicit SoloGroup(Backend& backend) : backend_(backend) {}
+
+  DType sum_type() const override { return DType::kFloat32; }
+  void all_reduce(TensorView /*sum*/) override {}
+
+  void all_gather(const void* mine, void* all, size_t bytes) override {
+    const auto words = static_cast<int64_t>(bytes / sizeof(float));
+    backend_.copy(TensorView::dense(const_cast<void*>(mine), DType::kFloat32, 1, words),
+                  TensorView::dense(all, DType::kFloat32, 1, words));
+  }
+
+ private:
+  Backend& backend_;
+};
+
+}  // namespace tandem
