@@ -59,6 +59,10 @@ std::string read_file(const std::filesystem::path& path) {
 
 std::string read_text_file(const std::filesystem::path& path) {
   std::string text = read_file(path);
+  using namespace std::string_view_literals;
+  if (text.starts_with("\xFF\xFE\0\0"sv) || text.starts_with("\0\0\xFE\xFF"sv)) {
+    refuse("{} is in UTF-32; save it as UTF-8", path.string());
+  }
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
     text = from_utf16(std::move(text), path);
   }

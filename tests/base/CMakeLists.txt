@@ -1,0 +1,1 @@
+tandem_test(base SOURCES dtype_test.cpp text_file_test.cpp units_test.cpp LINK tandem_base)
