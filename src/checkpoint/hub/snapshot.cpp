@@ -107,7 +107,8 @@ class Search {
     }
   }
 
-  /// The snapshot runs as it is, so a failure here is worth neither a long wait nor a refusal.
+  /// The snapshot runs as it is, so a failure is no reason to refuse, and only a tokenizer is worth
+  /// waiting for.
   void try_for_optional_files() const {
     const auto warn = [&](std::string_view reason) {
       reporter_.log(LogLevel::kWarning,
@@ -116,7 +117,7 @@ class Search {
                     model_, reason);
     };
     try {
-      Client client(model_, settings_, reporter_, /*persistent=*/false);
+      Client client(model_, settings_, reporter_, /*persistent=*/!knows(kTokenizer));
       // A bare 404 means that a file is absent only if the hub knows this commit at all.
       if (client.describe(commit_, kConfig))
         fetch_optional_files({client, cache_, settings_, reporter_});
