@@ -178,7 +178,6 @@ def train(model: Any, turns: list[Turn]) -> None:
             print(f"step {step} of {STEPS}: loss {loss.item():.4f}", flush=True)
 
 
-@torch.no_grad()
 def least_probability(model: Any, turn: Turn) -> float:
     logits = model(torch.tensor([turn.prompt + turn.answer])).logits[0, len(turn.prompt) - 1 : -1]
     return float(logits.float().softmax(-1)[range(len(turn.answer)), turn.answer].min())
@@ -202,7 +201,7 @@ def main() -> None:
     (FOLDER / "model.safetensors").write_bytes(save(weights, metadata={"format": "pt"}))
 
     # Tests compare answers letter for letter in every precision, so each token needs a margin.
-    saved = AutoModelForCausalLM.from_pretrained(FOLDER, dtype=torch.bfloat16)
+    saved = AutoModelForCausalLM.from_pretrained(FOLDER, dtype=torch.bfloat16).requires_grad_(False)
     least = min(least_probability(saved, turn) for turn in turns)
     print(f"{len(turns)} answers; the least sure token has probability {least:.3f}")
     if least < 0.9:
