@@ -1,0 +1,100 @@
+"""Small checkpoints on disk: random ones, and ones that say what a test needs said."""
+
+import json
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from tests.support.shapes import Config, tensor_shapes
+
+Weights = dict[str, torch.Tensor]
+
+ARCHITECTURES = {
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "llama": "LlamaForCausalLM",
+}
+
+
+def small_config(family: str = "qwen2", heads: tuple[int, int] = (4, 2), **changes) -> Config:
+    """`heads` is (query, KV). No usual rank count divides the vocabulary, and few the FFN."""
+    return {
+        "architectures": [ARCHITECTURES[family]],
+        "model_type": family,
+        "hidden_size": 16 * heads[0],
+        "intermediate_size": 152,
+        "num_hidden_layers": 2,
+        "num_attention_heads": heads[0],
+        "num_key_value_heads": heads[1],
+        "vocab_size": 331,
+        "max_position_embeddings": 512,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": False,
+        "eos_token_id": 2,
+        **changes,
+    }
+
+
+def random_weights(config: Config) -> Weights:
+    """Scaled so that every term moves the logits: biases are not small, nor norms near one."""
+    generator = torch.Generator().manual_seed(0)
+    weights = {}
+    for name, shape in tensor_shapes(config).items():
+        noise = torch.randn(shape, generator=generator)
+        if name.endswith("norm.weight"):
+            weights[name] = 1 + 0.3 * noise
+        elif name.endswith(".bias"):
+            weights[name] = 0.3 * noise
+        else:
+            weights[name] = noise / math.sqrt(shape[1])
+    return weights
+
+
+def write_model(
+    folder: Path,
+    config: Config,
+    weights: Weights | None = None,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    files: int = 1,
+) -> Path:
+    """With several `files`, tensors are dealt out in turn, so that each layer spans them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {name: value.to(dtype) for name, value in (weights or random_weights(config)).items()}
+    if files == 1:
+        save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+        return folder
+
+    weight_map = {}
+    for index in range(files):
+        file = f"model-{index + 1:05}-of-{files:05}.safetensors"
+        part = dict(list(tensors.items())[index::files])
+        save_file(part, folder / file, metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(part, file)
+    index_file = folder / "model.safetensors.index.json"
+    index_file.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
+    return folder
+
+
+def write_scripted_model(folder: Path, config: Config, script: Sequence[int]) -> Path:
+    """A model that follows each token of `script` with the next. No token may lead to two."""
+    weights = random_weights(config)
+    for name, weight in weights.items():
+        if name.endswith(("o_proj.weight", "down_proj.weight", "lm_head.weight")):
+            weight.zero_()
+    weights["model.norm.weight"].fill_(1)
+    # The layers add nothing, so the head sees the embedding: one axis for each scripted token.
+    for axis, (token, follower) in enumerate(pairwise(script)):
+        weights["model.embed_tokens.weight"][token] = torch.eye(config["hidden_size"])[axis]
+        weights["lm_head.weight"][follower, axis] = 4
+    return write_model(folder, config, weights)
+
+
+def edit_json(file: Path, **changes) -> None:
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))

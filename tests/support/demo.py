@@ -1,0 +1,21 @@
+"""What the demo model was taught."""
+
+import json
+
+from tests.support.command import DEMO
+
+DIALOGUES = [
+    json.loads(line) for line in (DEMO / "dialogues.jsonl").read_text(encoding="utf-8").splitlines()
+]
+WHO = "Who are you?"
+STORY = "Tell me a story."
+
+
+def dialogue(opening: str, *, tools: bool = False) -> dict:
+    """The longest one that opens so."""
+    found = [d for d in DIALOGUES if d["messages"][0]["content"] == opening]
+    return max((d for d in found if ("tools" in d) == tools), key=lambda d: len(d["messages"]))
+
+
+def answer_to(question: str) -> str:
+    return dialogue(question)["messages"][1]["content"]
