@@ -1,0 +1,25 @@
+tandem_library(op_harness SOURCES attention_layer.cpp device.cpp grid.cpp reference.cpp sampler.cpp
+               PUBLIC tandem_backend tandem_test_support)
+
+# Compiled once, and linked whole into a program for each set of backends.
+add_library(tandem_op_suite OBJECT attention_test.cpp dense_test.cpp sampling_test.cpp)
+target_link_libraries(tandem_op_suite PUBLIC tandem_op_harness)
+target_compile_options(tandem_op_suite PRIVATE -O0)
+
+tandem_test(backend SOURCES cpu_test.cpp LINK tandem_op_suite tandem_cpu_backend)
+
+if(TANDEM_HAVE_CUDA)
+  target_sources(backend_test PRIVATE cuda_test.cpp)
+  target_link_libraries(backend_test PRIVATE tandem_cuda_backend CUDA::cudart_static)
+  # Lets the loader find the cuBLAS of a toolkit in an unusual place.
+  set_target_properties(backend_test PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})
+endif()
+if(TANDEM_HAVE_NCCL)
+  target_link_libraries(backend_test PRIVATE tandem_nccl)
+  target_include_directories(backend_test SYSTEM PRIVATE ${TANDEM_NCCL_INCLUDE_DIR})
+  set_source_files_properties(cuda_test.cpp PROPERTIES COMPILE_DEFINITIONS TANDEM_HAVE_NCCL)
+endif()
+
+if(TARGET tandem_cuda_emulated)
+  tandem_test(backend_emulated SOURCES emulated_test.cpp LINK tandem_op_suite tandem_cuda_emulated)
+endif()

@@ -1,0 +1,133 @@
+#include "tests/backend/attention_layer.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "tests/backend/reference.hpp"
+
+namespace tandem::test {
+namespace {
+
+constexpr float kNormEpsilon = 0.01F;  // large enough to show if it is left out
+
+}  // namespace
+
+AttentionLayer::AttentionLayer(Device& device, AttentionShape shape, std::vector<Grid> sequences,
+                               Turning turning)
+    : device_(device),
+      shape_(std::move(shape)),
+      sequences_(std::move(sequences)),
+      turning_(std::move(turning)),
+      scale_(1 / std::sqrt(static_cast<float>(shape_.head_dim))) {
+  int64_t count = 3;  // some that nobody owns
+  for (const Grid& sequence : sequences_) count += ceil_div(sequence.rows, kPageTokens);
+  std::vector<int32_t> pool(count);
+  std::iota(pool.begin(), pool.end(), 0);
+  std::ranges::shuffle(pool, std::mt19937(count));
+  auto next = pool.begin();
+  for (const Grid& sequence : sequences_) {
+    pages_.emplace_back(next, next + ceil_div(sequence.rows, kPageTokens));
+    next += std::ssize(pages_.back());
+  }
+  cache_ = {.type = shape_.kv_type,
+            .kv_heads = static_cast<int32_t>(shape_.first_query.size()) - 1,
+            .head_dim = shape_.head_dim};
+  cache_.data = device.poisoned(count * cache_.page_bytes());
+}
+
+std::vector<AttentionLayer::Result> AttentionLayer::step(const std::vector<Part>& parts) {
+  std::vector<Chunk> chunks;
+  std::vector<Range> rows;
+  for (const Part& part : parts) {
+    const std::vector<int32_t>& pages = pages_[part.sequence];
+    chunks.push_back(
+        {.slot = part.sequence,
+         .start = static_cast<int32_t>(part.positions.begin),
+         .tokens = std::vector<int32_t>(part.positions.size()),
+         .pages = {pages.begin(), pages.begin() + ceil_div(part.positions.end, kPageTokens)}});
+    const int64_t first_row = rows.empty() ? 0 : rows.back().end;
+    rows.push_back({first_row, first_row + part.positions.size()});
+  }
+  Grid input(rows.back().end, sequences_[0].cols);
+  for (size_t i = 0; i < parts.size(); ++i) {
+    input.paste(rows[i].begin, 0, sequences_[parts[i].sequence].slice_rows(parts[i].positions));
+  }
+
+  const auto put_norm = [&](const Grid& norm) {
+    return norm.cols > 0 ? device_.put_floats(norm) : nullptr;
+  };
+  const Rotation rotation{.frequencies = device_.put_floats(turning_.frequencies.cols > 0
+                                                                ? turning_.frequencies
+                                                                : Grid(1, shape_.head_dim / 2)),
+                          .amplitude = turning_.amplitude,
+                          .query_norm = put_norm(turning_.query_norm),
+                          .key_norm = put_norm(turning_.key_norm),
+                          .norm_epsilon = kNormEpsilon};
+  HeadGroups groups{device_.put(shape_.first_query), 0};
+  for (int head = 0; head < cache_.kv_heads; ++head) {
+    groups.largest =
+        std::max(groups.largest, shape_.first_query[head + 1] - shape_.first_query[head]);
+  }
+
+  const Batch batch = device_.batch(chunks);
+  const TensorView qkv = device_.put(input, device_.activation_type());
+  const TensorView queries = qkv.slice_cols({0, shape_.query_cols()});
+  const TensorView out = device_.blank(queries.rows, queries.cols, queries.type, 1);
+  device_->rotate_and_store(batch, qkv, rotation, cache_);
+  device_->attend(batch, queries, groups, cache_, scale_, out);
+
+  const Result all{device_.get(queries), device_.get(out)};
+  std::vector<Result> results;
+  results.reserve(rows.size());
+  for (const Range range : rows) {
+    results.push_back({all.queries.slice_rows(range), all.out.slice_rows(range)});
+  }
+  return results;
+}
+
+Bounded AttentionLayer::turned(const Grid& heads, int start, const Grid& norm) const {
+  return reference::rotate(
+      norm.cols > 0 ? reference::rms_norm(heads, norm, kNormEpsilon) : exactly(heads), start,
+      turning_.frequencies, turning_.amplitude);
+}
+
+testing::AssertionResult AttentionLayer::step_matches(const std::vector<Part>& parts) {
+  const std::vector<Result> results = step(parts);
+  const DType activation = device_.activation_type();
+  const Range key_cols{shape_.query_cols(), shape_.query_cols() + shape_.kv_cols()};
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Grid& sequence = sequences_[parts[i].sequence];
+    const Range context{0, parts[i].positions.end};
+    const auto start = static_cast<int>(parts[i].positions.begin);
+    const Grid values =
+        rounded_to(shape_.kv_type, sequence.slice(context, {key_cols.end, sequence.cols}));
+    Bounded queries = exactly(sequence.slice(parts[i].positions, {0, key_cols.begin}));
+    Bounded keys = exactly(sequence.slice(context, key_cols));
+    // With no turn the cache's contents are known exactly, which makes the bounds tight.
+    if (turning_.frequencies.cols > 0) {
+      queries = stored_as(activation, turned(queries.value, start, turning_.query_norm));
+      keys = stored_as(shape_.kv_type, turned(keys.value, 0, turning_.key_norm));
+    } else {
+      keys.value = rounded_to(shape_.kv_type, keys.value);
+    }
+
+    if (auto match = within(results[i].queries, queries); !match) {
+      return match << " in the queries of part " << i;
+    }
+    const Bounded out =
+        reference::attend(results[i].queries, start, keys, values, shape_.first_query, scale_);
+    if (auto match = within(results[i].out, stored_as(activation, out)); !match) {
+      return match << " in the attention of part " << i;
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
+Grid rotary_frequencies(int head_dim) {
+  Grid frequencies(1, head_dim / 2);
+  for (int i = 0; i < head_dim / 2; ++i) frequencies.at(0, i) = std::pow(1e4, -2.0 * i / head_dim);
+  return rounded_to(DType::kFloat32, frequencies);
+}
+
+}  // namespace tandem::test

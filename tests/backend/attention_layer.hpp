@@ -1,0 +1,66 @@
+#pragma once
+
+#include <random>
+#include <vector>
+
+#include "tests/backend/device.hpp"
+
+namespace tandem::test {
+
+struct AttentionShape {
+  int32_t head_dim;
+  std::vector<int32_t> first_query;  // as in HeadGroups
+  DType kv_type;
+
+  int64_t query_cols() const { return int64_t{first_query.back()} * head_dim; }
+  int64_t kv_cols() const { return (std::ssize(first_query) - 1) * head_dim; }
+};
+
+/// The arguments of Rotation, on the host. An empty grid turns that part off.
+struct Turning {
+  Grid frequencies;
+  float amplitude = 1;
+  Grid query_norm;
+  Grid key_norm;
+};
+
+/// Drives rotate_and_store and attend over a cache whose pages are shuffled and start as NaN.
+class AttentionLayer {
+ public:
+  /// Positions of the sequence with that index.
+  struct Part {
+    int sequence;
+    Range positions;
+  };
+
+  struct Result {
+    Grid queries;  // as turned
+    Grid out;
+  };
+
+  /// Each of `sequences` is [positions, queries then keys then values].
+  AttentionLayer(Device& device, AttentionShape shape, std::vector<Grid> sequences,
+                 Turning turning = {});
+
+  /// Runs one step, and returns the rows of each part.
+  std::vector<Result> step(const std::vector<Part>& parts);
+
+  /// Runs one step, and compares both ops with the reference.
+  testing::AssertionResult step_matches(const std::vector<Part>& parts);
+
+ private:
+  Bounded turned(const Grid& heads, int start, const Grid& norm) const;
+
+  Device& device_;
+  AttentionShape shape_;
+  std::vector<Grid> sequences_;
+  Turning turning_;
+  float scale_;
+  std::vector<std::vector<int32_t>> pages_;  // of each sequence
+  KvCache cache_{};
+};
+
+/// One row of frequencies, as a model with `rope_theta` 10000 has them.
+Grid rotary_frequencies(int head_dim);
+
+}  // namespace tandem::test

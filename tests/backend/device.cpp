@@ -1,0 +1,149 @@
+#include "tests/backend/device.hpp"
+
+#include <algorithm>
+#include <cstring>
+#include <stdexcept>
+
+#include "base/poll.hpp"
+
+namespace tandem::test {
+namespace {
+
+constexpr std::byte kPoison{0xFF};
+
+void write_values(const Grid& grid, TensorView host) {
+  const std::vector<float> floats(grid.values.begin(), grid.values.end());
+  for (int64_t row = 0; row < grid.rows && grid.cols > 0; ++row) {
+    convert(&floats[row * grid.cols], DType::kFloat32, host.row(row), host.type, grid.cols);
+  }
+}
+
+size_t extent_bytes(TensorView view) {
+  return view.empty() ? 0 : (view.rows - 1) * view.stride_bytes() + view.row_bytes();
+}
+
+}  // namespace
+
+Device::Device(std::unique_ptr<Backend> backend) : backend_(std::move(backend)) {
+  backend_->reserve({.rows = 512, .linear_inputs = 4096, .head_dim = 256, .vocab_size = 160'000});
+}
+
+void* Device::poisoned(size_t bytes) {
+  std::byte* device = buffers_.emplace_back(backend_->allocate(bytes)).get();
+  backend_->write(device, std::vector<std::byte>(bytes, kPoison).data(), bytes);
+  return device;
+}
+
+TensorView Device::blank(int64_t rows, int64_t cols, DType type, int margin) {
+  TensorView whole = TensorView::dense(nullptr, type, rows + 2, cols + 2 * margin);
+  whole.data = poisoned(extent_bytes(whole));
+  framed_.push_back({whole, margin});
+  return whole.slice_rows({1, rows + 1}).slice_cols({margin, margin + cols});
+}
+
+TensorView Device::put(const Grid& grid, DType type, int margin) {
+  const TensorView view = blank(grid.rows, grid.cols, type, margin);
+  std::vector<std::byte> bytes(extent_bytes(view), kPoison);
+  write_values(grid, {bytes.data(), type, view.rows, view.cols, view.stride});
+  backend_->write(view.data, bytes.data(), bytes.size());
+  return view;
+}
+
+const float* Device::put_floats(const Grid& row) {
+  return put(std::vector<float>(row.values.begin(), row.values.end()));
+}
+
+Grid Device::get(TensorView view) {
+  Grid grid(view.rows, view.cols);
+  if (view.empty()) return grid;
+  std::vector<std::byte> bytes = get(view.row(0), extent_bytes(view));
+  view.data = bytes.data();
+  std::vector<float> floats(view.cols);
+  for (int64_t row = 0; row < view.rows; ++row) {
+    convert(view.row(row), view.type, floats.data(), DType::kFloat32, view.cols);
+    std::ranges::copy(floats, &grid.at(row, 0));
+  }
+  return grid;
+}
+
+const Matrix& Device::matrix(const Grid& weight, DType stored) {
+  TensorView host{nullptr, stored, weight.rows, weight.cols, weight.cols + 5};
+  std::vector<std::byte> bytes(1 + host.rows * host.stride_bytes(), kPoison);
+  host.data = bytes.data() + 1;
+  write_values(weight, host);
+
+  Matrix& matrix = *matrices_.emplace_back(backend_->create_matrix(host.rows, host.cols, stored));
+  for (int64_t end = host.rows, size = 1; end > 0; size = 3 * size + 2) {
+    const int64_t begin = std::max<int64_t>(end - size, 0);
+    backend_->write_rows(matrix, begin, host.slice_rows({begin, end}));
+    end = begin;
+  }
+  std::ranges::fill(bytes, kPoison);  // the source is free on return
+  return matrix;
+}
+
+Batch Device::batch(const std::vector<Chunk>& chunks) {
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> sequence_of_row;
+  std::vector<int32_t> logit_rows;
+  std::vector<int32_t> pages;
+  std::vector<BatchSequence> sequences;
+  for (const Chunk& chunk : chunks) {
+    const auto first_row = static_cast<int32_t>(tokens.size());
+    tokens.insert(tokens.end(), chunk.tokens.begin(), chunk.tokens.end());
+    sequence_of_row.resize(tokens.size(), static_cast<int32_t>(sequences.size()));
+    for (const int32_t row : chunk.logit_rows) logit_rows.push_back(first_row + row);
+    sequences.push_back({.slot = chunk.slot,
+                         .first_row = first_row,
+                         .rows = static_cast<int32_t>(chunk.tokens.size()),
+                         .start = chunk.start,
+                         .prompt_tokens = chunk.prompt_tokens,
+                         .first_page = static_cast<int32_t>(pages.size()),
+                         .sampling = chunk.sampling});
+    pages.insert(pages.end(), chunk.pages.begin(), chunk.pages.end());
+  }
+  return {.row_count = static_cast<int32_t>(tokens.size()),
+          .sequence_count = static_cast<int32_t>(sequences.size()),
+          .logit_count = static_cast<int32_t>(logit_rows.size()),
+          .tokens = put(tokens),
+          .sequence_of_row = put(sequence_of_row),
+          .logit_rows = put(logit_rows),
+          .sequences = put(sequences),
+          .pages = put(pages)};
+}
+
+void Device::wait() {
+  const Fence fence = backend_->fence();
+  if (!poll_until([&] { return backend_->reached(fence); }, Seconds(0.01), Seconds(120))) {
+    throw std::runtime_error("the device never reached its fence");
+  }
+}
+
+void Device::read(void* host, const void* device, size_t bytes) {
+  if (bytes == 0) return;
+  const Buffer staging = backend_->allocate_staging(bytes);
+  backend_->download(staging.get(), device, bytes);
+  wait();
+  std::memcpy(host, staging.get(), bytes);
+}
+
+testing::AssertionResult Device::frames_are_intact() {
+  for (const Framed& framed : framed_) {
+    const TensorView whole = framed.whole;
+    const std::vector<std::byte> bytes = get(whole.row(0), extent_bytes(whole));
+    const Range inner_rows{1, whole.rows - 1};
+    const Range inner_bytes =
+        Range{framed.margin, whole.cols - framed.margin}.scaled(size_of(whole.type));
+    for (size_t i = 0; i < bytes.size(); ++i) {
+      const int64_t row = i / whole.row_bytes();
+      const int64_t byte = i % whole.row_bytes();
+      if (bytes[i] == kPoison || (inner_rows.contains(row) && inner_bytes.contains(byte))) continue;
+      return testing::AssertionFailure()
+             << "an op wrote outside a view of " << inner_rows.size() << " rows, in row " << row - 1
+             << " at byte " << byte - inner_bytes.begin;
+    }
+  }
+  return testing::AssertionSuccess();
+}
+
+}  // namespace tandem::test

@@ -1,0 +1,100 @@
+// The op suite on the emulator, and the CUDA backend on machines that only it can present.
+
+#include <cstdlib>
+
+#include "base/units.hpp"
+#include "tests/backend/cuda_subjects.hpp"
+#include "tests/support/errors.hpp"
+
+namespace tandem::test {
+namespace {
+
+using State = CudaProbe::State;
+using testing::HasSubstr;
+
+INSTANTIATE_TEST_SUITE_P(Emulated, Ops, testing::ValuesIn(cuda_subjects({})), subject_name);
+
+class EmulatedCuda : public testing::Test {
+ protected:
+  void set(const char* name, const char* value) {
+    setenv(name, value, 1);
+    changed_.push_back(name);
+  }
+
+  void TearDown() override {
+    for (const char* name : changed_) unsetenv(name);
+  }
+
+  static std::string gpu_of(int local_rank) {
+    return make_cuda_backend(local_rank, DType::kBFloat16)->info().id;
+  }
+
+ private:
+  std::vector<const char*> changed_;
+};
+
+TEST_F(EmulatedCuda, ProbeFindsAGpu) { EXPECT_EQ(probe_cuda().state, State::kReady); }
+
+TEST_F(EmulatedCuda, NoDeviceOrDriverIsAbsent) {
+  set("CUDA_VISIBLE_DEVICES", "");
+  EXPECT_EQ(probe_cuda().state, State::kAbsent);
+  EXPECT_THAT(probe_cuda().reason, HasSubstr("CUDA_VISIBLE_DEVICES"));
+  set("TANDEM_EMULATOR_DRIVER", "0");
+  EXPECT_EQ(probe_cuda().state, State::kAbsent);
+  EXPECT_THAT(probe_cuda().reason, HasSubstr("no NVIDIA driver"));
+}
+
+TEST_F(EmulatedCuda, AnOldDriverIsUnusable) {
+  set("TANDEM_EMULATOR_DRIVER", "11080");
+  EXPECT_EQ(probe_cuda().state, State::kUnusable);
+  EXPECT_THAT(probe_cuda().reason, HasSubstr("driver supports CUDA 11.8"));
+}
+
+TEST_F(EmulatedCuda, AnOldCardIsUnusable) {
+  set("TANDEM_EMULATOR_SM", "75");
+  EXPECT_EQ(probe_cuda().state, State::kUnusable);
+  EXPECT_THAT(probe_cuda().reason, HasSubstr("compute capability 7.5"));
+  EXPECT_THAT([] { gpu_of(0); }, Fails(ErrorKind::kDevice, "compute capability 7.5"));
+}
+
+TEST_F(EmulatedCuda, RanksTakeTheVisibleGpusInTurn) {
+  set("CUDA_VISIBLE_DEVICES", "5,2");
+  const std::string fifth = gpu_of(0);
+  EXPECT_THAT(fifth, testing::MatchesRegex("GPU-00000005(-[0-9a-f]{4}){3}-[0-9a-f]{12}"));
+  EXPECT_THAT(gpu_of(1), testing::StartsWith("GPU-00000002"));
+  EXPECT_EQ(gpu_of(2), fifth);
+  set("CUDA_VISIBLE_DEVICES", "5");  // as under Slurm
+  EXPECT_EQ(gpu_of(1), fifth);
+}
+
+TEST_F(EmulatedCuda, TwoBackendsShareAThread) {
+  Device first(make_cuda_backend(0, DType::kBFloat16));
+  Device second(make_cuda_backend(1, DType::kFloat16));
+  const TensorView a = first.blank(2, 3, DType::kFloat32);
+  const TensorView b = second.blank(2, 3, DType::kFloat32);
+  first->zero(a);
+  second->zero(b);
+  EXPECT_TRUE(identical(first.get(a), Grid(2, 3)));
+  EXPECT_TRUE(identical(second.get(b), Grid(2, 3)));
+}
+
+TEST_F(EmulatedCuda, RefusesWhatItCannotRun) {
+  EXPECT_THAT([] { make_cuda_backend(0, DType::kFloat32); }, Refuses("float32", "--device cpu"));
+  const auto backend = make_cuda_backend(0, DType::kBFloat16);
+  EXPECT_THAT([&] { backend->reserve({.head_dim = 80}); }, Refuses("head size 80"));
+  EXPECT_THAT([&] { backend->reserve({.head_dim = 288}); }, Refuses("head size 288"));
+}
+
+TEST_F(EmulatedCuda, ExplainsAndOutlivesAFullCard) {
+  const auto backend = make_cuda_backend(0, DType::kBFloat16);
+  const size_t before = backend->memory().free;
+  EXPECT_THAT([&] { backend->allocate(2048 * kMiB); },
+              Fails(ErrorKind::kDevice, "GiB on GPU 0", "--gpu-memory-utilization"));
+  Buffer buffer = backend->allocate(kMiB);
+  EXPECT_LT(backend->memory().free, before);
+  buffer.reset();
+  EXPECT_EQ(backend->memory().free, before);
+}
+
+}  // namespace
+}  // namespace tandem::test
