@@ -19,7 +19,24 @@ class TextStream {
   std::string finish();
 
  private:
-  std::vector<std::string> stop_strings_;
+  /// Finds one stop string a byte at a time (Knuth, Morris and Pratt), however long it is.
+  class StopMatcher {
+   public:
+    explicit StopMatcher(std::string stop);
+    void advance(char byte);
+    /// How many of the latest bytes begin the stop string.
+    size_t matched() const { return matched_; }
+    bool complete() const { return matched_ == stop_.size(); }
+
+   private:
+    std::string stop_;
+    std::vector<size_t> fallback_;  // [n]: the longest proper border of the first n bytes
+    size_t matched_ = 0;
+  };
+
+  std::string release(std::string_view text);
+
+  std::vector<StopMatcher> matchers_;
   std::string partial_character_;
   std::string held_;
   bool stopped_ = false;

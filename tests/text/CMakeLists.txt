@@ -1,0 +1,4 @@
+add_executable(text_driver text_driver.cpp)
+target_link_libraries(text_driver PRIVATE tandem_text)
+set_target_properties(text_driver PROPERTIES
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "tandem/request.hpp"
+#include "text/json.hpp"
+
+namespace tandem {
+
+/// A chat request's fields, parsed and checked.
+struct Conversation {
+  explicit Conversation(const Request& request);
+
+  Json messages;   // a list of objects, each with a role, and with text parts joined
+  Json tools;      // a list of objects, or None
+  Json variables;  // an object
+};
+
+}  // namespace tandem

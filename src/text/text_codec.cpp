@@ -1,0 +1,74 @@
+#include "text/text_codec.hpp"
+
+#include "base/error.hpp"
+#include "text/chat_template.hpp"
+#include "text/tokenizer/load.hpp"
+#include "text/utf8.hpp"
+
+namespace tandem {
+namespace {
+
+bool is_chat(const Request& request) {
+  return !request.messages.empty() || !request.messages_json.empty();
+}
+
+void require_one_prompt(const Request& request) {
+  const int count = int{!request.messages.empty()} + int{!request.messages_json.empty()} +
+                    int{!request.prompt.empty()} + int{!request.prompt_token_ids.empty()};
+  if (count == 0) refuse("the prompt is empty; give messages, text or token ids");
+  if (count > 1) {
+    refuse("the request has {} prompts; set only one of {}", count,
+           "messages, messages_json, prompt and prompt_token_ids");
+  }
+  if (!is_chat(request) &&
+      !(request.tools_json.empty() && request.chat_template_kwargs_json.empty())) {
+    refuse("tools and chat_template_kwargs have no effect on a raw prompt; give messages instead");
+  }
+}
+
+}  // namespace
+
+struct TextCodec::Parts {
+  Parts(const std::filesystem::path& folder, const TokenizerConfig& config)
+      : tokenizer(load_tokenizer(folder, config)),
+        chat_template(folder, config),
+        eos_token(tokenizer.added_token_id(config.named_token("eos_token"))) {}
+
+  Tokenizer tokenizer;
+  ChatTemplate chat_template;
+  std::optional<TokenId> eos_token;
+};
+
+bool TextCodec::exists_in(const std::filesystem::path& folder) {
+  return has_tokenizer_files(folder);
+}
+
+TextCodec::TextCodec(const std::filesystem::path& folder)
+    : parts_(std::make_unique<Parts>(folder, TokenizerConfig(folder))) {}
+
+TextCodec::~TextCodec() = default;
+
+bool TextCodec::has_chat_template() const { return parts_->chat_template.exists(); }
+
+std::optional<TokenId> TextCodec::eos_token() const { return parts_->eos_token; }
+
+Prompt TextCodec::prepare(const Request& request) const {
+  require_one_prompt(request);
+  const Tokenizer& tokenizer = parts_->tokenizer;
+  if (is_chat(request)) {
+    Prompt prompt{parts_->chat_template.render(Conversation(request))};
+    prompt.token_ids = tokenizer.encode(prompt.text);  // the template prints BOS if it wants one
+    return prompt;
+  }
+  if (request.prompt.empty()) {
+    return {tokenizer.decode(request.prompt_token_ids), request.prompt_token_ids};
+  }
+  utf8::require_valid(request.prompt, "the prompt");
+  return {request.prompt, tokenizer.framed(tokenizer.encode(request.prompt))};
+}
+
+std::string_view TextCodec::answer_bytes(TokenId id) const {
+  return parts_->tokenizer.is_special(id) ? std::string_view() : parts_->tokenizer.bytes(id);
+}
+
+}  // namespace tandem

@@ -1,0 +1,71 @@
+#include "text/text_stream.hpp"
+
+#include <algorithm>
+#include <utility>
+
+#include "text/utf8.hpp"
+
+namespace tandem {
+
+TextStream::StopMatcher::StopMatcher(std::string stop)
+    : stop_(std::move(stop)), fallback_(stop_.size() + 1) {
+  for (size_t i = 1; i < stop_.size(); ++i) {
+    advance(stop_[i]);
+    fallback_[i + 1] = matched_;
+  }
+  matched_ = 0;
+}
+
+void TextStream::StopMatcher::advance(char byte) {
+  while (matched_ > 0 && stop_[matched_] != byte) matched_ = fallback_[matched_];
+  if (stop_[matched_] == byte) ++matched_;
+}
+
+TextStream::TextStream(std::vector<std::string> stop_strings) {
+  for (std::string& stop : stop_strings) {
+    utf8::require_valid(stop, "a stop string");
+    if (!stop.empty()) matchers_.emplace_back(std::move(stop));
+  }
+}
+
+std::string TextStream::push(std::string_view bytes) {
+  if (stopped_) return {};
+  partial_character_ += bytes;
+  std::string text;
+  const size_t unfinished = utf8::append_repaired(text, partial_character_);
+  partial_character_.erase(0, partial_character_.size() - unfinished);
+  return release(text);
+}
+
+std::string TextStream::finish() {
+  if (stopped_) return {};
+  std::string text = partial_character_.empty() ? "" : release(utf8::kReplacement);
+  partial_character_.clear();
+  return text + std::exchange(held_, {});
+}
+
+// The stop string that is completed first wins, so the cut does not depend on where tokens end.
+std::string TextStream::release(std::string_view text) {
+  for (const char byte : text) {
+    held_ += byte;
+    size_t stop_size = 0;
+    for (StopMatcher& matcher : matchers_) {
+      matcher.advance(byte);
+      if (matcher.complete()) stop_size = std::max(stop_size, matcher.matched());
+    }
+    if (stop_size > 0) {
+      stopped_ = true;
+      held_.resize(held_.size() - stop_size);
+      return std::exchange(held_, {});
+    }
+  }
+  size_t possible_stop = 0;
+  for (const StopMatcher& matcher : matchers_) {
+    possible_stop = std::max(possible_stop, matcher.matched());
+  }
+  std::string released = held_.substr(0, held_.size() - std::min(possible_stop, held_.size()));
+  held_.erase(0, released.size());
+  return released;
+}
+
+}  // namespace tandem
