@@ -28,10 +28,11 @@ template <typename... Params, typename... Args>
   return cudaLaunchKernelEx(&config, kernel, args...);
 }
 
+extern __shared__ uint4 dynamic_shared_memory[];
+
 /// The block's `LaunchShape::shared_bytes` of shared memory, aligned to 16 bytes.
 template <typename T>
 __device__ T* dynamic_shared() {
-  extern __shared__ uint4 dynamic_shared_memory[];
   return reinterpret_cast<T*>(dynamic_shared_memory);
 }
 

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <map>
+#include <string_view>
+
+namespace tandem::emulator {
+
+/// A stand-in's functions, under the names by which the real library exports them.
+using Exports = std::map<std::string_view, void*>;
+
+const Exports& cublas_exports();
+const Exports& nccl_exports();
+
+}  // namespace tandem::emulator
+
+#define EXPORTED(function) \
+  { #function, reinterpret_cast < void*>(&(function)) }

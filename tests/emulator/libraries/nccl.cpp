@@ -1,0 +1,288 @@
+// NCCL over MPI, as far as Tandem uses it.
+
+#include <mpi.h>
+#include <nccl.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "tests/emulator/fault.hpp"
+#include "tests/emulator/libraries/collective.hpp"
+#include "tests/emulator/libraries/exports.hpp"
+#include "tests/emulator/machine.hpp"
+
+struct ncclComm {
+  std::shared_ptr<tandem::emulator::Ring> ring;
+  int device = 0;
+  uint64_t collectives = 0;
+  tandem::emulator::Marker last_collective;
+};
+
+namespace tandem::emulator {
+namespace {
+
+using Kind = CollectiveCall::Kind;
+
+std::string& last_problem() {
+  thread_local std::string problem;
+  return problem;
+}
+
+/// As in NCCL, the explanation goes to ncclGetLastError and is not printed.
+ncclResult_t failure(ncclResult_t result, std::string problem) {
+  last_problem() = std::move(problem);
+  return result;
+}
+
+bool mpi_is_running() {
+  int initialised = 0;
+  int finalised = 0;
+  MPI_Initialized(&initialised);
+  MPI_Finalized(&finalised);
+  return initialised != 0 && finalised == 0;
+}
+
+int world_rank() {
+  int rank = 0;
+  if (mpi_is_running()) MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+  return rank;
+}
+
+/// The content of an ncclUniqueId: where the ranks meet, in MPI_COMM_WORLD.
+struct Meeting {
+  static constexpr uint64_t kMagic = 0x74'61'6e'64'65'6d;
+  uint64_t magic = kMagic;
+  int host_rank = 0;
+  int tag = 0;
+};
+
+struct Member {
+  int rank;
+  int size;
+  int world_rank;
+  int pci_bus;
+  size_t host_hash;
+};
+
+size_t host_hash() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  const char* chosen = std::getenv("NCCL_HOSTID");
+  return std::hash<std::string>()(chosen != nullptr ? chosen : name.data());
+}
+
+/// Everyone who joins, by NCCL rank. The process that made the id must be among them.
+std::vector<Member> meet(const Meeting& meeting, const Member& self) {
+  std::vector<Member> members(self.size, Member{.rank = -1});
+  const int table_bytes = static_cast<int>(members.size() * sizeof(Member));
+  if (self.world_rank != meeting.host_rank) {
+    MPI_Ssend(&self, sizeof self, MPI_BYTE, meeting.host_rank, meeting.tag, MPI_COMM_WORLD);
+    MPI_Recv(members.data(), table_bytes, MPI_BYTE, meeting.host_rank, meeting.tag, MPI_COMM_WORLD,
+             MPI_STATUS_IGNORE);
+    return members;
+  }
+  members[self.rank] = self;
+  for (int joined = 1; joined < self.size; ++joined) {
+    Member other{};
+    MPI_Recv(&other, sizeof other, MPI_BYTE, MPI_ANY_SOURCE, meeting.tag, MPI_COMM_WORLD,
+             MPI_STATUS_IGNORE);
+    if (other.size != self.size || members[other.rank].rank >= 0) {
+      fault("rank {} of {} does not fit the NCCL communicator of rank {} of {}", other.rank,
+            other.size, self.rank, self.size);
+    }
+    members[other.rank] = other;
+  }
+  for (const Member& other : members) {
+    if (other.rank == self.rank) continue;
+    MPI_Ssend(members.data(), table_bytes, MPI_BYTE, other.world_rank, meeting.tag, MPI_COMM_WORLD);
+  }
+  return members;
+}
+
+ncclResult_t check_devices_differ(const std::vector<Member>& members) {
+  for (const Member& a : members) {
+    for (const Member& b : members) {
+      if (a.rank < b.rank && a.host_hash == b.host_hash && a.pci_bus == b.pci_bus) {
+        return failure(ncclInvalidUsage,
+                       fmt::format("Duplicate GPU detected : rank {} and rank {} both on CUDA "
+                                   "device {:x}000",
+                                   a.rank, b.rank, a.pci_bus));
+      }
+    }
+  }
+  return ncclSuccess;
+}
+
+MPI_Comm join(const std::vector<Member>& members, int tag) {
+  std::vector<int> world_ranks(members.size());
+  for (const Member& member : members) world_ranks[member.rank] = member.world_rank;
+  MPI_Group world = MPI_GROUP_NULL;
+  MPI_Group group = MPI_GROUP_NULL;
+  MPI_Comm joined = MPI_COMM_NULL;
+  MPI_Comm_group(MPI_COMM_WORLD, &world);
+  MPI_Group_incl(world, static_cast<int>(world_ranks.size()), world_ranks.data(), &group);
+  MPI_Comm_create_group(MPI_COMM_WORLD, group, tag, &joined);
+  MPI_Group_free(&group);
+  MPI_Group_free(&world);
+  return joined;
+}
+
+ncclResult_t enqueue(ncclComm_t comm, cudaStream_t handle, const CollectiveCall& call,
+                     const void* input, void* output) {
+  if (comm == nullptr) return failure(ncclInvalidArgument, "comm argument is NULL");
+  const Ring& ring = *comm->ring;
+  if (call.root < 0 || call.root >= ring.size) return failure(ncclInvalidArgument, "invalid root");
+  const Driver driver;
+  const std::shared_ptr<Stream> stream = driver.stream(handle);
+  if (stream == nullptr || stream->device != comm->device) {
+    return failure(ncclUnhandledCudaError, "the stream is not one of the communicator's device");
+  }
+
+  const bool gathers = call.kind == Kind::kAllGather;
+  const size_t bytes = call.input_bytes();
+  const size_t output_bytes = gathers ? bytes * ring.size : bytes;
+  if (call.kind == Kind::kBroadcast && call.root != ring.rank) {
+    input = nullptr;
+  } else {
+    driver->memory.require_reachable("the input of a collective", input, bytes, comm->device);
+  }
+  driver->memory.require_reachable("the output of a collective", output, output_bytes,
+                                   comm->device);
+  const auto from = reinterpret_cast<uintptr_t>(input);
+  const auto to = reinterpret_cast<uintptr_t>(output);
+  if (from < to + output_bytes && to < from + bytes &&
+      from != to + (gathers ? ring.rank * bytes : 0)) {
+    fault("the input and output of {} overlap, but it is not in place", call.text());
+  }
+
+  // A communicator's collectives run in order, whichever streams they are on.
+  auto collective =
+      std::make_shared<Collective>(comm->ring, ++comm->collectives, call, input, output);
+  comm->last_collective = driver->streams.enqueue(
+      stream, [collective] { return collective->step(); }, {comm->last_collective});
+  return ncclSuccess;
+}
+
+}  // namespace
+
+const Exports& nccl_exports() {
+  static const Exports exports{
+      EXPORTED(ncclGetVersion),        EXPORTED(ncclGetErrorString),
+      EXPORTED(ncclGetLastError),      EXPORTED(ncclGetUniqueId),
+      EXPORTED(ncclCommInitRank),      EXPORTED(ncclCommInitRankConfig),
+      EXPORTED(ncclCommGetAsyncError), EXPORTED(ncclCommDestroy),
+      EXPORTED(ncclCommAbort),         EXPORTED(ncclAllReduce),
+      EXPORTED(ncclAllGather),         EXPORTED(ncclBroadcast),
+  };
+  return exports;
+}
+
+}  // namespace tandem::emulator
+
+using namespace tandem::emulator;
+
+ncclResult_t ncclGetVersion(int* version) {
+  *version = NCCL_VERSION_CODE;
+  return ncclSuccess;
+}
+
+const char* ncclGetErrorString(ncclResult_t result) {
+  switch (result) {
+    case ncclSuccess:
+      return "no error";
+    case ncclUnhandledCudaError:
+      return "unhandled cuda error";
+    case ncclInvalidArgument:
+      return "invalid argument";
+    case ncclInvalidUsage:
+      return "invalid usage";
+    default:
+      return "unknown result code";
+  }
+}
+
+const char* ncclGetLastError(ncclComm_t) { return last_problem().c_str(); }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+  static std::atomic<int> made = 0;
+  const Meeting meeting{.host_rank = world_rank(), .tag = 20000 + made++ % 10000};
+  *id = {};
+  std::memcpy(id->internal, &meeting, sizeof meeting);
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
+  *comm = nullptr;
+  Meeting meeting;
+  std::memcpy(static_cast<void*>(&meeting), id.internal, sizeof meeting);
+  if (meeting.magic != Meeting::kMagic) fault("this NCCL id did not come from ncclGetUniqueId");
+  if (rank < 0 || rank >= size) return failure(ncclInvalidArgument, "invalid rank");
+  if (start_up_status() != cudaSuccess) return failure(ncclUnhandledCudaError, "no usable GPU");
+
+  auto ring = std::make_shared<Ring>();
+  ring->rank = rank;
+  ring->size = size;
+  if (size > 1) {
+    if (!mpi_is_running()) fault("emulated NCCL runs over MPI; start the ranks with mpirun");
+    const int bus = pci_bus_of(visible_devices().at(Driver::device()));
+    const std::vector<Member> members = meet(meeting, {rank, size, world_rank(), bus, host_hash()});
+    if (const ncclResult_t result = check_devices_differ(members)) return result;
+    ring->mpi = join(members, meeting.tag);
+  }
+  *comm = new ncclComm{std::move(ring), Driver::device()};
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
+                                    ncclConfig_t* config) {
+  const ncclConfig_t initial = NCCL_CONFIG_INITIALIZER;
+  if (config != nullptr && config->magic != initial.magic) {
+    return failure(ncclInvalidArgument, "the config did not start from NCCL_CONFIG_INITIALIZER");
+  }
+  if (config != nullptr && config->blocking == 0) {
+    fault("non-blocking NCCL communicators are not emulated");
+  }
+  return ncclCommInitRank(comm, size, id, rank);
+}
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
+  if (comm == nullptr) return failure(ncclInvalidArgument, "comm argument is NULL");
+  *error = ncclSuccess;  // a lost peer stays silent, as behind a pulled cable
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommDestroy(ncclComm_t comm) {
+  if (comm == nullptr) return ncclSuccess;
+  Driver().wait(comm->last_collective);
+  if (comm->ring->mpi != MPI_COMM_NULL && mpi_is_running()) MPI_Comm_free(&comm->ring->mpi);
+  delete comm;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclCommAbort(ncclComm_t comm) {
+  if (comm == nullptr) return ncclSuccess;
+  comm->ring->aborted = true;
+  delete comm;
+  return ncclSuccess;
+}
+
+ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type,
+                           ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  return enqueue(comm, stream, {count, Kind::kAllReduce, type, op}, input, output);
+}
+
+ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type,
+                           ncclComm_t comm, cudaStream_t stream) {
+  return enqueue(comm, stream, {count, Kind::kAllGather, type}, input, output);
+}
+
+ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type,
+                           int root, ncclComm_t comm, cudaStream_t stream) {
+  return enqueue(comm, stream, {count, Kind::kBroadcast, type, ncclSum, root}, input, output);
+}

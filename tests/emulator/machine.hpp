@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "tests/emulator/card.hpp"
+#include "tests/emulator/memory.hpp"
+#include "tests/emulator/random.hpp"
+#include "tests/emulator/streams.hpp"
+
+namespace tandem::emulator {
+
+struct Event {
+  int device = 0;
+  Marker recorded;
+};
+
+/// All that the driver would hold for this process.
+struct Machine {
+  Memory memory;
+  Streams streams;
+  std::map<cudaEvent_t, Event> events;
+  uintptr_t events_created = 0;
+  std::map<std::pair<int, const void*>, size_t> shared_bytes_allowed;  // by device and kernel
+  Random random{order_seed()};
+};
+
+/// Sole use of the machine for one call into a stand-in. Queued work runs inside the call that
+/// waits for it, on the caller's thread.
+class Driver {
+ public:
+  Driver();
+
+  Machine* operator->() const { return &machine_; }
+  Machine& operator*() const { return machine_; }
+
+  /// The calling thread's device.
+  static int& device();
+
+  std::shared_ptr<Stream> stream(cudaStream_t handle) const {
+    return machine_.streams.find(handle, device());
+  }
+
+  /// Lets other threads use the machine while `marker` waits for another process.
+  void wait(const Marker& marker);
+  void wait_for_device(int device);
+
+  /// Makes progress towards `marker`, but often stops short. True once it is reached.
+  bool poll(const Marker& marker);
+
+ private:
+  bool try_reach(const Marker& marker) const;
+
+  std::unique_lock<std::mutex> lock_;
+  Machine& machine_;
+};
+
+/// Keeps a failure for cudaGetLastError, and returns `status`.
+cudaError_t remember(cudaError_t status);
+cudaError_t& last_error();
+
+}  // namespace tandem::emulator

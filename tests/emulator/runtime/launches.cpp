@@ -1,0 +1,84 @@
+// The runtime's calls about kernels.
+
+#include <cuda_runtime_api.h>
+
+#include <cstring>
+#include <vector>
+
+#include "tests/emulator/device/block.hpp"
+#include "tests/emulator/machine.hpp"
+#include "tests/emulator/runtime/handles.hpp"
+
+namespace tandem::emulator {
+namespace {
+
+constexpr int kOldestArchitecture = 80;
+
+bool fits(dim3 shape, uint3 limit) {
+  return shape.x >= 1 && shape.y >= 1 && shape.z >= 1 && shape.x <= limit.x && shape.y <= limit.y &&
+         shape.z <= limit.z;
+}
+
+cudaError_t check_limits(const Launch& launch, size_t shared_bytes_allowed) {
+  const auto refuse = [&](cudaError_t status, const std::string& reason) {
+    return reject(status, "cannot launch {}\n  in {}", reason, source_of(launch.call.kernel));
+  };
+  const dim3 grid = launch.grid;
+  const dim3 block = launch.block;
+  if (compute_capability() < kOldestArchitecture) return cudaErrorNoKernelImageForDevice;
+  if (!fits(grid, kMaxGrid)) {
+    return refuse(cudaErrorInvalidConfiguration,
+                  fmt::format("a grid of {} x {} x {} blocks", grid.x, grid.y, grid.z));
+  }
+  if (!fits(block, kMaxBlock) || block.x * block.y * block.z > kMaxThreadsPerBlock) {
+    return refuse(cudaErrorInvalidConfiguration,
+                  fmt::format("a block of {} x {} x {} threads", block.x, block.y, block.z));
+  }
+  if (launch.shared_bytes > shared_bytes_allowed) {
+    return refuse(cudaErrorInvalidValue,
+                  fmt::format("{} bytes of dynamic shared memory, as the kernel is allowed {}",
+                              launch.shared_bytes, shared_bytes_allowed));
+  }
+  return cudaSuccess;
+}
+
+}  // namespace
+
+cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, const KernelCall& call) {
+  if (config.numAttrs != 0) fault("launch attributes are not emulated");
+  const Driver driver;
+  const std::shared_ptr<Stream> stream = stream_for("a launch", driver, config.stream);
+  if (stream == nullptr) return cudaErrorInvalidResourceHandle;
+
+  Launch launch{call, config.gridDim, config.blockDim, config.dynamicSmemBytes, stream->device};
+  const auto allowed =
+      driver->shared_bytes_allowed.try_emplace({stream->device, call.kernel}, kSharedBytes).first;
+  if (const cudaError_t status = check_limits(launch, allowed->second); status != cudaSuccess) {
+    return remember(status);
+  }
+
+  const auto* bytes = static_cast<const std::byte*>(call.closure);
+  std::vector<std::byte> closure(bytes, bytes + call.closure_bytes);
+  launch.call.closure = closure.data();
+  driver->streams.enqueue(stream, [launch, closure = std::move(closure), &machine = *driver] {
+    run_kernel(launch, machine.memory, machine.random);
+    return true;
+  });
+  return cudaSuccess;
+}
+
+}  // namespace tandem::emulator
+
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
+  using namespace tandem::emulator;
+  if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) {
+    fault("function attribute {} is not emulated", int{attribute});
+  }
+  if (static_cast<size_t>(value) > kSharedBytesOptIn) {
+    return remember(reject(cudaErrorInvalidValue,
+                           "a block can have {} bytes of shared memory, not {}", kSharedBytesOptIn,
+                           value));
+  }
+  Driver()->shared_bytes_allowed[{Driver::device(), kernel}] = value;
+  return cudaSuccess;
+}

@@ -1,0 +1,71 @@
+#include "tests/emulator/streams.hpp"
+
+#include <algorithm>
+#include <utility>
+
+namespace tandem::emulator {
+
+bool Marker::reached() const { return stream == nullptr || stream->finished >= tasks; }
+
+bool advance(const Marker& marker) {
+  while (!marker.reached()) {
+    const Stream::Task& task = marker.stream->pending.front();
+    for (const Marker& earlier : task.after) {
+      if (!advance(earlier)) return false;
+    }
+    if (task.step && !task.step()) return false;
+    marker.stream->pending.pop_front();
+    ++marker.stream->finished;
+  }
+  return true;
+}
+
+cudaStream_t Streams::create(int device, bool blocking) {
+  // A number and not an address, so that a destroyed handle never becomes valid again.
+  auto* handle = reinterpret_cast<cudaStream_t>(++created_ << 4);
+  handles_[handle] = std::make_shared<Stream>(Stream{device, blocking});
+  return handle;
+}
+
+bool Streams::destroy(cudaStream_t handle) { return handles_.erase(handle) != 0; }
+
+std::shared_ptr<Stream> Streams::find(cudaStream_t handle, int device) {
+  if (handle == nullptr || handle == cudaStreamLegacy) {
+    std::shared_ptr<Stream>& stream = defaults_[device];
+    if (stream == nullptr) stream = std::make_shared<Stream>(Stream{device, true});
+    return stream;
+  }
+  const auto found = handles_.find(handle);
+  return found == handles_.end() ? nullptr : found->second;
+}
+
+Marker Streams::enqueue(const std::shared_ptr<Stream>& stream, Step step,
+                        std::vector<Marker> after) {
+  std::erase_if(busy_, [](const auto& other) { return other->pending.empty(); });
+  if (stream->blocking) {
+    const std::shared_ptr<Stream> default_stream = find(nullptr, stream->device);
+    for (const std::shared_ptr<Stream>& other : busy_) {
+      if (other != stream && other->blocking && other->device == stream->device &&
+          (stream == default_stream || other == default_stream)) {
+        after.push_back(end_of(other));
+      }
+    }
+  }
+  if (stream->pending.empty()) busy_.push_back(stream);
+  stream->pending.push_back({std::move(after), std::move(step)});
+  stream->last_used = ++uses_;
+  return end_of(stream);
+}
+
+std::vector<Marker> Streams::ends_on(int device) const {
+  std::vector<Marker> ends;
+  for (const std::shared_ptr<Stream>& stream : busy_) {
+    if (stream->device == device) ends.push_back(end_of(stream));
+  }
+  std::sort(ends.begin(), ends.end(), [](const Marker& a, const Marker& b) {
+    return a.stream->last_used > b.stream->last_used;
+  });
+  return ends;
+}
+
+}  // namespace tandem::emulator
