@@ -130,6 +130,13 @@ class TestCache:
         assert hub.locate().folder() == hub.snapshot
         assert not hub.requests
 
+    def test_an_older_tokenizer_is_fetched_only_if_there_is_no_other(self, hub):
+        older = {"vocab.json": b"[]", "merges.txt": b"a b"}
+        hub.files.update(older)
+        assert hub.locate().files() == WANTED
+        del hub.files["tokenizer.json"]
+        assert older.items() <= hub.locate(HF_HOME="~/other").files().items()
+
     def test_takes_the_shards_that_the_index_names(self, hub):
         shards = {"m-1-of-000002.safetensors": b"one", "sub/odd #2.safetensors": b"two"}
         extras = shard(hub, shards) | {"chat_template.jinja": b""}

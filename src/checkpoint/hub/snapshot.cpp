@@ -1,5 +1,7 @@
 #include "checkpoint/hub/snapshot.hpp"
 
+#include <algorithm>
+
 #include "base/error.hpp"
 #include "base/text_file.hpp"
 #include "base/units.hpp"
@@ -18,8 +20,11 @@ constexpr const char* kChatTemplate = "chat_template.jinja";
 
 /// What Tandem reads if a model has it. Those that `is_settled` does not insist on come first, so
 /// that an interrupted download never passes for a whole one.
-constexpr const char* kOptionalFiles[] = {kChatTemplate, "special_tokens_map.json",
-                                          kGenerationConfig, kTokenizerConfig, kTokenizer};
+constexpr const char* kOptionalFiles[] = {kChatTemplate,       "special_tokens_map.json",
+                                          "added_tokens.json", kGenerationConfig,
+                                          kTokenizerConfig,    kTokenizer};
+/// What it looks for in a model that has no tokenizer.json.
+constexpr const char* kOlderTokenizerFiles[] = {"tokenizer.model", "merges.txt", "vocab.json"};
 
 /// One request for a model, answered from the cache as far as possible.
 class Search {
@@ -72,6 +77,7 @@ class Search {
   /// a template inside the tokenizer's config is taken to mean that there is no separate one.
   bool is_settled() const {
     if (!knows(kGenerationConfig) || !knows(kTokenizer) || !knows(kTokenizerConfig)) return false;
+    if (!has(kTokenizer) && !knows("vocab.json")) return false;
     return knows(kChatTemplate) ||
            (has(kTokenizerConfig) &&
             read_file(cache_.snapshot(commit_) / kTokenizerConfig).find("\"chat_template\"") !=
@@ -157,6 +163,10 @@ class Search {
 
   void fetch_optional_files(const Downloader& downloader) const {
     for (const char* name : kOptionalFiles) {
+      if (!knows(name)) fetch_if_there(downloader, name);
+    }
+    if (has(kTokenizer)) return;
+    for (const char* name : kOlderTokenizerFiles) {
       if (!knows(name)) fetch_if_there(downloader, name);
     }
   }
