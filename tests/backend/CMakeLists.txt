@@ -13,13 +13,23 @@ if(TANDEM_HAVE_CUDA)
   target_link_libraries(backend_test PRIVATE tandem_cuda_backend CUDA::cudart_static)
   # Lets the loader find the cuBLAS of a toolkit in an unusual place.
   set_target_properties(backend_test PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})
+
+  tandem_test(backend_emulated SOURCES emulated_test.cpp LINK tandem_op_suite tandem_cuda_emulated)
 endif()
+
 if(TANDEM_HAVE_NCCL)
   target_link_libraries(backend_test PRIVATE tandem_nccl)
   target_include_directories(backend_test SYSTEM PRIVATE ${TANDEM_NCCL_INCLUDE_DIR})
   set_source_files_properties(cuda_test.cpp PROPERTIES COMPILE_DEFINITIONS TANDEM_HAVE_NCCL)
-endif()
 
-if(TARGET tandem_cuda_emulated)
-  tandem_test(backend_emulated SOURCES emulated_test.cpp LINK tandem_op_suite tandem_cuda_emulated)
+  # One test to CTest, as all its ranks run every case together.
+  add_executable(nccl_emulated_test nccl_test.cpp)
+  target_link_libraries(nccl_emulated_test PRIVATE
+    tandem_op_harness tandem_cuda_emulated tandem_mpi_transport)
+  target_compile_options(nccl_emulated_test PRIVATE -O0)
+  set_target_properties(nccl_emulated_test PROPERTIES
+    RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
+  add_test(NAME backend_emulated.Nccl
+           COMMAND ${MPIEXEC_EXECUTABLE} -np 3 --oversubscribe --allow-run-as-root --bind-to none
+                   $<TARGET_FILE:nccl_emulated_test> --gtest_brief=1)
 endif()

@@ -27,6 +27,7 @@ class Device {
 
   explicit Device(std::unique_ptr<Backend> backend);
 
+  Backend& operator*() const { return *backend_; }
   Backend* operator->() const { return backend_.get(); }
   DType activation_type() const { return backend_->info().activation_type; }
 
