@@ -140,6 +140,7 @@ class TestCache:
     def test_takes_the_shards_that_the_index_names(self, hub):
         shards = {"m-1-of-000002.safetensors": b"one", "sub/odd #2.safetensors": b"two"}
         extras = shard(hub, shards) | {"chat_template.jinja": b""}
+        extras["additional_chat_templates/tool_use.jinja"] = b"tools"
         hub.files.update(extras)
         assert hub.locate().files() == DESCRIPTION | shards | extras
         (hub.snapshot / "sub/odd #2.safetensors").resolve().unlink()

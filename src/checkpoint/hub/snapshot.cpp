@@ -20,9 +20,14 @@ constexpr const char* kChatTemplate = "chat_template.jinja";
 
 /// What Tandem reads if a model has it. Those that `is_settled` does not insist on come first, so
 /// that an interrupted download never passes for a whole one.
-constexpr const char* kOptionalFiles[] = {kChatTemplate,       "special_tokens_map.json",
-                                          "added_tokens.json", kGenerationConfig,
-                                          kTokenizerConfig,    kTokenizer};
+constexpr const char* kOptionalFiles[] = {"additional_chat_templates/default.jinja",
+                                          "additional_chat_templates/tool_use.jinja",
+                                          kChatTemplate,
+                                          "special_tokens_map.json",
+                                          "added_tokens.json",
+                                          kGenerationConfig,
+                                          kTokenizerConfig,
+                                          kTokenizer};
 /// What it looks for in a model that has no tokenizer.json.
 constexpr const char* kOlderTokenizerFiles[] = {"tokenizer.model", "merges.txt", "vocab.json"};
 
