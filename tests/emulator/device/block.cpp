@@ -16,7 +16,7 @@
 #include "tests/emulator/fault.hpp"
 
 extern "C" {
-constinit thread_local uint3 threadIdx, blockIdx;
+constinit thread_local uint3 threadIdx{}, blockIdx{};
 constinit thread_local dim3 blockDim, gridDim;
 }
 

@@ -48,9 +48,9 @@ std::string stop_running_thread();
 /// Faults with a sentence whose subject is the running thread.
 template <typename... Args>
 [[noreturn, gnu::noinline, gnu::cold]] void kernel_fault(fmt::format_string<Args...> deed,
-                                                         Args&&... args) {
+                                                         Args... args) {
   const std::string thread = stop_running_thread();
-  abort_kernel(thread, fmt::format(deed, std::forward<Args>(args)...));
+  abort_kernel(thread, fmt::format(deed, std::move(args)...));
 }
 
 }  // namespace tandem::emulator

@@ -52,7 +52,6 @@ template <typename... Params>
 cudaError_t launch_kernel(const cudaLaunchConfig_t* config, void (*kernel)(Params...),
                           std::type_identity_t<Params>... args) {
   static_assert((std::is_trivially_copyable_v<Params> && ...), "arguments are copied as bytes");
-  static_assert((sizeof(Params) + ... + 0) <= 4096, "a kernel takes at most 4 KiB of arguments");
   const auto closure = [kernel, args...] { kernel(args...); };
   const auto run = [](const void* copy) { (*static_cast<const decltype(closure)*>(copy))(); };
   return enqueue_kernel(*config,

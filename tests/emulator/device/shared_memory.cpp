@@ -10,7 +10,7 @@
 namespace tandem::cuda {
 
 // What dynamic_shared() returns. It has room to spare, so that an overrun is seen as one.
-constinit thread_local uint4 dynamic_shared_memory[(size_t{128} << 10) / sizeof(uint4)];
+constinit thread_local uint4 dynamic_shared_memory[(size_t{128} << 10) / sizeof(uint4)]{};
 
 }  // namespace tandem::cuda
 
@@ -61,7 +61,8 @@ void SharedMemory::start_block(size_t dynamic_bytes) {
   block_time_ = barrier_time_ = ++now_;
 }
 
-void SharedMemory::check(const void* address, size_t bytes, AccessKind kind, unsigned thread) {
+[[gnu::flatten]] void SharedMemory::check(const void* address, size_t bytes, AccessKind kind,
+                                          unsigned thread) {
   const size_t begin = offset_of(address);
   const size_t end = begin + bytes;
   const size_t dynamic = begin - dynamic_offset_;
@@ -71,6 +72,10 @@ void SharedMemory::check(const void* address, size_t bytes, AccessKind kind, uns
   }
   if (end > bytes_) kernel_fault("{} past the end of shared memory", verb(kind));
 
+  if (bytes == kWordBytes && begin % kWordBytes == 0) {  // most accesses, so worth its own copy
+    check_word(begin / kWordBytes, {now_, static_cast<uint16_t>(thread), 0b1111, kind});
+    return;
+  }
   for (size_t at = begin; at < end;) {
     const size_t count = std::min(end - at, kWordBytes - at % kWordBytes);
     const auto mask = static_cast<uint8_t>(((1U << count) - 1) << at % kWordBytes);
@@ -79,7 +84,7 @@ void SharedMemory::check(const void* address, size_t bytes, AccessKind kind, uns
   }
 }
 
-inline void SharedMemory::check_word(size_t index, Access access) {
+void SharedMemory::check_word(size_t index, Access access) {
   Word& word = words_[index];
   if (word.block_time != block_time_) {
     if (is_built_in_variable(start_ + index * kWordBytes)) return;
@@ -106,7 +111,7 @@ inline void SharedMemory::check_word(size_t index, Access access) {
   record(word.read, access);
 }
 
-inline void SharedMemory::require_order(const Access& earlier, const Access& later) const {
+void SharedMemory::require_order(const Access& earlier, const Access& later) const {
   if (earlier.time < barrier_time_ || earlier.thread == later.thread ||
       (earlier.bytes & later.bytes) == 0) {
     return;
@@ -117,15 +122,17 @@ inline void SharedMemory::require_order(const Access& earlier, const Access& lat
     if (earlier.time < (was_read ? warp.reads_done : warp.writes_done)) return;
   }
   kernel_fault("{} shared memory that thread {} {}, with no barrier between them", verb(later.kind),
-               unsigned{earlier.thread}, verb(earlier.kind));
+               earlier.thread, verb(earlier.kind));
 }
 
-inline void SharedMemory::record(Access& slot, const Access& access) {
+void SharedMemory::record(Access& slot, const Access& access) {
   const bool continues =
       slot.time == access.time && slot.thread == access.thread && slot.kind == access.kind;
-  const uint8_t earlier_bytes = continues ? slot.bytes : 0;
-  slot = access;
-  slot.bytes |= earlier_bytes;
+  if (continues) {
+    slot.bytes |= access.bytes;
+  } else {
+    slot = access;
+  }
 }
 
 }  // namespace tandem::emulator

@@ -94,7 +94,7 @@ using Operand = std::type_identity_t<T>;
 
 /// Hidden from the checks of ordinary accesses, which would see a race.
 template <typename T, typename Change>
-[[gnu::noinline, gnu::no_sanitize("thread")]] T atomic_update(T* address, Change change) {
+__attribute__((noinline, no_sanitize("thread"))) T atomic_update(T* address, Change change) {
   check_atomic(address, sizeof(T));
   const T old = *address;
   *address = change(old);

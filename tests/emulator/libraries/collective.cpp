@@ -43,6 +43,14 @@ cudaDataType summed_type(const CollectiveCall& call) {
 
 }  // namespace
 
+bool mpi_is_running() {
+  int initialised = 0;
+  int finalised = 0;
+  MPI_Initialized(&initialised);
+  MPI_Finalized(&finalised);
+  return initialised != 0 && finalised == 0;
+}
+
 size_t CollectiveCall::input_bytes() const { return count * info_of(type).bytes; }
 
 std::string CollectiveCall::text() const {
@@ -57,7 +65,7 @@ Collective::Collective(std::shared_ptr<Ring> ring, uint64_t number, CollectiveCa
     : ring_(std::move(ring)), number_(number), call_(call), input_(input), output_(output) {}
 
 bool Collective::step() {
-  if (ring_->aborted) {
+  if (ring_->aborted || (ring_->size > 1 && !mpi_is_running())) {
     // MPI cannot take a send back, and may yet use these buffers.
     static auto& abandoned = *new std::vector<std::vector<Message>>;
     abandoned.push_back(std::move(messages_));

@@ -12,6 +12,8 @@
 
 namespace tandem::emulator {
 
+bool mpi_is_running();
+
 /// The ranks of one NCCL communicator. Queued collectives keep it alive.
 struct Ring {
   int rank = 0;
@@ -42,7 +44,7 @@ class Collective {
   Collective(std::shared_ptr<Ring> ring, uint64_t number, CollectiveCall call, const void* input,
              void* output);
 
-  /// Never blocks. True once the output is written, or the communicator has been aborted.
+  /// Never blocks. True once the output is written, or the communicator or MPI has ended.
   bool step();
 
  private:

@@ -13,5 +13,4 @@ const Exports& nccl_exports();
 
 }  // namespace tandem::emulator
 
-#define EXPORTED(function) \
-  { #function, reinterpret_cast < void*>(&(function)) }
+#define EXPORTED(function) Exports::value_type(#function, reinterpret_cast<void*>(&(function)))

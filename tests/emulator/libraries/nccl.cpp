@@ -40,14 +40,6 @@ ncclResult_t failure(ncclResult_t result, std::string problem) {
   return result;
 }
 
-bool mpi_is_running() {
-  int initialised = 0;
-  int finalised = 0;
-  MPI_Initialized(&initialised);
-  MPI_Finalized(&finalised);
-  return initialised != 0 && finalised == 0;
-}
-
 int world_rank() {
   int rank = 0;
   if (mpi_is_running()) MPI_Comm_rank(MPI_COMM_WORLD, &rank);
