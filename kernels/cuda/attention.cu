@@ -20,6 +20,9 @@ constexpr int kSweep = 2 * kWarpSize;
 
 static_assert(kWarpSize % kPageTokens == 0, "a tile starts on a page");
 
+/// A float for each of the block's heads, which one load from shared memory fetches.
+using PerHead = Packed<float, kHeads>;
+
 /// The keys and values that one row attends to.
 template <typename T>
 struct Context {
@@ -38,15 +41,15 @@ struct Partial {
 };
 
 template <int kMaxDim>
-struct alignas(16) Workspace {
-  float queries[kHeads][kMaxDim];  // times the scale; zero for a head that the block lacks
-  float weights[kWarps][kWarpSize][kHeads];
+struct Workspace {
+  PerHead queries[kMaxDim];  // times the scale; zero for a head that the block lacks
+  PerHead weights[kWarps][kWarpSize];
   Partial<kMaxDim> partials[kWarps];
 };
 
-template <typename T, int kMaxDim>
-__device__ void score_token(const Context<T>& context, int position,
-                            const float (&queries)[kHeads][kMaxDim], float (&scores)[kHeads]) {
+template <typename T>
+__device__ void score_token(const Context<T>& context, int position, const PerHead* queries,
+                            float (&scores)[kHeads]) {
   const T* key =
       context.cache.key(context.pages[position / kPageTokens], context.kv_head, position);
 #pragma unroll 4
@@ -56,21 +59,22 @@ __device__ void score_token(const Context<T>& context, int position,
 #pragma unroll
     for (int i = 0; i < kKeyRun; ++i) {
       const float element = widen(run.values[i]);
+      const PerHead query = queries[first + i];
 #pragma unroll
-      for (int h = 0; h < kHeads; ++h) scores[h] += queries[h][first + i] * element;
+      for (int h = 0; h < kHeads; ++h) scores[h] += query.values[h] * element;
     }
   }
 }
 
 /// sums += weights · values, over the tokens of the tile that begins at `first`.
 template <typename T, int kSweeps>
-__device__ void add_values(const Context<T>& context, int first, int lane,
-                           const float (&weights)[kWarpSize][kHeads],
+__device__ void add_values(const Context<T>& context, int first, int lane, const PerHead* weights,
                            float (&sums)[kHeads][kSweeps][2]) {
   const int count = min(context.length - first, kWarpSize);
 #pragma unroll 8
   for (int token = 0; token < count; ++token) {
     const int position = first + token;
+    const PerHead weight = weights[token];
     const T* value =
         context.cache.value(context.pages[position / kPageTokens], context.kv_head, position);
 #pragma unroll
@@ -80,8 +84,8 @@ __device__ void add_values(const Context<T>& context, int first, int lane,
       const auto pair = *reinterpret_cast<const Packed<T, 2>*>(value + col);
 #pragma unroll
       for (int h = 0; h < kHeads; ++h) {
-        sums[h][sweep][0] += weights[token][h] * widen(pair.values[0]);
-        sums[h][sweep][1] += weights[token][h] * widen(pair.values[1]);
+        sums[h][sweep][0] += weight.values[h] * widen(pair.values[0]);
+        sums[h][sweep][1] += weight.values[h] * widen(pair.values[1]);
       }
     }
   }
@@ -110,7 +114,7 @@ __device__ void attend_tiles(const Context<T>& context, int warp, int lane,
       const float weight = expf(score - new_max);
       max_score[h] = new_max;
       weight_sum[h] = weight_sum[h] * shrink + weight;
-      shared.weights[warp][lane][h] = weight;
+      shared.weights[warp][lane].values[h] = weight;
 #pragma unroll
       for (int sweep = 0; sweep < kSweeps; ++sweep) {
         sums[h][sweep][0] *= shrink;
@@ -154,7 +158,7 @@ __device__ float merge(const Partial<kMaxDim>* partials, int count, int h, int c
 
 /// The grid is [rows, KV heads, the largest group's query heads / kHeads].
 template <typename T, int kMaxDim>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     attention_kernel(Batch batch, Rows<const T> queries, const int32_t* first_query,
                      KvPages<T> cache, float scale, Rows<T> out) {
   static_assert(sizeof(Workspace<kMaxDim>) <= 48 * 1024, "more needs an opt-in");
@@ -169,7 +173,7 @@ __global__ void __launch_bounds__(kThreads)
   const int dim = cache.head_dim;
   const T* query = queries[row] + first_head * dim;
   for (int i = thread; i < kHeads * dim; i += kThreads) {
-    shared.queries[i / dim][i % dim] = i < heads * dim ? widen(query[i]) * scale : 0.0F;
+    shared.queries[i % dim].values[i / dim] = i < heads * dim ? widen(query[i]) * scale : 0.0F;
   }
   __syncthreads();
 

@@ -34,6 +34,16 @@ struct CandidateEntries {
   __device__ float logit(int i) const { return owner(i).logits[i % kMaxCandidates]; }
 };
 
+/// Calls visit(i, score) for this thread's share of the entries.
+template <typename Entries, typename Visit>
+__device__ void for_my_entries(const Entries& entries, Visit visit) {
+  for_my_share(
+      entries.count, [&](int i) { return entries.score(i); },
+      [&](int i, float score) {
+        if (entries.has(i)) visit(i, score);
+      });
+}
+
 /// Which scores pass top-k, top-p and min-p.
 struct Filter {
   uint32_t lowest_key = 0;
@@ -53,9 +63,7 @@ __device__ Filter find_filter(SelectWorkspace& shared, const Entries& entries,
   const auto key_of = [&](int i) { return entries.has(i) ? order_key(entries.score(i)) : 0U; };
   Filter filter;
   float best = -INFINITY;
-  for_my_share(entries.count, [&](int i) {
-    if (entries.has(i)) best = fmaxf(best, entries.score(i));
-  });
+  for_my_entries(entries, [&](int, float score) { best = fmaxf(best, score); });
   filter.best = block_reduce(best, Max{});
 
   if (settings.top_k > 0) {
@@ -64,12 +72,12 @@ __device__ Filter find_filter(SelectWorkspace& shared, const Entries& entries,
     filter.lowest_key = find_cut(shared, entries.count, key_of, one, limit).key;
   }
   if (settings.top_p < 1) {
-    const auto mass_of = [&](int i) {
-      if (!entries.has(i) || !filter.keeps(entries.score(i))) return 0.0F;
-      return filter.likelihood(entries.score(i));
+    const auto kept = [&](float score) {
+      return filter.keeps(score) ? filter.likelihood(score) : 0.0F;
     };
+    const auto mass_of = [&](int i) { return entries.has(i) ? kept(entries.score(i)) : 0.0F; };
     float mass = 0;
-    for_my_share(entries.count, [&](int i) { mass += mass_of(i); });
+    for_my_entries(entries, [&](int, float score) { mass += kept(score); });
     const float limit = settings.top_p * block_reduce(mass, Sum{});
     filter.lowest_key = find_cut(shared, entries.count, key_of, mass_of, limit).key;
   }
@@ -85,10 +93,10 @@ __device__ int32_t draw(SelectWorkspace& shared, const Entries& entries,
   const uint64_t key = draw_key(settings.seed, position);
   // The value's key above the inverted id, so that the maximum breaks ties towards the lowest id.
   unsigned long long winner = 0;
-  for_my_share(entries.count, [&](int i) {
-    if (!entries.has(i) || !filter.keeps(entries.score(i))) return;
+  for_my_entries(entries, [&](int i, float score) {
+    if (!filter.keeps(score)) return;
     const float noise = settings.greedy() ? 0.0F : gumbel(noise_bits(key, entries.id(i)));
-    const unsigned long long value = order_key(entries.score(i) + noise);
+    const unsigned long long value = order_key(score + noise);
     winner = Max{}(winner, value << 32 | ~static_cast<uint32_t>(entries.id(i)));
   });
   return static_cast<int32_t>(~static_cast<uint32_t>(block_reduce(winner, Max{})));
@@ -110,10 +118,16 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
       settings.penalised() ? state.history + int64_t{sequence.slot} * state.vocab_size + first_id
                            : nullptr;
   float max_logit = -INFINITY;
-  for_my_share(count, [&](int i) {
-    const float logit = logits[i];
-    max_logit = fabsf(logit) < INFINITY ? fmaxf(max_logit, logit) : INFINITY;
-    scores[i] = score_of(logit, history != nullptr ? history[i] : 0, settings);
+  struct Token {
+    float logit;
+    uint32_t history;
+  };
+  const auto token_at = [&](int i) {
+    return Token{logits[i], history != nullptr ? history[i] : 0};
+  };
+  for_my_share(count, token_at, [&](int i, Token token) {
+    max_logit = fabsf(token.logit) < INFINITY ? fmaxf(max_logit, token.logit) : INFINITY;
+    scores[i] = score_of(token.logit, token.history, settings);
   });
   max_logit = block_reduce(max_logit, Max{});
   const bool finite = max_logit != INFINITY;
@@ -122,7 +136,9 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
   int top_count = 0;
   int candidate_count = 0;
   if (finite && count > 0) {
-    for_my_share(count, [&](int i) { exp_sum += expf(logits[i] - max_logit); });
+    for_my_share(
+        count, [&](int i) { return logits[i]; },
+        [&](int, float logit) { exp_sum += expf(logit - max_logit); });
     exp_sum = block_reduce(exp_sum, Sum{});
 
     if (const int wanted = min(settings.top_logprobs, kMaxTopLogprobs); wanted > 0) {
@@ -212,8 +228,8 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
   if (finite) {
     id = draw(shared, entries, settings, sequence.position_of(row));
     const Softmax softmax(entries, shards);
-    for_my_share(entries.count, [&](int i) {
-      if (entries.has(i) && entries.id(i) == id) token.logprob = softmax.logprob(entries.logit(i));
+    for_my_entries(entries, [&](int i, float) {
+      if (entries.id(i) == id) token.logprob = softmax.logprob(entries.logit(i));
     });
     top_count = merge_tops(entries, shards, min(settings.top_logprobs, kMaxTopLogprobs), softmax,
                            token.top);

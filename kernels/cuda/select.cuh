@@ -23,12 +23,21 @@ __device__ inline bool precedes(RankedToken a, RankedToken b) {
   return a.value > b.value || (a.value == b.value && a.id < b.id);
 }
 
-/// Calls visit(i) for this thread's share of [0, count).
-template <typename Visit>
-__device__ void for_my_share(int count, Visit visit) {
-#pragma unroll 4
-  for (auto i = static_cast<int>(threadIdx.x); i < count; i += static_cast<int>(blockDim.x)) {
-    visit(i);
+/// Calls visit(i, load(i)) for this thread's share of [0, count). A lone block is bound by memory
+/// latency, so several loads start before any result is used.
+template <typename Load, typename Visit>
+__device__ void for_my_share(int count, Load load, Visit visit) {
+  constexpr int kInFlight = 8;
+  const auto step = static_cast<int>(blockDim.x);
+#pragma unroll 1
+  for (auto first = static_cast<int>(threadIdx.x); first < count; first += kInFlight * step) {
+    decltype(load(0)) loaded[kInFlight];
+#pragma unroll
+    for (int n = 0; n < kInFlight; ++n) loaded[n] = load(min(first + n * step, count - 1));
+#pragma unroll
+    for (int n = 0; n < kInFlight; ++n) {
+      if (first + n * step < count) visit(first + n * step, loaded[n]);
+    }
   }
 }
 
@@ -61,8 +70,7 @@ __device__ Cut find_cut(SelectWorkspace& shared, int count, KeyOf key_of, Weight
 #pragma unroll 1
   for (int shift = 32 - kDigitBits; shift >= 0; shift -= kDigitBits) {
     for (auto& bin : shared.bins) bin[thread] = 0;
-    for_my_share(count, [&](int i) {
-      const uint32_t key = key_of(i);
+    for_my_share(count, key_of, [&](int i, uint32_t key) {
       if ((key & known) == cut.key) shared.bins[(key >> shift) % kDigits][thread] += weight_of(i);
     });
     __syncthreads();
@@ -110,21 +118,21 @@ __device__ int select_best(SelectWorkspace& shared, const float* values, int cou
     last_tie = static_cast<int>(~by_index.key);
   }
 
-  for_my_share(count, [&](int i) {
-    if (key_of(i) > cut.key || (key_of(i) == cut.key && i <= last_tie)) {
+  for_my_share(count, key_of, [&](int i, uint32_t key) {
+    if (key > cut.key || (key == cut.key && i <= last_tie)) {
       shared.found[atomicAdd(&shared.found_count, 1)] = {i, values[i]};
     }
   });
   __syncthreads();
 
   const int found = shared.found_count;
-  for_my_share(found, [&](int i) {
+  for (auto i = static_cast<int>(threadIdx.x); i < found; i += static_cast<int>(blockDim.x)) {
     int place = 0;
     for (int other = 0; other < found; ++other) {
       place += precedes(shared.found[other], shared.found[i]) ? 1 : 0;
     }
     emit(place, shared.found[i].id);
-  });
+  }
   __syncthreads();  // the next call fills `found` again
   return found;
 }
