@@ -7,6 +7,7 @@ target_compile_definitions(tandem_test_support PRIVATE TANDEM_SOURCE_DIR="${PROJ
 
 if(TANDEM_HAVE_CUDA)
   add_subdirectory(emulator)
+  tandem_command(tandem-emulated tandem-emulated tandem_cuda_emulated)
 endif()
 add_subdirectory(base)
 add_subdirectory(checkpoint)

@@ -104,8 +104,8 @@ void attend_chunk(const AttentionTile& tile, const KvCache& cache, int start, si
   }
   float shrink[Queries];
   for (int q = 0; q < Queries; ++q) {
-    shrink[q] = update_softmax(scores[q], queries[q].visible - start, tile.scale,
-                               softmax[first_query + q]);
+    shrink[q] =
+        update_softmax(scores[q], queries[q].visible - start, tile.scale, softmax[first_query + q]);
   }
   int col = 0;
   for (; col + 2 * kLanes <= cache.head_dim; col += 2 * kLanes) {

@@ -24,8 +24,8 @@ HWY_INLINE Vector load_weights(const T* from, int half) {
   if constexpr (std::is_same_v<T, hwy::bfloat16_t>) {
     const hn::RebindToUnsigned<Wide> tag;
     const auto pairs = hn::Load(tag, reinterpret_cast<const uint32_t*>(from) + half * kLanes);
-    return hn::BitCast(Wide(), Part == 0 ? hn::ShiftLeft<16>(pairs)
-                                         : hn::And(pairs, hn::Set(tag, 0xffff'0000)));
+    return hn::BitCast(
+        Wide(), Part == 0 ? hn::ShiftLeft<16>(pairs) : hn::And(pairs, hn::Set(tag, 0xffff'0000)));
   } else {
     return load_widened(Wide(), from + half * kLanes);
   }

@@ -50,8 +50,8 @@ Control::Control(std::shared_ptr<Transport> transport, Seconds stall_timeout)
   hosts_ = all_gather(host_name());
 }
 
-int Control::local_rank() const {
-  return static_cast<int>(std::count(hosts_.begin(), hosts_.begin() + rank_, hosts_[rank_]));
+int Control::local_rank(int rank) const {
+  return static_cast<int>(std::count(hosts_.begin(), hosts_.begin() + rank, hosts_[rank]));
 }
 
 std::string Control::describe(int rank) const {

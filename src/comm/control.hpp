@@ -18,8 +18,9 @@ class Control {
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(hosts_.size()); }
   const std::string& host(int rank) const { return hosts_[rank]; }
-  /// This rank's index among the ranks on its host.
-  int local_rank() const;
+  /// A rank's index among the ranks on its host.
+  int local_rank(int rank) const;
+  int local_rank() const { return local_rank(rank_); }
   /// Such as "rank 1 on gpu2".
   std::string describe(int rank) const;
   Seconds stall_timeout() const { return stall_timeout_; }

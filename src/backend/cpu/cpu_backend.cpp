@@ -151,8 +151,8 @@ class CpuBackend final : public Backend {
     // A task is a run of (row, query head) pairs under one KV head. Long runs share their reads
     // of the cache, so they are cut shorter only to give every thread one.
     const int64_t pairs = out.rows * groups.largest;
-    const int64_t run = std::min<int64_t>(
-        ceil_div(pairs, ceil_div(pool_.size(), cache.kv_heads)), cpu::kMaxTileQueries);
+    const int64_t run = std::min<int64_t>(ceil_div(pairs, ceil_div(pool_.size(), cache.kv_heads)),
+                                          cpu::kMaxTileQueries);
     const int64_t runs = ceil_div(pairs, run);
     pool_.run(runs * cache.kv_heads, [&](int64_t task, int) {
       const auto kv_head = static_cast<int32_t>(task % cache.kv_heads);
@@ -171,7 +171,8 @@ class CpuBackend final : public Backend {
         }
         const int64_t sequence_end = int64_t{sequence.first_row + sequence.rows} * groups.largest;
         if (count > 0 && pair + 1 == std::min(end, sequence_end)) {
-          kernels_.attend({{tile, count}, batch.pages + sequence.first_page, kv_head, scale}, cache);
+          kernels_.attend({{tile, count}, batch.pages + sequence.first_page, kv_head, scale},
+                          cache);
           count = 0;
         }
       }
@@ -205,12 +206,12 @@ class CpuBackend final : public Backend {
     pool_.run(batch.logit_count, [&](int64_t i, int thread) {
       const int32_t row = batch.logit_rows[i];
       const BatchSequence& sequence = sequence_of(batch, row);
-      const cpu::LogitShard shard{
-          .logits = std::span(logits.row<float>(i), logits.cols),
-          .first_id = static_cast<int32_t>(first_id),
-          .whole = logits.cols == state.vocab_size,
-          .history =
-              sequence.sampling.penalised() ? history_of(state, sequence) + first_id : nullptr};
+      const cpu::LogitShard shard{.logits = std::span(logits.row<float>(i), logits.cols),
+                                  .first_id = static_cast<int32_t>(first_id),
+                                  .whole = logits.cols == state.vocab_size,
+                                  .history = sequence.sampling.penalised()
+                                                 ? history_of(state, sequence) + first_id
+                                                 : nullptr};
       samplers_[thread].propose(kernels_, shard, {sequence.sampling, sequence.position_of(row)},
                                 scores.row<float>(i), proposals[i]);
     });

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "tandem/error.hpp"
+#include "tandem/export.hpp"
+#include "tandem/generation.hpp"
+#include "tandem/options.hpp"
+#include "tandem/request.hpp"
+
+namespace tandem {
+
+/// The ranks that an engine runs on. tandem/mpi.hpp makes one.
+class Transport;
+
+/// What the engine settled on when it started.
+struct EngineInfo {
+  std::string device{};  ///< "cpu" or "cuda".
+  std::string dtype{};
+  int tensor_parallel_size = 1;
+  int max_model_len = 0;
+  int vocab_size = 0;
+  bool has_tokenizer = false;      ///< Without one, prompts are token ids and tokens have no text.
+  bool has_chat_template = false;  ///< Both are known on rank 0 only.
+};
+
+struct RankStats {
+  int rank = 0;
+  std::string host{};
+  std::string device_id{};  ///< "cpu", or the GPU's UUID.
+  int threads = 0;
+  int cpus = 0;  ///< That the rank may run on.
+  std::uint64_t weight_bytes = 0;
+  std::uint64_t decode_bytes = 0;  ///< Of weights, read in each decode step.
+  std::uint64_t kv_bytes = 0;      ///< The most cache that was ever in use.
+  std::uint64_t peak_rss_bytes = 0;
+};
+
+/// One model, on one rank or split over several.
+///
+///     tandem::Engine engine({.model = "/models/Qwen2.5-7B-Instruct"});
+///     for (const tandem::Token& token : engine.generate({.messages = {{"user", "Who are you?"}}}))
+///       std::cout << token.text << std::flush;
+///
+/// With several ranks, all construct the engine; rank 0 then generates while the others `wait`.
+class TANDEM_API Engine {
+ public:
+  /// Loads the model. If that fails on any rank, all throw the same Error.
+  explicit Engine(const EngineOptions& options, std::shared_ptr<Transport> ranks = nullptr);
+  /// On rank 0, ends open requests with ErrorKind::kStopped and releases the other ranks. On the
+  /// others, waits for that.
+  ~Engine();
+  Engine(Engine&& other) noexcept;
+  Engine& operator=(Engine&& other) noexcept;
+
+  int rank() const;
+  const EngineInfo& info() const;
+
+  /// Starts a request, on rank 0, from any thread. A request that is wrong or can never fit is
+  /// refused here, and harms no other.
+  Generation generate(const Request& request);
+  /// Asks every rank for its figures. On rank 0, from any thread.
+  std::vector<RankStats> rank_stats();
+
+  /// On the other ranks: serves until rank 0's engine is destroyed. Throws if the engine fails.
+  void wait();
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace tandem

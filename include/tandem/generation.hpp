@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstddef>
+#include <iterator>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "tandem/events.hpp"
+#include "tandem/export.hpp"
+
+namespace tandem {
+
+class TokenChannel;
+
+/// An answer being generated: a range of Tokens, to be read once. Tokens queue up until they are
+/// read, so a slow reader delays nobody. Destroying it cancels the request.
+class TANDEM_API Generation {
+ public:
+  class Iterator {
+   public:
+    using value_type = Token;
+    using difference_type = std::ptrdiff_t;
+
+    explicit Iterator(Generation& source) : source_(&source), token_(source.next()) {}
+
+    const Token& operator*() const { return *token_; }
+    const Token* operator->() const { return &*token_; }
+    Iterator& operator++() {
+      token_ = source_->next();
+      return *this;
+    }
+    void operator++(int) { ++*this; }
+    bool operator==(std::default_sentinel_t /*end*/) const { return !token_; }
+
+   private:
+    Generation* source_;
+    std::optional<Token> token_;
+  };
+
+  Generation(Generation&& other) noexcept;
+  Generation& operator=(Generation&& other) noexcept;
+  ~Generation();
+
+  const std::vector<TokenId>& prompt_token_ids() const { return prompt_token_ids_; }
+
+  /// Waits for the next token. Nothing, after the last one or once cancelled. Throws Error, after
+  /// the tokens that preceded the fault, if the request or the engine has failed.
+  std::optional<Token> next();
+  /// May be called from any thread, and wakes a waiting `next`.
+  void cancel();
+
+  Iterator begin() { return Iterator(*this); }
+  static std::default_sentinel_t end() { return {}; }
+
+ private:
+  friend class Engine;
+  Generation(std::shared_ptr<TokenChannel> channel, std::vector<TokenId> prompt_token_ids);
+
+  std::shared_ptr<TokenChannel> channel_;
+  std::vector<TokenId> prompt_token_ids_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "tandem/events.hpp"
+
+namespace tandem {
+
+enum class Device {
+  kAuto,  ///< CUDA if every rank has a GPU, the CPU if none has, and otherwise an error.
+  kCuda,
+  kCpu,
+};
+
+/// The type of GPU activations, of the KV cache, and of what crosses between ranks.
+enum class Precision {
+  kAuto,  ///< The checkpoint's 16-bit type, else bfloat16.
+  kBFloat16,
+  kFloat16,
+  kFloat32,  ///< CPU only.
+};
+
+enum class LoadFormat {
+  kSafetensors,
+  kDummy,  ///< Random weights from config.json alone, for benchmarks.
+};
+
+/// Every rank passes the same options, though `model` may be a different path on each host.
+struct EngineOptions {
+  std::string model{};     ///< A Hugging Face folder or a hub id.
+  std::string revision{};  ///< Of a hub model; "main" if empty.
+  Device device = Device::kAuto;
+  Precision dtype = Precision::kAuto;
+  LoadFormat load_format = LoadFormat::kSafetensors;
+
+  std::optional<int>
+      tensor_parallel_size{};    ///< Must be the number of ranks, which is the default.
+  std::optional<int> threads{};  ///< CPU threads a rank; by default its share of the host's cores.
+
+  /// The longest prompt and answer together; by default the model's limit, or what memory holds.
+  std::optional<int> max_model_len{};
+  int max_num_seqs = 256;  ///< Requests that run at once. Others wait their turn.
+  std::optional<int> max_num_batched_tokens{};  ///< In one step: 512 on the CPU, 2048 on a GPU.
+  double gpu_memory_utilization = 0.9;
+  std::optional<std::uint64_t> memory_limit{};  ///< Bytes that one rank may use on its device.
+
+  /// How long a step may wait for another rank or for the GPU. Loading and idling have no limit.
+  double stall_timeout_seconds = 30;
+
+  /// Both are called from the engine's thread. With no `on_log`, warnings go to stderr.
+  std::function<void(LogLevel, std::string_view)> on_log{};
+  std::function<void(const Progress&)> on_progress{};
+};
+
+}  // namespace tandem

@@ -1,0 +1,135 @@
+#include "launcher/arguments.hpp"
+
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+#include <cctype>
+#include <cmath>
+#include <cstdlib>
+#include <optional>
+
+#include "base/error.hpp"
+#include "base/text_file.hpp"
+
+namespace tandem::cli {
+namespace {
+
+using Arguments = std::vector<std::string>;
+
+bool among(std::string_view word, std::initializer_list<std::string_view> words) {
+  return std::ranges::find(words, word) != words.end();
+}
+
+std::string option_name(const std::string& argument) {
+  return argument.substr(0, argument.find('='));
+}
+
+/// Options whose value is free text, and so may itself look like an option.
+bool takes_text(const std::string& argument) {
+  return among(argument, {"-p", "--prompt", "--system", "--stop"});
+}
+
+std::string respell(std::string argument) {
+  const std::string name = option_name(argument);
+  if (among(name, {"-tp", "-pp", "-dp"})) return "-" + argument;
+  if (name.starts_with("--")) std::replace(argument.data(), &argument[name.size()], '_', '-');
+  return argument;
+}
+
+void add_setting(const std::string& option, const YAML::Node& value, Arguments& arguments) {
+  bool on = false;
+  if (value.IsSequence()) {
+    for (const YAML::Node& item : value) {
+      arguments.insert(arguments.end(), {option, item.as<std::string>()});
+    }
+  } else if (!takes_text(option) && YAML::convert<bool>::decode(value, on)) {
+    if (on) arguments.push_back(option);
+  } else if (!value.IsNull()) {
+    arguments.insert(arguments.end(), {option, value.as<std::string>()});
+  }
+}
+
+Arguments read_settings(const std::string& path) {
+  constexpr const char* kForm = "write one option a line, as in `max-model-len: 4096`";
+  Arguments arguments;
+  try {
+    const YAML::Node settings = YAML::Load(read_text_file(path));
+    if (!settings.IsMap() && !settings.IsNull()) refuse("{} holds no settings; {}", path, kForm);
+    for (const auto& setting : settings) {
+      add_setting(respell("--" + setting.first.as<std::string>()), setting.second, arguments);
+    }
+  } catch (const YAML::Exception& error) {
+    refuse("{}, line {}: {}; {}", path, error.mark.line + 1, error.msg, kForm);
+  }
+  return arguments;
+}
+
+/// The index of `option`, skipping free text.
+std::optional<size_t> find_option(const Arguments& arguments, std::string_view option) {
+  for (size_t i = 0; i < arguments.size(); i += takes_text(arguments[i]) ? 2 : 1) {
+    if (option_name(arguments[i]) == option) return i;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::string> value_of(const Arguments& arguments, std::string_view option) {
+  const std::optional<size_t> at = find_option(arguments, option);
+  if (!at) return std::nullopt;
+  if (arguments[*at] != option) return arguments[*at].substr(option.size() + 1);
+  return *at + 1 < arguments.size() ? std::optional(arguments[*at + 1]) : std::nullopt;
+}
+
+void refuse_per_node_flags(const Arguments& arguments) {
+  const auto count_of = [&](std::string_view option, long fallback) {
+    const long count = std::strtol(value_of(arguments, option).value_or("").c_str(), nullptr, 10);
+    return count > 0 && count <= 4096 ? count : fallback;
+  };
+  for (const char* flag : {"--nnodes", "--node-rank", "--dist-init-addr"}) {
+    if (!find_option(arguments, flag)) continue;
+    const long nodes = count_of("--nnodes", 2);
+    const long ranks =
+        count_of("--tensor-parallel-size", count_of("--tp-size", count_of("--tp", nodes)));
+    const std::string each = ranks / nodes > 1 ? fmt::format(":{}", ranks / nodes) : "";
+    const std::string address = value_of(arguments, "--dist-init-addr").value_or("HOST1");
+    std::string hosts = address.substr(0, address.find(':')) + each;
+    for (long node = 2; node <= nodes; ++node) hosts += fmt::format(",HOST{}{}", node, each);
+    refuse("{} is not needed, as one command starts every node; run it once, with --hosts {}", flag,
+           hosts);
+  }
+}
+
+}  // namespace
+
+Arguments expand_arguments(const Arguments& arguments) {
+  Arguments expanded;
+  bool is_text = false;
+  for (const std::string& argument : arguments) {
+    expanded.push_back(is_text ? argument : respell(argument));
+    is_text = !is_text && takes_text(argument);
+  }
+  if (const std::optional<std::string> path = value_of(expanded, "--config")) {
+    const Arguments settings = read_settings(*path);
+    expanded.insert(expanded.begin() + 1, settings.begin(), settings.end());
+  }
+  refuse_per_node_flags(expanded);
+  return expanded;
+}
+
+uint64_t parse_size(const std::string& text, const char* option) {
+  char* end = nullptr;
+  double bytes = std::strtod(text.c_str(), &end);
+  std::string unit = end;
+  std::erase(unit, ' ');
+  std::ranges::transform(unit, unit.begin(), [](unsigned char c) { return std::toupper(c); });
+  const size_t power = unit.empty() ? std::string::npos : std::string_view("KMGT").find(unit[0]);
+  if (power != std::string::npos) {
+    bytes = std::ldexp(bytes, 10 * static_cast<int>(power + 1));
+    unit.erase(0, unit.ends_with("IB") ? 2 : 1);
+  }
+  if (!among(unit, {"", "B"}) || !(bytes >= 1 && bytes < 0x1p63)) {
+    refuse("{}: \"{}\" is not a size; write it as 12G or 512M", option, text);
+  }
+  return static_cast<uint64_t>(bytes);
+}
+
+}  // namespace tandem::cli

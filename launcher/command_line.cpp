@@ -1,0 +1,273 @@
+// The only file that includes CLI11, which is slow to compile.
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <charconv>
+#include <utility>
+
+#include "base/error.hpp"
+#include "launcher/arguments.hpp"
+#include "launcher/invocation.hpp"
+
+namespace tandem::cli {
+namespace {
+
+/// Adds options under one heading of a command's help.
+class Section {
+ public:
+  Section(CLI::App& command, std::string heading)
+      : command_(command), heading_(std::move(heading)) {}
+
+  /// Calls `use` with the option's last value.
+  CLI::Option* option(const std::string& names, const char* type, const std::string& help,
+                      const std::function<void(const std::string&)>& use) {
+    return command_.add_option_function<std::string>(names, use, help)
+        ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast)
+        ->type_name(type)
+        ->group(heading_);
+  }
+
+  template <typename Target>
+  CLI::Option* text(const std::string& names, const char* type, Target& target,
+                    const std::string& help) {
+    return option(names, type, help, [&target](const std::string& value) { target = value; });
+  }
+
+  template <typename Number, typename Target>
+  void number(const std::string& names, Target& target, const std::string& help) {
+    constexpr bool kWhole = std::is_integral_v<Number>;
+    option(names, kWhole ? "N" : "X", help, [&target, names](const std::string& value) {
+      Number parsed{};
+      const auto result = std::from_chars(value.data(), value.data() + value.size(), parsed);
+      if (result.ec != std::errc() || result.ptr != value.data() + value.size()) {
+        refuse("{} is \"{}\"; give a {}number{}", long_name(names), value, kWhole ? "whole " : "",
+               result.ec == std::errc::result_out_of_range ? " nearer to zero" : "");
+      }
+      target = parsed;
+    });
+  }
+
+  template <typename Value>
+  void choice(const std::string& name, Value& target,
+              const std::vector<std::pair<std::string, Value>>& choices, const char* shown,
+              const std::string& help) {
+    option(name, shown, help, [&target, name, choices, shown](const std::string& value) {
+      const auto chosen = std::ranges::find(choices, CLI::detail::to_lower(value),
+                                            &std::pair<std::string, Value>::first);
+      if (chosen == choices.end()) refuse("{} is \"{}\"; give one of {}", name, value, shown);
+      target = chosen->second;
+    });
+  }
+
+  void flag(const std::string& name, bool& target, const std::string& help) {
+    command_.add_flag(name, target, help)->group(heading_);
+  }
+  void accepted(const std::string& name, const std::string& help) {
+    command_.add_flag(name)->description(help)->group(heading_);
+  }
+
+ private:
+  static std::string long_name(const std::string& names) {
+    const size_t begin = names.find("--");
+    return names.substr(begin, names.find(',', begin) - begin);
+  }
+
+  CLI::App& command_;
+  std::string heading_;
+};
+
+void add_model_options(CLI::App& command, Invocation& to) {
+  Section options(command, "Options");
+  options.text("--model,--model-path", "MODEL", to.engine.model, "MODEL, given as an option");
+  options.text("MODEL", "", to.engine.model, "A Hugging Face folder or hub id");
+  options.text("--revision", "NAME", to.engine.revision, "A hub model's branch, tag or commit");
+  options.option("--config", "FILE", "Read options from a YAML file", [](const std::string&) {});
+  options.choice<LogLevel>("--log-level", to.log_level,
+                           {{"debug", LogLevel::kDebug},
+                            {"info", LogLevel::kInfo},
+                            {"warning", LogLevel::kWarning},
+                            {"warn", LogLevel::kWarning},
+                            {"error", LogLevel::kError}},
+                           "debug|info|warning|error", "What goes to stderr (default info)");
+  options.accepted("--trust-remote-code", "Does nothing: no model code is ever run");
+
+  Section ranks(command, "Ranks");
+  ranks.number<int>("-n,--ranks", to.launch.ranks, "Start this many ranks with mpirun");
+  ranks.text("--hosts", "A[:N],B[:N]", to.launch.hosts, "Start N ranks (default 1) on each host");
+  ranks.text("--hostfile", "FILE", to.launch.hostfile, "The same, with a host on each line");
+}
+
+void add_engine_options(CLI::App& command, EngineOptions& to) {
+  Section ranks(command, "Ranks");
+  ranks.number<int>("--tensor-parallel-size,--tp,--tp-size", to.tensor_parallel_size,
+                    "Also -tp. Ranks that share each layer (default all)");
+  for (const std::string names :
+       {"--pipeline-parallel-size,--pp,--pp-size", "--data-parallel-size,--dp,--dp-size"}) {
+    Section(command, "").option(names, "N", "", [names](const std::string& value) {
+      if (value == "1") return;
+      refuse("{} {} is not supported; leave it out, and all ranks run tensor-parallel",
+             names.substr(0, names.find(',')), value);
+    });
+  }
+
+  Section engine(command, "Engine");
+  engine.choice<Device>("--device", to.device,
+                        {{"auto", Device::kAuto}, {"cuda", Device::kCuda}, {"cpu", Device::kCpu}},
+                        "auto|cuda|cpu", "auto is CUDA where the ranks have GPUs");
+  engine.choice<Precision>("--dtype", to.dtype,
+                           {{"auto", Precision::kAuto},
+                            {"bfloat16", Precision::kBFloat16},
+                            {"float16", Precision::kFloat16},
+                            {"half", Precision::kFloat16},
+                            {"float32", Precision::kFloat32},
+                            {"float", Precision::kFloat32}},
+                           "auto|bfloat16|float16|float32",
+                           "Of GPU activations, the cache and traffic; float32 is CPU only");
+  engine.number<int>("--threads", to.threads, "CPU threads a rank (default its share of cores)");
+  engine.number<int>("--max-model-len", to.max_model_len, "Longest prompt and answer together");
+  engine.number<int>("--max-num-seqs", to.max_num_seqs, "Most requests running at once");
+  engine.number<int>("--max-num-batched-tokens", to.max_num_batched_tokens,
+                     "Most tokens in a step (default 512, or 2048 on a GPU)");
+  engine.number<double>("--gpu-memory-utilization", to.gpu_memory_utilization,
+                        "Share of a GPU's memory to use (default 0.9)");
+  engine.option(
+      "--memory-limit", "SIZE", "What a rank may use on its device, such as 12G",
+      [&](const std::string& size) { to.memory_limit = parse_size(size, "--memory-limit"); });
+  engine.choice<LoadFormat>("--load-format", to.load_format,
+                            {{"auto", LoadFormat::kSafetensors},
+                             {"safetensors", LoadFormat::kSafetensors},
+                             {"dummy", LoadFormat::kDummy}},
+                            "safetensors|dummy", "dummy makes random weights from config.json");
+  engine.number<double>("--stall-timeout", to.stall_timeout_seconds,
+                        "Seconds that a step may wait for another rank (default 30)");
+  engine.accepted("--enforce-eager", "Use no CUDA graphs, as is always the case");
+}
+
+void add_template_options(CLI::App& command, Invocation& to) {
+  Section prompt(command, "Prompt");
+  prompt.text("--system", "TEXT", to.prompt.system, "A system message");
+  prompt.text("--tools", "FILE", to.prompt.tools_file, "A JSON array of tool definitions");
+  prompt.text("--chat-template-kwargs", "JSON", to.request.chat_template_kwargs_json,
+              "Template variables, such as {\"enable_thinking\": false}");
+}
+
+void add_prompt_options(CLI::App& command, Invocation& to) {
+  Section prompt(command, "Prompt");
+  prompt.text("-p,--prompt", "TEXT", to.prompt.text, "The user's message");
+  prompt.text("--prompt-file", "FILE", to.prompt.file, "The same from a file; - is stdin");
+  prompt.text("--messages", "FILE", to.prompt.messages_file, "A JSON array of messages");
+  prompt.text("--prompt-ids", "1,2,3", to.prompt.ids, "Token ids");
+  prompt.flag("--raw", to.prompt.raw, "Continue the text, with no chat template");
+  add_template_options(command, to);
+}
+
+void add_sampling_options(CLI::App& command, Request& to) {
+  const std::string heading = "Sampling (defaults come from generation_config.json)";
+  Section section(command, heading);
+  Sampling& sampling = to.sampling;
+  section.number<int>("--max-tokens", to.max_tokens, "Longest answer");
+  section.number<float>("--temperature", sampling.temperature, "0 is greedy");
+  section.number<float>("--top-p", sampling.top_p, "Keep the likeliest tokens that add up to X");
+  section.number<int>("--top-k", sampling.top_k, "Keep the N likeliest tokens; 0 keeps all");
+  section.number<float>("--min-p", sampling.min_p, "Keep tokens at least X as likely as the best");
+  section.number<float>("--repetition-penalty", sampling.repetition_penalty,
+                        "Against tokens in the prompt or answer; 1 is none");
+  section.number<float>("--presence-penalty", sampling.presence_penalty,
+                        "Against tokens in the answer, -2 to 2");
+  section.number<float>("--frequency-penalty", sampling.frequency_penalty,
+                        "The same, for each time they occur");
+  section.number<uint64_t>("--seed", sampling.seed, "Makes the draws repeatable");
+  command
+      .add_option_function<std::string>(
+          "--stop", [](const std::string&) {}, "End the answer before this text; may be repeated")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast)
+      ->type_name("TEXT")
+      ->group(heading);
+  section.flag("--ignore-eos", to.ignore_eos, "Go on past end-of-sequence tokens");
+}
+
+void add_commands(CLI::App& app, Invocation& to) {
+  const auto add = [&](const char* name, decltype(to.command) run, const char* help) -> CLI::App& {
+    CLI::App& command = *app.add_subcommand(name, help)->group("Commands");
+    command.callback([&to, &command, run] {
+      to.command = run;
+      if (const CLI::Option* stop = command.get_option_no_throw("--stop")) {
+        to.request.stop = stop->results();
+      }
+    });
+    add_model_options(command, to);
+    return command;
+  };
+  const auto add_json = [&](CLI::App& command) {
+    Section(command, "Output").flag("--json", to.json, "Print one JSON object");
+  };
+
+  CLI::App& generating = add("generate", generate, "Stream one answer");
+  add_prompt_options(generating, to);
+  add_sampling_options(generating, to.request);
+  add_engine_options(generating, to.engine);
+  add_json(generating);
+  Section(generating, "Output")
+      .number<int>("--logprobs", to.logprobs, "Report each token's N likeliest alternatives");
+
+  CLI::App& chatting = add("chat", chat, "Hold a conversation in the terminal");
+  add_template_options(chatting, to);
+  add_sampling_options(chatting, to.request);
+  add_engine_options(chatting, to.engine);
+
+  CLI::App& tokenizing = add("tokenize", tokenize, "Show a rendered prompt and its token ids");
+  add_prompt_options(tokenizing, to);
+  add_json(tokenizing);
+
+  CLI::App& measuring = add("bench", bench, "Measure prefill and decode speed");
+  Section load(measuring, "Load");
+  load.number<int>("--input-len", to.bench.input_len, "Tokens in each prompt (default 128)");
+  load.number<int>("--output-len", to.bench.output_len, "Tokens in each answer (default 64)");
+  load.number<int>("--batch-size", to.bench.batch_size, "Requests at once (default 1)");
+  load.number<int>("--repeat", to.bench.repeat, "Runs to take the median of (default 3)");
+  add_engine_options(measuring, to.engine);
+  add_json(measuring);
+}
+
+}  // namespace
+
+Invocation parse_command_line(const std::vector<std::string>& arguments) {
+  Invocation invocation;
+  CLI::App app("Runs one language model across several GPUs and machines.", "tandem");
+  app.get_formatter()->column_width(34);
+  app.get_formatter()->label("SUBCOMMAND", "COMMAND");
+  app.set_version_flag("--version", "tandem " TANDEM_VERSION, "Print the version");
+  app.require_subcommand(0, 1);
+  add_commands(app, invocation);
+
+  constexpr const char* kCommands = "use generate, chat, tokenize or bench, or see tandem --help";
+  if (arguments.empty()) refuse("no command was given; {}", kCommands);
+  const std::string& name = arguments[0];
+  const auto is_named = [&](const CLI::App* command) { return command->get_name() == name; };
+  if (name != "-h" && name != "--help" && name != "--version" &&
+      std::as_const(app).get_subcommands(is_named).empty()) {
+    refuse("\"{}\" is not a command; {}", name, kCommands);
+  }
+  try {
+    std::vector<std::string> reversed = expand_arguments(arguments);
+    std::ranges::reverse(reversed);
+    app.parse(reversed);
+  } catch (const CLI::CallForHelp&) {
+    return {.reply = app.help()};
+  } catch (const CLI::CallForVersion& version) {
+    return {.reply = std::string(version.what()) + "\n"};
+  } catch (const CLI::ExtrasError&) {
+    refuse("{} does not take \"{}\"; see tandem {} --help", name, app.remaining(true).front(),
+           name);
+  } catch (const CLI::ParseError& error) {
+    refuse("{}; see tandem {} --help", error.what(), name);
+  }
+  if (invocation.engine.model.empty()) {
+    refuse(
+        "no model was given; name a folder or hub id, as in: tandem {} Qwen/Qwen2.5-0.5B-Instruct",
+        name);
+  }
+  return invocation;
+}
+
+}  // namespace tandem::cli

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <string_view>
+
+#include "base/poll.hpp"
+#include "base/reporter.hpp"
+
+namespace tandem::cli {
+
+/// Writes to stdout at once, whatever is at its other end.
+void emit(std::string_view text);
+
+/// Log lines and progress on stderr: a bar on a terminal, and otherwise a line now and then.
+class Console {
+ public:
+  /// `origin` names any rank but 0, which alone reports routine progress.
+  explicit Console(std::string origin = {});
+
+  void set_level(LogLevel level) { level_ = level; }
+  void log(LogLevel level, std::string_view line);
+  void progress(const Progress& progress);
+  Reporter reporter();
+
+ private:
+  std::mutex mutex_;
+  std::string origin_;
+  bool terminal_;
+  LogLevel level_ = LogLevel::kInfo;
+  bool bar_shown_ = false;
+  std::string task_;
+  bool task_done_ = false;
+  uint64_t first_bytes_ = 0;  // a resumed download does not start at zero
+  Clock::time_point task_began_;
+  Clock::time_point last_shown_;
+};
+
+}  // namespace tandem::cli

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "tandem/options.hpp"
+#include "tandem/request.hpp"
+
+namespace tandem::cli {
+
+class Job;
+
+struct LaunchOptions {
+  std::optional<int> ranks;
+  std::optional<std::string> hosts;
+  std::optional<std::string> hostfile;
+};
+
+struct PromptOptions {
+  std::optional<std::string> text;
+  std::optional<std::string> file;
+  std::optional<std::string> messages_file;
+  std::optional<std::string> ids;
+  std::optional<std::string> system;
+  std::optional<std::string> tools_file;
+  bool raw = false;
+};
+
+struct BenchOptions {
+  int input_len = 128;
+  int output_len = 64;
+  int batch_size = 1;
+  int repeat = 3;
+};
+
+/// A parsed command line.
+struct Invocation {
+  void (*command)(const Invocation&, Job&) = nullptr;
+  /// What to print in place of running a command, for --help and --version.
+  std::string reply;
+
+  LaunchOptions launch;
+  EngineOptions engine;
+  PromptOptions prompt;
+  Request request;  // all but the prompt
+  BenchOptions bench;
+  bool json = false;
+  std::optional<int> logprobs;
+  LogLevel log_level = LogLevel::kInfo;
+};
+
+/// `arguments` excludes the program's name.
+Invocation parse_command_line(const std::vector<std::string>& arguments);
+
+void generate(const Invocation& invocation, Job& job);
+void chat(const Invocation& invocation, Job& job);
+void tokenize(const Invocation& invocation, Job& job);
+void bench(const Invocation& invocation, Job& job);
+
+}  // namespace tandem::cli

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "comm/control.hpp"
+#include "launcher/console.hpp"
+#include "tandem/engine.hpp"
+
+namespace tandem::cli {
+
+/// This process as one of the job's ranks. It initialises MPI only if a launcher started it.
+class Job {
+ public:
+  Job();
+  ~Job();
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  int size() const { return control_->size(); }
+  bool leads() const { return control_->rank() == 0; }
+  Console& console() { return *console_; }
+  void set_log_level(LogLevel level);
+
+  /// Runs `work` on every rank. If it throws on any, all throw the same error.
+  void on_all(const std::function<void()>& work) { control_->together(work); }
+  /// The same, for work that only rank 0 does.
+  void on_leader(const std::function<void()>& work);
+
+  /// Loads the model on every rank, and runs `work` on rank 0 while the others serve it.
+  void with_engine(EngineOptions options, const std::function<void(Engine&)>& work);
+  /// How long that loading took.
+  Seconds load_time() const { return load_time_; }
+
+  /// Prints an error that all ranks share, once, and returns the exit status for it.
+  int report(const std::exception& error);
+
+ private:
+  std::shared_ptr<Transport> new_transport() const;
+
+  bool uses_mpi_;
+  std::string interfaces_;
+  std::optional<Control> control_;
+  std::optional<Console> console_;
+  Seconds load_time_{};
+};
+
+}  // namespace tandem::cli

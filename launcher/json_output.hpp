@@ -1,0 +1,35 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+
+#include "launcher/console.hpp"
+#include "tandem/engine.hpp"
+
+namespace tandem::cli {
+
+using Json = nlohmann::ordered_json;
+
+inline Json layout_json(const EngineInfo& info) {
+  return {{"tp", info.tensor_parallel_size}, {"pp", 1}, {"dp", 1}};
+}
+
+inline Json ranks_json(Engine& engine) {
+  Json ranks = Json::array();
+  for (const RankStats& rank : engine.rank_stats()) {
+    ranks.push_back({{"rank", rank.rank},
+                     {"host", rank.host},
+                     {"device", engine.info().device},
+                     {"device_id", rank.device_id},
+                     {"threads", rank.threads},
+                     {"cpus", rank.cpus},
+                     {"weight_bytes", rank.weight_bytes},
+                     {"decode_bytes", rank.decode_bytes},
+                     {"kv_bytes", rank.kv_bytes},
+                     {"peak_rss_bytes", rank.peak_rss_bytes}});
+  }
+  return ranks;
+}
+
+inline void emit_json(const Json& object) { emit(object.dump() + "\n"); }
+
+}  // namespace tandem::cli

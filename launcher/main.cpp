@@ -1,0 +1,39 @@
+#include <string>
+#include <vector>
+
+#include "base/error.hpp"
+#include "cluster/launch_context.hpp"
+#include "launcher/invocation.hpp"
+#include "launcher/job.hpp"
+#include "launcher/mpirun.hpp"
+
+namespace tandem::cli {
+namespace {
+
+void run(const std::vector<std::string>& arguments, Job& job) {
+  Invocation invocation;
+  job.on_all([&] { invocation = parse_command_line(arguments); });
+  if (invocation.command == nullptr) return job.on_leader([&] { emit(invocation.reply); });
+
+  if (!started_as_rank()) start_ranks_if_asked(invocation, arguments);
+  job.on_all([&] {
+    if (invocation.launch.ranks.value_or(job.size()) == job.size()) return;
+    refuse("-n is {}, but the launcher started {} ranks; leave -n out under mpirun or srun",
+           *invocation.launch.ranks, job.size());
+  });
+  job.set_log_level(invocation.log_level);
+  invocation.command(invocation, job);
+}
+
+}  // namespace
+}  // namespace tandem::cli
+
+int main(int argc, char** argv) {
+  tandem::cli::Job job;
+  try {
+    tandem::cli::run({argv + 1, argv + argc}, job);
+    return 0;
+  } catch (const std::exception& error) {
+    return job.report(error);
+  }
+}

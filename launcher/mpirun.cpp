@@ -1,0 +1,108 @@
+#include "launcher/mpirun.hpp"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <filesystem>
+
+#include "base/error.hpp"
+#include "cluster/hosts.hpp"
+#include "cluster/launch_context.hpp"
+
+namespace tandem::cli {
+namespace {
+
+using Arguments = std::vector<std::string>;
+
+constexpr int kMostRanks = 4096;
+
+/// Another host's ranks get a fresh environment, which must agree with this one on these.
+void forward_environment(Arguments& command) {
+  constexpr std::string_view kPrefixes[] = {"HF_",
+                                            "HUGGINGFACE_",
+                                            "TRANSFORMERS_OFFLINE=",
+                                            "XDG_CACHE_HOME=",
+                                            "NCCL_",
+                                            "TANDEM_",
+                                            "CUDA_VISIBLE_DEVICES=",
+                                            "LD_LIBRARY_PATH=",
+                                            "SSL_CERT_",
+                                            "CURL_CA_BUNDLE=",
+                                            "http_proxy=",
+                                            "https_proxy=",
+                                            "no_proxy=",
+                                            "HTTPS_PROXY=",
+                                            "NO_PROXY="};
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view setting = *entry;
+    if (std::ranges::none_of(kPrefixes, [&](auto prefix) { return setting.starts_with(prefix); })) {
+      continue;
+    }
+    // By name alone, so that a token stays off the command line.
+    command.insert(command.end(), {"-x", std::string(setting.substr(0, setting.find('=')))});
+  }
+}
+
+/// mpirun takes a lone ":" to start another program, so it is joined to its option.
+void append_own_arguments(const Arguments& arguments, Arguments& command) {
+  command.push_back(std::filesystem::read_symlink("/proc/self/exe"));
+  for (const std::string& argument : arguments) {
+    if (argument == ":") {
+      command.back() += command.back().starts_with("--") ? "=:" : ":";
+    } else {
+      command.push_back(argument);
+    }
+  }
+}
+
+[[noreturn]] void replace_process(Arguments command) {
+  std::vector<char*> pointers;
+  for (std::string& word : command) pointers.push_back(word.data());
+  pointers.push_back(nullptr);
+  execvp(pointers[0], pointers.data());
+  fail(ErrorKind::kSystem,
+       "cannot run mpirun: {}; install Open MPI (openmpi-bin) and put it on PATH",
+       std::strerror(errno));
+}
+
+}  // namespace
+
+void start_ranks_if_asked(const Invocation& invocation, const Arguments& arguments) {
+  const LaunchOptions& launch = invocation.launch;
+  if (launch.hosts && launch.hostfile) refuse("--hosts and --hostfile were both given; keep one");
+  std::vector<Host> hosts;
+  if (launch.hosts) hosts = parse_hosts(*launch.hosts);
+  if (launch.hostfile) hosts = read_hostfile(*launch.hostfile);
+
+  std::string host_list;
+  int slots = 0;
+  for (const Host& host : hosts) {
+    host_list += fmt::format("{}{}:{}", host_list.empty() ? "" : ",", host.name, host.ranks);
+    slots += host.ranks;
+  }
+  const int ranks =
+      launch.ranks.value_or(invocation.engine.tensor_parallel_size.value_or(std::max(slots, 1)));
+  if (ranks < 1 || ranks > kMostRanks) {
+    refuse("{} is {}; give a number from 1 to {}", launch.ranks ? "-n" : "--tensor-parallel-size",
+           ranks, kMostRanks);
+  }
+  if (ranks == 1 && hosts.empty()) return;
+
+  // The dash keeps the variable from being empty.
+  const std::string terminals = fmt::format("-{}{}", isatty(STDIN_FILENO) != 0 ? "0" : "",
+                                            isatty(STDERR_FILENO) != 0 ? "2" : "");
+  setenv(kTerminalsVariable, terminals.c_str(), 1);
+  // Ranks report their own errors, which mpirun would bury under a page about exit codes.
+  setenv("OMPI_MCA_orte_execute_quiet", "1", 0);
+  Arguments command = {"mpirun",    "-np",  std::to_string(ranks),
+                       "--bind-to", "none", "--oversubscribe"};
+  if (geteuid() == 0) command.emplace_back("--allow-run-as-root");
+  if (!hosts.empty()) command.insert(command.end(), {"-H", host_list});
+  forward_environment(command);
+  append_own_arguments(arguments, command);
+  replace_process(std::move(command));
+}
+
+}  // namespace tandem::cli

@@ -1,0 +1,2 @@
+tandem_library(cluster SOURCES binding.cpp hosts.cpp interfaces.cpp launch_context.cpp
+               PUBLIC tandem_comm)

@@ -1,0 +1,62 @@
+#include "cluster/launch_context.hpp"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+
+namespace tandem {
+namespace {
+
+/// The word after `label` in the process's status file.
+std::string status_of(pid_t process, std::string_view label) {
+  std::ifstream status(fmt::format("/proc/{}/status", process));
+  std::string word;
+  while (status >> word && word != label) {
+  }
+  return status >> word ? word : "";
+}
+
+}  // namespace
+
+std::optional<std::string> environment(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+bool started_as_rank() {
+  // A Slurm step of one task is often a shell, from which the user means to start ranks.
+  if (environment("OMPI_COMM_WORLD_SIZE")) return true;
+  if (const auto tasks = environment("SLURM_STEP_NUM_TASKS")) return *tasks != "1";
+  return environment("PMIX_RANK") || environment("PMI_RANK");
+}
+
+std::optional<pid_t> open_mpi_ancestor() {
+  if (!environment("OMPI_COMM_WORLD_SIZE")) return std::nullopt;
+  for (pid_t process = getppid(); process > 0;
+       process =
+           static_cast<pid_t>(std::strtol(status_of(process, "PPid:").c_str(), nullptr, 10))) {
+    const std::string name = status_of(process, "Name:");
+    for (const char* launcher : {"mpirun", "mpiexec", "orte", "prte"}) {
+      if (name.starts_with(launcher)) return process;
+    }
+  }
+  return std::nullopt;
+}
+
+bool reaches_terminal(int descriptor) {
+  if (const auto terminals = environment(kTerminalsVariable)) {
+    return terminals->find(std::to_string(descriptor)) != std::string::npos;
+  }
+  const std::optional<pid_t> mpirun = open_mpi_ancestor();
+  if (!mpirun) return isatty(descriptor) != 0;
+  std::error_code unreadable;
+  const std::string target =
+      std::filesystem::read_symlink(fmt::format("/proc/{}/fd/{}", *mpirun, descriptor), unreadable);
+  return target.starts_with("/dev/pts/") || target.starts_with("/dev/tty");
+}
+
+}  // namespace tandem

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <optional>
+#include <string>
+
+namespace tandem {
+
+/// An environment variable that is set and not empty.
+std::optional<std::string> environment(const char* name);
+
+/// Whether mpirun or srun started this process as a rank.
+bool started_as_rank();
+
+/// The mpirun, or its daemon on another host, that started this process.
+std::optional<pid_t> open_mpi_ancestor();
+
+/// Whether a person is at the other end of standard input or error. Under mpirun a rank's own
+/// descriptors say nothing about that.
+bool reaches_terminal(int descriptor);
+
+/// The variable through which Tandem tells the ranks it starts which descriptors are terminals.
+inline constexpr const char* kTerminalsVariable = "TANDEM_TERMINALS";
+
+}  // namespace tandem

@@ -1,0 +1,15 @@
+# The engine leaves its CUDA entry points undefined. A program takes the engine's objects and adds
+# tandem_gpu or, in tests, the emulated build of the same code.
+tandem_library(engine
+  SOURCES cpu_share.cpp device_choice.cpp engine.cpp intake.cpp memory_plan.cpp rank.cpp
+          startup_checks.cpp step_loop.cpp token_channel.cpp
+  PUBLIC tandem_cpu_backend tandem_text tandem_worker)
+
+tandem_library(without_cuda SOURCES without_cuda.cpp PUBLIC tandem_comm)
+
+add_library(tandem_gpu INTERFACE)
+if(TANDEM_HAVE_CUDA)
+  target_link_libraries(tandem_gpu INTERFACE tandem_nccl tandem_cuda_backend)
+else()
+  target_link_libraries(tandem_gpu INTERFACE tandem_without_cuda)
+endif()

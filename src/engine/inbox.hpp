@@ -1,0 +1,72 @@
+#pragma once
+
+#include <condition_variable>
+#include <exception>
+#include <future>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "engine/token_channel.hpp"
+#include "scheduler/scheduler.hpp"
+#include "tandem/engine.hpp"
+
+namespace tandem {
+
+struct Arrival {
+  Submission submission;
+  std::vector<std::string> stop_strings;
+  std::shared_ptr<TokenChannel> channel;
+};
+
+/// What callers' threads leave for the engine's thread.
+class Inbox {
+ public:
+  struct Mail {
+    std::vector<Arrival> arrivals;
+    std::vector<std::promise<std::vector<RankStats>>> stats_wanted;
+    bool stop = false;
+  };
+
+  /// Calls `edit` on the waiting mail. Throws the engine's fault, if it has had one.
+  void post(const auto& edit) {
+    const std::lock_guard lock(mutex_);
+    if (fault_) std::rethrow_exception(fault_);
+    edit(mail_);
+    posted_.notify_one();
+  }
+
+  void post_stop() {
+    const std::lock_guard lock(mutex_);
+    mail_.stop = true;
+    posted_.notify_one();
+  }
+
+  /// With `wait`, sleeps until there is something to take.
+  Mail take(bool wait) {
+    std::unique_lock lock(mutex_);
+    posted_.wait(lock, [&] {
+      return !wait || mail_.stop || !mail_.arrivals.empty() || !mail_.stats_wanted.empty();
+    });
+    return std::exchange(mail_, {});
+  }
+
+  /// Answers all waiting and future mail with `fault`.
+  void close(const std::exception_ptr& fault) {
+    const std::lock_guard lock(mutex_);
+    fault_ = fault;
+    for (const Arrival& arrival : mail_.arrivals) arrival.channel->fail(fault);
+    for (auto& wanted : mail_.stats_wanted) wanted.set_exception(fault);
+    mail_ = {};
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable posted_;
+  Mail mail_;
+  std::exception_ptr fault_;
+};
+
+}  // namespace tandem

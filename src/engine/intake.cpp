@@ -1,0 +1,128 @@
+#include "engine/intake.hpp"
+
+#include <algorithm>
+#include <limits>
+#include <random>
+
+#include "base/error.hpp"
+
+namespace tandem {
+namespace {
+
+/// Below this, dividing by the temperature could overflow, and the draw is greedy anyway.
+constexpr float kColdest = 1e-5F;
+
+template <typename T>
+T within(const char* name, T value, T lowest, T highest) {
+  if (!(value >= lowest && value <= highest)) {
+    refuse("{} is {}; give a value from {} to {}", name, value, lowest, highest);
+  }
+  return value;
+}
+
+int clamp_to_int(int64_t value) {
+  return static_cast<int>(std::clamp<int64_t>(value, -1, std::numeric_limits<int>::max()));
+}
+
+uint64_t random_seed() {
+  std::random_device entropy;
+  return uint64_t{entropy()} << 32 | entropy();
+}
+
+}  // namespace
+
+Intake::Intake(const std::filesystem::path& folder, const Config& config, int64_t vocab_size)
+    : folder_(folder), vocab_size_(vocab_size) {
+  // The files disagree about which tokens end an answer, so any of them does.
+  const auto add_eos = [&](const Config& from) {
+    for (const int64_t id : from.integers("eos_token_id")) eos_tokens_.push_back(clamp_to_int(id));
+  };
+  add_eos(config);
+  if (const auto file = folder / "generation_config.json"; std::filesystem::exists(file)) {
+    const Config generation = Config::load(file);
+    add_eos(generation);
+    read_defaults(generation);
+  }
+  if (TextCodec::exists_in(folder)) {
+    codec_.emplace(folder);
+    if (const std::optional<TokenId> eos = codec_->eos_token()) eos_tokens_.push_back(*eos);
+  }
+}
+
+void Intake::read_defaults(const Config& generation) {
+  samples_by_default_ = generation.flag("do_sample").value_or(false);
+  defaults_.temperature = generation.number("temperature");
+  defaults_.top_p = generation.number("top_p");
+  defaults_.min_p = generation.number("min_p");
+  defaults_.repetition_penalty = generation.number("repetition_penalty");
+  if (const auto top_k = generation.integer("top_k")) defaults_.top_k = clamp_to_int(*top_k);
+  if (const auto most = generation.integer("max_new_tokens")) {
+    default_max_tokens_ = clamp_to_int(*most);
+  }
+}
+
+std::vector<TokenId> Intake::encode(const Request& request) const {
+  const int prompts = !request.messages.empty() + !request.messages_json.empty() +
+                      !request.prompt.empty() + !request.prompt_token_ids.empty();
+  if (prompts == 0) refuse("the prompt is empty; give messages, text or token ids");
+  if (prompts > 1) {
+    refuse(
+        "the request has several prompts; set only one of messages, messages_json, prompt and "
+        "prompt_token_ids");
+  }
+  if (!codec_ && (request.prompt_token_ids.empty() || !request.stop.empty())) {
+    refuse(
+        "{} has no tokenizer.json, which text and stop strings need; add it, or give token ids "
+        "with --prompt-ids",
+        folder_.string());
+  }
+  std::vector<TokenId> ids = request.prompt_token_ids;
+  if (ids.empty()) ids = codec_->prepare(request).token_ids;
+  for (const TokenId id : ids) {
+    if (id < 0 || id >= vocab_size_) {
+      refuse("the prompt holds token id {}, outside the model's vocabulary; use ids from 0 to {}",
+             id, vocab_size_ - 1);
+    }
+  }
+  return ids;
+}
+
+SamplingSettings Intake::settle(const Request& request) const {
+  const Sampling& asked = request.sampling;
+  const auto pick = [&]<typename T>(std::optional<T> Sampling::*field, T neutral) {
+    return (asked.*field).value_or((defaults_.*field).value_or(neutral));
+  };
+  // Asking for a filter means asking to sample, even of a model that is greedy by default.
+  const bool samples =
+      samples_by_default_ || asked.temperature || asked.top_p || asked.top_k || asked.min_p;
+  const float temperature = within("temperature", pick(&Sampling::temperature, 1.F), 0.F, 1e6F);
+  const int top_k = within("top_k", pick(&Sampling::top_k, 0), -1, std::numeric_limits<int>::max());
+  const float top_p = pick(&Sampling::top_p, 1.F);
+  if (!(top_p > 0 && top_p <= 1)) refuse("top_p is {}; give a value above 0, up to 1", top_p);
+  return {
+      .seed = asked.seed ? *asked.seed : random_seed(),
+      .temperature = samples && temperature >= kColdest ? temperature : 0,
+      .top_p = top_p,
+      .min_p = within("min_p", pick(&Sampling::min_p, 0.F), 0.F, 1.F),
+      .top_k = top_k > 0 && top_k < vocab_size_ ? top_k : 0,
+      .repetition_penalty =
+          within("repetition_penalty", pick(&Sampling::repetition_penalty, 1.F), 1e-6F, 1e6F),
+      .presence_penalty = within("presence_penalty", asked.presence_penalty, -2.F, 2.F),
+      .frequency_penalty = within("frequency_penalty", asked.frequency_penalty, -2.F, 2.F),
+      .top_logprobs = within("logprobs", request.top_logprobs, 0, kMaxTopLogprobs),
+  };
+}
+
+Submission Intake::accept(const Request& request) const {
+  constexpr int kUnlimited = std::numeric_limits<int>::max();
+  const int max_tokens = request.max_tokens.value_or(default_max_tokens_.value_or(kUnlimited));
+  if (max_tokens < 1) refuse("max_tokens is {}; ask for at least 1", max_tokens);
+  if (std::ranges::count(request.stop, "") > 0) refuse("a stop string is empty; leave it out");
+  const SamplingSettings sampling = settle(request);
+  return {.prompt = encode(request),
+          .max_tokens = max_tokens,
+          .stop_tokens = request.ignore_eos ? std::vector<TokenId>() : eos_tokens_,
+          .sampling = sampling};
+}
+
+}  // namespace tandem

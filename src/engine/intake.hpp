@@ -1,0 +1,39 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/config.hpp"
+#include "scheduler/scheduler.hpp"
+#include "tandem/request.hpp"
+#include "text/text_codec.hpp"
+
+namespace tandem {
+
+/// Turns requests into submissions: checks them, encodes the prompt, and fills in the model's
+/// defaults. Safe to use from many threads.
+class Intake {
+ public:
+  Intake(const std::filesystem::path& folder, const Config& config, int64_t vocab_size);
+
+  /// Null if the model has no tokenizer.
+  const TextCodec* codec() const { return codec_ ? &*codec_ : nullptr; }
+
+  Submission accept(const Request& request) const;
+
+ private:
+  void read_defaults(const Config& generation);
+  std::vector<TokenId> encode(const Request& request) const;
+  SamplingSettings settle(const Request& request) const;
+
+  std::filesystem::path folder_;
+  int64_t vocab_size_;
+  std::optional<TextCodec> codec_;
+  std::vector<TokenId> eos_tokens_;
+  Sampling defaults_;
+  bool samples_by_default_ = false;
+  std::optional<int> default_max_tokens_;
+};
+
+}  // namespace tandem

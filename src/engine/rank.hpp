@@ -1,0 +1,55 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "engine/cpu_share.hpp"
+#include "engine/intake.hpp"
+#include "tandem/engine.hpp"
+#include "worker/worker.hpp"
+
+namespace tandem {
+
+/// One rank of a loaded model. It alone picks the implementations of the interfaces. It lives on
+/// the engine's thread, as a GPU is bound to the thread that chose it.
+class Rank {
+ public:
+  /// Collective: it returns on every rank or throws on every rank.
+  Rank(const EngineOptions& options, std::shared_ptr<Transport> transport,
+       const Reporter& reporter);
+
+  Control& control() { return control_; }
+  Worker& worker() { return *worker_; }
+  const SchedulerLimits& limits() const { return limits_; }
+  const EngineInfo& info() const { return info_; }
+  /// Null except on rank 0.
+  const std::shared_ptr<const Intake>& intake() const { return intake_; }
+
+  /// Collective. Only rank 0 knows `peak_pages`, and only its result is complete.
+  std::vector<RankStats> gather_stats(int32_t peak_pages);
+  /// After a fault: lets this rank be destroyed without the others.
+  void abandon() { group_->abandon(); }
+
+ private:
+  void declare_model(const EngineOptions& options, const Reporter& reporter);
+  void open_device(const EngineOptions& options, const Reporter& reporter);
+  RankParts parts() const;
+
+  Control control_;
+  ModelSpec spec_;
+  Layout layout_;
+  DType type_ = DType::kBFloat16;
+  CpuShare cpus_{};
+  SchedulerLimits limits_;
+  EngineInfo info_;
+  std::shared_ptr<const Intake> intake_;
+  std::unique_ptr<Checkpoint> checkpoint_;
+  std::unique_ptr<Backend> backend_;
+  std::unique_ptr<Group> group_;
+  std::optional<Weights> weights_;
+  std::unique_ptr<Model> model_;
+  std::optional<Worker> worker_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,72 @@
+#include "engine/startup_checks.hpp"
+
+#include <sstream>
+#include <tuple>
+#include <utility>
+
+#include "base/error.hpp"
+
+namespace tandem {
+
+void check_options(const EngineOptions& options, int ranks) {
+  if (options.model.empty()) refuse("no model was given; name a folder or a hub id");
+  constexpr int kMost = 1 << 30;
+  const std::tuple<const char*, std::optional<int>, int, int> counts[] = {
+      {"--threads", options.threads, 1, 4096},
+      {"--max-model-len", options.max_model_len, 2, kMost},
+      {"--max-num-seqs", options.max_num_seqs, 1, 1 << 16},
+      {"--max-num-batched-tokens", options.max_num_batched_tokens, 1, 1 << 20}};
+  for (const auto& [name, value, least, most] : counts) {
+    if (value && (*value < least || *value > most)) {
+      refuse("{} is {}; give a number from {} to {}", name, *value, least, most);
+    }
+  }
+  if (!(options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1)) {
+    refuse("--gpu-memory-utilization is {}; give a fraction above 0, up to 1",
+           options.gpu_memory_utilization);
+  }
+  if (!(options.stall_timeout_seconds > 0)) {
+    refuse("--stall-timeout is {}; give a positive number of seconds",
+           options.stall_timeout_seconds);
+  }
+  if (options.tensor_parallel_size.value_or(ranks) != ranks) {
+    refuse("--tensor-parallel-size is {0} but {1} rank{2} started; start {0}, or leave it out",
+           *options.tensor_parallel_size, ranks, ranks == 1 ? " was" : "s were");
+  }
+}
+
+void check_ranks_agree(const EngineOptions& options, const ModelShape& shape, int64_t context,
+                       DType type, Control& control) {
+  const auto number = [](std::optional<int> n) { return n ? std::to_string(*n) : "unset"; };
+  constexpr const char* kDevices[] = {"auto", "cuda", "cpu"};
+  const std::pair<const char*, std::string> settings[] = {
+      {"the model's shape",
+       fmt::format("{} layers of width {}, {}/{} heads of {}, FFN {}, {} tokens, context {}",
+                   shape.layers, shape.hidden, shape.query_heads, shape.kv_heads, shape.head_dim,
+                   shape.ffn, shape.vocab, context)},
+      {"--device", kDevices[static_cast<int>(options.device)]},
+      {"--dtype", std::string(name_of(type))},
+      {"--load-format", options.load_format == LoadFormat::kDummy ? "dummy" : "safetensors"},
+      {"--max-model-len", number(options.max_model_len)},
+      {"--max-num-seqs", number(options.max_num_seqs)},
+      {"--max-num-batched-tokens", number(options.max_num_batched_tokens)}};
+  std::string lines;
+  for (const auto& setting : settings) lines += setting.second + '\n';
+
+  const std::vector<std::string> all = control.all_gather(lines);
+  for (int rank = 1; rank < control.size(); ++rank) {
+    std::istringstream first(all[0]);
+    std::istringstream other(all[rank]);
+    for (const auto& setting : settings) {
+      std::string expected;
+      std::string seen;
+      std::getline(first, expected);
+      std::getline(other, seen);
+      if (seen == expected) continue;
+      refuse("{} is \"{}\" on {} but \"{}\" on {}; give every rank the same model and options",
+             setting.first, expected, control.describe(0), seen, control.describe(rank));
+    }
+  }
+}
+
+}  // namespace tandem

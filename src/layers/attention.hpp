@@ -1,0 +1,43 @@
+#pragma once
+
+#include <string>
+
+#include "layers/linear.hpp"
+#include "layers/rope.hpp"
+
+namespace tandem {
+
+struct AttentionStyle {
+  Rope rope;
+  bool qkv_bias = false;
+  bool output_bias = false;
+  bool head_norms = false;  // an RMSNorm on each query and key head
+  float norm_epsilon = 0;
+};
+
+/// Grouped-query attention over this rank's heads.
+class Attention {
+ public:
+  Attention(Weights& weights, const std::string& module, int64_t layer,
+            const AttentionStyle& style);
+
+  int64_t scratch_cols() const { return scratch_.cols(); }
+
+  PartialSum operator()(const Pass& pass, TensorView input) const;
+
+ private:
+  int64_t layer_;
+  ScratchPair scratch_;  // queries, keys and values; then the heads' outputs
+  Linear qkv_;
+  Linear output_;
+  const Buffer& query_norm_;
+  const Buffer& key_norm_;
+  const Buffer& frequencies_;
+  const Buffer& first_query_;
+  int32_t largest_group_ = 0;
+  float amplitude_;
+  float norm_epsilon_;
+  float scale_;
+};
+
+}  // namespace tandem

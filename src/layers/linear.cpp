@@ -1,0 +1,26 @@
+#include "layers/linear.hpp"
+
+namespace tandem {
+namespace {
+
+std::vector<Part> tensors_of(std::vector<Part> modules, const char* suffix) {
+  for (Part& module : modules) module.name += suffix;
+  return modules;
+}
+
+}  // namespace
+
+Linear::Linear(Weights& weights, const std::vector<Part>& modules, Axis inputs, bool biased)
+    : weight_(weights.matrix(tensors_of(modules, ".weight"), inputs)),
+      bias_(weights.vector(biased ? tensors_of(modules, ".bias") : std::vector<Part>())) {}
+
+void Linear::project(const Pass& pass, TensorView input, TensorView out) const {
+  pass.backend.linear(input, *weight_, data_of(bias_), out);
+}
+
+PartialSum Linear::contribute(const Pass& pass, TensorView input) const {
+  pass.backend.linear(input, *weight_, nullptr, pass.sum);
+  return {pass.sum, data_of(bias_)};
+}
+
+}  // namespace tandem

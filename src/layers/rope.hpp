@@ -1,0 +1,19 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "checkpoint/config.hpp"
+
+namespace tandem {
+
+struct Rope {
+  std::vector<float> frequencies;  // [head_dim / 2], in radians a position
+  float amplitude = 1;
+  int64_t context = 0;  // the most positions that the model is meant for
+};
+
+/// Reads either spelling of the config: `rope_theta` with `rope_scaling`, or `rope_parameters`.
+Rope read_rope(const Config& config, int64_t head_dim, int64_t default_context);
+
+}  // namespace tandem

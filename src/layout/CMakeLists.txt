@@ -1,0 +1,1 @@
+tandem_library(layout SOURCES layout.cpp PUBLIC tandem_base)

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/backend.hpp"
+#include "base/arena.hpp"
+#include "comm/group.hpp"
+#include "layout/layout.hpp"
+#include "scheduler/step.hpp"
+
+namespace tandem {
+
+/// Exact sampling from logits that are split between ranks, such that all reach the same token.
+class ShardedSampler {
+ public:
+  /// `arena` is device memory.
+  ShardedSampler(Arena& arena, const Layout& layout, int rank, const SchedulerLimits& limits);
+
+  const SamplerState& state() const { return state_; }
+  /// Where the model puts this rank's logits.
+  TensorView logits(int64_t rows) const;
+  const SampledToken* tokens() const { return tokens_; }
+
+  /// Enqueues the draws. Ranks exchange a few candidates, or with `whole_rows` all their logits.
+  void sample(Backend& backend, Group& group, const Batch& batch, bool whole_rows) const;
+
+ private:
+  TensorView gather_whole_rows(Backend& backend, Group& group, int64_t rows) const;
+
+  std::vector<Range> shards_;
+  Range mine_;
+  int64_t stride_ = 0;  // of a shard's logits: the same on all ranks, so that they can be gathered
+  SamplerState state_{};
+  float* logits_;
+  float* scratch_;
+  Proposal* proposals_;
+  Proposal* all_proposals_;
+  SampledToken* tokens_;
+};
+
+}  // namespace tandem
