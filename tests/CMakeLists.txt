@@ -1,7 +1,7 @@
 find_package(GTest REQUIRED)
 include(GoogleTest)
 
-tandem_library(test_support SOURCES support/files.cpp
+tandem_library(test_support SOURCES support/files.cpp support/thread_ranks.cpp
                PUBLIC tandem_base GTest::gmock GTest::gtest_main)
 target_compile_definitions(tandem_test_support PRIVATE TANDEM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 
@@ -13,3 +13,9 @@ add_subdirectory(base)
 add_subdirectory(checkpoint)
 add_subdirectory(text)
 add_subdirectory(backend)
+add_subdirectory(layout)
+add_subdirectory(scheduler)
+add_subdirectory(comm)
+add_subdirectory(cluster)
+add_subdirectory(engine)
+add_subdirectory(launcher)

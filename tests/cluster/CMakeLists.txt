@@ -1,0 +1,1 @@
+tandem_test(cluster SOURCES cluster_test.cpp LINK tandem_cluster)

@@ -1,0 +1,62 @@
+#include <gmock/gmock.h>
+
+#include "cluster/hosts.hpp"
+#include "cluster/interfaces.hpp"
+#include "tests/support/errors.hpp"
+#include "tests/support/files.hpp"
+
+namespace tandem {
+namespace {
+
+using testing::ElementsAre;
+using testing::IsEmpty;
+
+TEST(Hosts, ReadsListsAndFilesAlike) {
+  const auto expected = ElementsAre(Host{"a", 2}, Host{"b.lan", 8}, Host{"10.0.0.3", 4});
+  EXPECT_THAT(parse_hosts("a, b.lan:8,a,10.0.0.3:4,"), expected);
+  const test::TempFolder folder;
+  EXPECT_THAT(
+      read_hostfile(folder.write("hosts",
+                                 "\xEF\xBB\xBF"
+                                 "a\r\n\r\n# rack 2\r\n b.lan\tslots=8 max_slots=9 # big\r\n"
+                                 "a\r\n10.0.0.3:4")),
+      expected);
+}
+
+TEST(Hosts, RefusesWhatItCannotRead) {
+  EXPECT_THAT([] { parse_hosts("a:0"); }, test::Refuses("--hosts", "\"0\""));
+  EXPECT_THAT([] { parse_hosts("a:two"); }, test::Refuses("\"two\""));
+  EXPECT_THAT([] { parse_hosts("-oProxyCommand"); }, test::Refuses("not a host name"));
+  EXPECT_THAT([] { parse_hosts(","); }, test::Refuses("no host"));
+  const test::TempFolder folder;
+  EXPECT_THAT([&] { read_hostfile(folder.write("hosts", "a\nb c\n")); },
+              test::Refuses("hosts, line 2", "\"c\""));
+}
+
+std::vector<std::string> chosen(const InterfaceWishes& wishes) {
+  return choose_interfaces({{"lo", 0x7f000001, true},
+                            {"docker0", 0xac110001},
+                            {"guests", 0xc0a87a01, false, true},
+                            {"eth0", 0x0a000001},
+                            {"eth0", 0x0a000009},
+                            {"ib0", 0x0a010001}},
+                           wishes);
+}
+
+TEST(Interfaces, LeavesOutThoseOfContainersAndGuests) {
+  EXPECT_THAT(chosen({}), ElementsAre("eth0", "ib0"));
+  EXPECT_THAT(choose_interfaces({{"docker0", 1}, {"br0", 2, false, true}}, {}), ElementsAre("br0"));
+  EXPECT_THAT(choose_interfaces({{"lo", 1, true}}, {}), IsEmpty());
+}
+
+TEST(Interfaces, AChoiceForOneLibraryHoldsForBoth) {
+  EXPECT_THAT(chosen({.mpi_include = "docker0"}), ElementsAre("docker0"));
+  EXPECT_THAT(chosen({.mpi_include = "10.1.0.0/16"}), ElementsAre("ib0"));
+  EXPECT_THAT(chosen({.mpi_exclude = "lo,ib0"}), ElementsAre("eth0"));
+  EXPECT_THAT(chosen({.nccl = "ib"}), ElementsAre("ib0"));
+  EXPECT_THAT(chosen({.nccl = "=eth0"}), ElementsAre("eth0"));
+  EXPECT_THAT(chosen({.nccl = "^eth"}), ElementsAre("ib0"));
+}
+
+}  // namespace
+}  // namespace tandem

@@ -1,0 +1,95 @@
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <future>
+#include <numeric>
+
+#include "base/error.hpp"
+#include "comm/host_group.hpp"
+#include "tests/support/errors.hpp"
+#include "tests/support/thread_ranks.hpp"
+
+namespace tandem {
+namespace {
+
+using testing::ElementsAre;
+using testing::StrEq;
+using testing::ThrowsMessage;
+
+void with_control(int ranks, const std::function<void(Control&)>& body, double timeout = 60) {
+  test::run_on_ranks(ranks, [&](std::shared_ptr<Transport> transport) {
+    Control control(std::move(transport), Seconds(timeout));
+    body(control);
+  });
+}
+
+TEST(Control, BroadcastsAndGathersMessagesOfAnyLength) {
+  with_control(3, [](Control& control) {
+    for (const size_t length : {0, 1, 32760, 32761, 200000}) {
+      std::string expected(length, '\0');
+      std::iota(expected.begin(), expected.end(), 'a');
+      std::string message = control.rank() == 0 ? expected : "stale";
+      control.broadcast(message);
+      EXPECT_EQ(message, expected);
+    }
+    EXPECT_THAT(control.all_gather(std::string(control.rank(), 'x')), ElementsAre("", "x", "xx"));
+    EXPECT_EQ(control.local_rank(), control.rank());
+  });
+}
+
+TEST(Control, OneRanksFailureReachesAllAndNamesIt) {
+  with_control(3, [](Control& control) {
+    const auto fail_on_two = [&] {
+      if (control.rank() == 2) refuse("no such file");
+    };
+    EXPECT_THAT([&] { control.together(fail_on_two); },
+                test::Refuses("rank 2 on ", "no such file"));
+    EXPECT_THAT([&] { control.together([] { refuse("bad flag"); }); },
+                ThrowsMessage<Error>(StrEq("bad flag")));
+  });
+}
+
+TEST(Control, ASilentPeerIsNamedAfterTheStallTimeout) {
+  const auto wait_for_one = [](Control& control) {
+    std::byte never[1];
+    if (control.rank() == 0) control.exchange({}, {{Incoming{1, never}}});
+  };
+  EXPECT_THAT([&] { with_control(2, wait_for_one, 0.01); },
+              test::Fails(ErrorKind::kRank, "rank 1 on ", "has not answered", "--stall-timeout"));
+}
+
+float term(int rank, size_t index) { return std::sin(static_cast<float>(index * 7 + rank)); }
+
+std::vector<float> reduce(Control& control, DType wire, size_t count) {
+  std::vector<float> values(count);
+  for (size_t i = 0; i < count; ++i) values[i] = term(control.rank(), i);
+  make_host_group(control, wire)
+      ->all_reduce(TensorView::dense(values.data(), DType::kFloat32, 1, std::ssize(values)));
+  return values;
+}
+
+TEST(HostGroup, AllRanksGetTheSameSumWhateverItsLength) {
+  const std::pair<DType, double> roundings[] = {
+      {DType::kFloat32, 0x1p-22}, {DType::kBFloat16, 0x1p-8}, {DType::kFloat16, 0x1p-11}};
+  for (const int ranks : {2, 3, 5}) {
+    with_control(ranks, [&](Control& control) {
+      for (const auto& rounding : roundings) {
+        const std::vector<float> sums = reduce(control, rounding.first, 20001);
+        double worst = 0;
+        for (size_t i = 0; i < sums.size(); ++i) {
+          double exact = 0;
+          for (int rank = 0; rank < ranks; ++rank) exact += term(rank, i);
+          if (!(std::abs(sums[i] - exact) <= worst)) worst = std::abs(sums[i] - exact);
+        }
+        EXPECT_LE(worst, 2 * ranks * rounding.second);
+
+        const std::string bits(reinterpret_cast<const char*>(sums.data()), sums.size() * 4);
+        EXPECT_TRUE(control.all_gather(bits) == std::vector(ranks, bits));
+        EXPECT_EQ(reduce(control, rounding.first, 3), std::vector(sums.begin(), sums.begin() + 3));
+      }
+    });
+  }
+}
+
+}  // namespace
+}  // namespace tandem

@@ -1,0 +1,2 @@
+# Through the shared library, as users link it.
+tandem_test(engine SOURCES engine_test.cpp LINK tandem::tandem)

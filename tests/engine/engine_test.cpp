@@ -1,0 +1,166 @@
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <future>
+
+#include "tandem/tandem.hpp"
+#include "tests/support/errors.hpp"
+#include "tests/support/files.hpp"
+#include "tests/support/thread_ranks.hpp"
+
+namespace tandem {
+namespace {
+
+using test::Refuses;
+
+EngineOptions demo() {
+  return {
+      .model = test::demo_model(), .device = Device::kCpu, .threads = 1, .on_log = [](auto...) {}};
+}
+
+std::string text_of(Generation generation) {
+  std::string text;
+  for (const Token& token : generation) text += token.text;
+  return text;
+}
+
+using Trace = std::vector<TokenId>;
+
+Trace trace_of(Generation generation) {
+  Trace trace;
+  for (const Token& token : generation) trace.push_back(token.id);
+  return trace;
+}
+
+/// Requests that differ in length and in the way that they sample.
+Request numbered(int number) {
+  Request request{.sampling = {.temperature = 2.F, .seed = number},
+                  .max_tokens = 30 + number,
+                  .ignore_eos = true};
+  for (int i = 0; i < 1 + number * 3; ++i) request.prompt_token_ids.push_back(i * 5 % 200);
+  if (number % 2 == 0) request.sampling.frequency_penalty = 1;
+  if (number % 3 == 0) request.sampling.top_k = 8;
+  if (number % 4 == 1) request.sampling.top_p = 0.9F;
+  if (number % 5 == 0) request.sampling.repetition_penalty = 1.3F;
+  return request;
+}
+
+void on_ranks(int ranks, const EngineOptions& options, const std::function<void(Engine&)>& work) {
+  test::run_on_ranks(ranks, [&](std::shared_ptr<Transport> transport) {
+    Engine engine(options, std::move(transport));
+    engine.rank() == 0 ? work(engine) : engine.wait();
+  });
+}
+
+TEST(Engine, TwoShareAProcessAndAgree) {
+  Engine first(demo());
+  Engine second(demo());
+  const Request request{.messages = {{"user", "Who are you?"}}};
+  Generation unread = first.generate(request);
+  const std::string text = text_of(second.generate(request));
+  EXPECT_THAT(text, testing::HasSubstr("Tandem"));
+  EXPECT_EQ(text_of(std::move(unread)), text);
+}
+
+TEST(Engine, ARequestIsTheSameAloneAndAmongOthersThatPreemptIt) {
+  for (const int ranks : {1, 3}) {
+    EngineOptions options = demo();
+    options.max_model_len = 96;
+    options.max_num_seqs = 8;
+    options.max_num_batched_tokens = 24;
+    std::vector<Trace> alone(16);
+    uint64_t roomy = 0;
+    uint64_t longest = 0;
+    on_ranks(ranks, options, [&](Engine& engine) {
+      for (int i = 0; i < 16; ++i) alone[i] = trace_of(engine.generate(numbered(i)));
+      longest = engine.rank_stats()[0].kv_bytes;
+      for (const RankStats& rank : engine.rank_stats()) {
+        roomy = std::max(roomy, rank.weight_bytes + 2 * rank.kv_bytes + 300'000);
+      }
+    });
+    options.memory_limit = roomy;
+    on_ranks(ranks, options, [&](Engine& engine) {
+      std::vector<std::future<Trace>> together(16);
+      for (int i = 0; i < 16; ++i) {
+        together[i] = std::async(std::launch::async,
+                                 [&, i] { return trace_of(engine.generate(numbered(i))); });
+      }
+      for (int i = 0; i < 16; ++i) EXPECT_EQ(together[i].get(), alone[i]) << "request " << i;
+      EXPECT_LT(engine.rank_stats()[0].kv_bytes, 4 * longest) << "the pool should be too small";
+    });
+  }
+}
+
+TEST(Engine, DroppingAGenerationFreesItsPlace) {
+  const test::TempFolder folder;
+  folder.write("config.json", R"({"model_type": "llama", "hidden_size": 64, "vocab_size": 99,
+      "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 64,
+      "max_position_embeddings": 1000000})");
+  EngineOptions options = demo();
+  options.model = folder.path();
+  options.load_format = LoadFormat::kDummy;
+  options.max_num_seqs = 1;
+  Engine engine(options);
+  EXPECT_TRUE(engine.generate({.prompt_token_ids = {1}}).next());  // would run for hours
+  EXPECT_EQ(trace_of(engine.generate({.prompt_token_ids = {1}, .max_tokens = 3})).size(), 3);
+
+  Generation open = engine.generate({.prompt_token_ids = {1}});
+  Generation queued = engine.generate({.prompt_token_ids = {1}});
+  auto reader = std::async(std::launch::async, [&] { return queued.next(); });
+  queued.cancel();
+  EXPECT_FALSE(reader.get());
+  { const Engine destroyed = std::move(engine); }
+  EXPECT_THAT([&] { trace_of(std::move(open)); }, test::Fails(ErrorKind::kStopped, "destroyed"));
+}
+
+TEST(Engine, ABadRequestFailsAlone) {
+  EngineOptions options = demo();
+  options.max_model_len = 32;
+  on_ranks(2, options, [](Engine& engine) {
+    Generation good = engine.generate({.prompt_token_ids = std::vector(31, 1), .ignore_eos = true});
+    const auto asking = [&](const Request& request) {
+      return [&engine, request] { engine.generate(request); };
+    };
+    EXPECT_THAT(asking({}), Refuses("empty"));
+    EXPECT_THAT(asking({.prompt = "a", .prompt_token_ids = {1}}), Refuses("several prompts"));
+    EXPECT_THAT(asking({.prompt_token_ids = std::vector(32, 1)}), Refuses("32 tokens"));
+    EXPECT_THAT(asking({.prompt_token_ids = {-1}}), Refuses("id -1"));
+    EXPECT_THAT(asking({.prompt = "a", .sampling = {.top_p = 0.F}}), Refuses("top_p is 0"));
+    EXPECT_THAT(asking({.prompt = "a", .sampling = {.temperature = std::nanf("")}}),
+                Refuses("temperature"));
+    EXPECT_THAT(asking({.prompt = "a", .max_tokens = 0}), Refuses("max_tokens"));
+    EXPECT_THAT(asking({.prompt = "a", .top_logprobs = 21}), Refuses("logprobs", "20"));
+    EXPECT_EQ(good.next().value().finish_reason, FinishReason::kLength);
+    EXPECT_FALSE(good.next());
+  });
+}
+
+TEST(Engine, TheContextShrinksToFitUnlessItWasAskedFor) {
+  EngineOptions options = demo();
+  options.max_num_seqs = 1;
+  options.max_num_batched_tokens = 4;
+  Engine unlimited(options);
+  options.memory_limit = unlimited.rank_stats()[0].weight_bytes + 100'000;
+  std::string warnings;
+  options.on_log = [&](LogLevel level, std::string_view line) {
+    if (level == LogLevel::kWarning) warnings += line;
+  };
+  const int fitted = Engine(options).info().max_model_len;
+  EXPECT_LT(fitted, unlimited.info().max_model_len);
+  EXPECT_THAT(warnings, testing::HasSubstr(std::to_string(fitted) + " tokens"));
+
+  options.max_model_len = fitted + 16;
+  EXPECT_THAT([&] { Engine refused(options); }, Refuses("needs", "of weights", "--max-model-len"));
+}
+
+TEST(Engine, RanksWithDifferentOptionsAllRefuse) {
+  test::run_on_ranks(2, [](const std::shared_ptr<Transport>& transport) {
+    EngineOptions options = demo();
+    options.dtype = transport->rank() == 0 ? Precision::kFloat16 : Precision::kFloat32;
+    EXPECT_THAT([&] { Engine refused(options, transport); },
+                Refuses("--dtype", "float16", "float32", "rank 1"));
+  });
+}
+
+}  // namespace
+}  // namespace tandem

@@ -1,0 +1,72 @@
+#include <gmock/gmock.h>
+
+#include "launcher/arguments.hpp"
+#include "launcher/invocation.hpp"
+#include "tests/support/errors.hpp"
+#include "tests/support/files.hpp"
+
+namespace tandem::cli {
+namespace {
+
+using test::Refuses;
+using testing::ElementsAre;
+
+auto parsing(const std::vector<std::string>& arguments) {
+  return [arguments] { parse_command_line(arguments); };
+}
+
+TEST(CommandLine, TakesOtherEnginesSpellings) {
+  for (const char* flag : {"-tp", "--tp", "--tp-size", "--tensor_parallel_size"}) {
+    const Invocation parsed = parse_command_line({"bench", "--model-path", "m", flag, "3"});
+    EXPECT_EQ(parsed.engine.tensor_parallel_size, 3) << flag;
+    EXPECT_EQ(parsed.engine.model, "m");
+  }
+  EXPECT_THAT(parsing({"chat", "m", "--nnodes", "2", "--tp", "16", "--dist-init-addr", "a:5000"}),
+              Refuses("--hosts a:8,HOST2:8"));
+}
+
+TEST(CommandLine, TextThatLooksLikeAnOptionStaysText) {
+  const Invocation parsed = parse_command_line(
+      {"generate", "-p", "-tp", "--stop", "--no_more", "--stop", "[a,b]", "--stop=:", "m"});
+  EXPECT_EQ(parsed.prompt.text, "-tp");
+  EXPECT_THAT(parsed.request.stop, ElementsAre("--no_more", "[a,b]", ":"));
+}
+
+TEST(CommandLine, OverridesTheSettingsFile) {
+  const test::TempFolder folder;
+  const std::string file = folder.write("settings.yaml",
+                                        "\xEF\xBB\xBFmodel: a\r\n\r\nmax_tokens: 5\r\nseed: 1\r\n"
+                                        "ignore-eos: true\r\nraw: false\r\nstop: [x, 'no']");
+  const Invocation parsed = parse_command_line({"generate", "b", "--seed", "2", "--config", file});
+  EXPECT_EQ(parsed.engine.model, "b");
+  EXPECT_EQ(parsed.request.max_tokens, 5);
+  EXPECT_EQ(parsed.request.sampling.seed, 2);
+  EXPECT_TRUE(parsed.request.ignore_eos);
+  EXPECT_FALSE(parsed.prompt.raw);
+  EXPECT_THAT(parsed.request.stop, ElementsAre("x", "no"));
+  EXPECT_THAT(parsing({"chat", "--config", folder.write("bad.yaml", "a: [1\nb: 2")}),
+              Refuses("bad.yaml, line"));
+}
+
+TEST(CommandLine, NamesWhatIsWrong) {
+  EXPECT_THAT(parsing({}), Refuses("no command"));
+  EXPECT_THAT(parsing({"generat"}), Refuses("\"generat\""));
+  EXPECT_THAT(parsing({"generate", "-p", "x"}), Refuses("no model"));
+  EXPECT_THAT(parsing({"generate", "m", "--colour"}), Refuses("--colour"));
+  EXPECT_THAT(parsing({"generate", "m", "--top-k", "1.5"}), Refuses("--top-k", "whole number"));
+  EXPECT_THAT(parsing({"generate", "m", "--dtype", "int8"}), Refuses("--dtype", "bfloat16"));
+  EXPECT_THAT(parsing({"generate", "m", "-pp", "2"}), Refuses("--pipeline-parallel-size 2"));
+}
+
+TEST(CommandLine, ReadsSizes) {
+  EXPECT_EQ(parse_size("12G", ""), uint64_t{12} << 30);
+  EXPECT_EQ(parse_size("1.5 MiB", ""), 3 << 19);
+  EXPECT_EQ(parse_size("2kb", ""), 2048);
+  EXPECT_EQ(parse_size("77", ""), 77);
+  for (const char* bad : {"", "G", "-1G", "1X", "nan", "1e30", "1GX"}) {
+    EXPECT_THAT([&] { parse_size(bad, "--limit"); }, Refuses("--limit", "12G")) << bad;
+  }
+}
+
+}  // namespace
+}  // namespace tandem::cli

@@ -1,0 +1,1 @@
+tandem_test(scheduler SOURCES scheduler_test.cpp LINK tandem_scheduler)

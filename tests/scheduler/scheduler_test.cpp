@@ -1,0 +1,214 @@
+#include "scheduler/scheduler.hpp"
+
+#include <gmock/gmock.h>
+
+#include <map>
+#include <random>
+
+#include "tests/support/errors.hpp"
+
+namespace tandem {
+namespace {
+
+using testing::ElementsAre;
+using Tokens = std::vector<int32_t>;
+
+/// A model whose next token depends on every token before it.
+int32_t next_token(const Tokens& context) {
+  uint32_t hash = 1;
+  for (const int32_t token : context) hash = hash * 31 + token + (hash >> 13);
+  return static_cast<int32_t>(hash % 50);
+}
+
+/// Runs plans over a paged cache of token ids, so that a wrong page gives a wrong answer.
+class FakeWorker {
+ public:
+  explicit FakeWorker(const SchedulerLimits& limits)
+      : cache_(size_t{kPageTokens} * limits.pages, -7), last_output_(limits.sequences, -7) {}
+
+  StepResult run(const StepPlan& plan) {
+    StepResult result{.step = plan.step};
+    for (const SequenceStep& step : plan.sequences) {
+      Tokens context;
+      for (int32_t at = 0; at < step.start + std::ssize(step.tokens); ++at) {
+        int32_t& cached =
+            cache_.at(step.pages.at(at / kPageTokens) * kPageTokens + at % kPageTokens);
+        if (at >= step.start) cached = step.tokens[at - step.start];
+        if (cached == kLastOutput) cached = last_output_.at(step.slot);
+        context.push_back(cached);
+      }
+      result.tokens.emplace_back();
+      if (step.logit_rows == 0) continue;
+      last_output_.at(step.slot) = next_token(context);
+      result.tokens.back().push_back({.id = last_output_[step.slot], .finite = 1});
+    }
+    return result;
+  }
+
+ private:
+  Tokens cache_;
+  Tokens last_output_;
+};
+
+Tokens answer_alone(const Submission& submission, int32_t context) {
+  Tokens all = submission.prompt;
+  Tokens answer;
+  while (std::ssize(answer) < submission.max_tokens && std::ssize(all) < context) {
+    all.push_back(answer.emplace_back(next_token(all)));
+    if (all.back() == submission.stop_tokens[0]) break;
+  }
+  return answer;
+}
+
+constexpr SchedulerLimits kLimits{.sequences = 4, .step_tokens = 8, .context = 64, .pages = 4};
+
+TEST(Scheduler, RefusesWhatCanNeverFit) {
+  Scheduler scheduler(kLimits);
+  EXPECT_THAT(
+      [&] {
+        scheduler.submit({1, Tokens(64), 1});
+      },
+      test::Refuses("64 tokens", "holds 64"));
+  EXPECT_THAT([&] { scheduler.submit({1, {}, 1}); }, test::Refuses("empty"));
+  EXPECT_TRUE(scheduler.idle());
+  scheduler.submit({1, Tokens(63), 1});
+  EXPECT_FALSE(scheduler.idle());
+}
+
+TEST(Scheduler, ALongPromptGetsWhatDecodesLeaveOfTheBudget) {
+  Scheduler scheduler(kLimits);
+  FakeWorker worker(kLimits);
+  scheduler.submit({1, Tokens(3), 9});
+  scheduler.submit({2, Tokens(15), 9});
+  std::vector<size_t> rows;
+  for (int step = 0; step < 4; ++step) {
+    const StepPlan plan = scheduler.plan().value();
+    for (const SequenceStep& sequence : plan.sequences) rows.push_back(sequence.tokens.size());
+    scheduler.commit(worker.run(plan));
+  }
+  EXPECT_THAT(rows, ElementsAre(3, 5, 1, 7, 1, 3, 1, 1));
+}
+
+TEST(Scheduler, PlansAheadOfAnUnreadTokenAndFreesPagesLate) {
+  Scheduler scheduler(kLimits);
+  FakeWorker worker(kLimits);
+  scheduler.submit({1, {5, 6}, 9});
+  const StepPlan first = scheduler.plan().value();
+  const StepPlan second = scheduler.plan().value();
+  EXPECT_THAT(second.sequences[0].tokens, ElementsAre(kLastOutput));
+
+  EXPECT_EQ(scheduler.cancel(1).value().ending, Ending::kCancelled);
+  EXPECT_FALSE(scheduler.cancel(1));
+  EXPECT_TRUE(scheduler.commit(worker.run(first)).empty());
+  EXPECT_EQ(scheduler.pages().available(), 3);
+  EXPECT_TRUE(scheduler.commit(worker.run(second)).empty());
+  EXPECT_EQ(scheduler.pages().available(), 4);
+}
+
+TEST(Scheduler, TakesSeveralTokensFromOneResultUpToTheEnd) {
+  Scheduler scheduler(kLimits);
+  scheduler.submit({1, {5}, 9, {8}});
+  const int64_t step = scheduler.plan().value().step;
+  const auto events = scheduler.commit({step, {{{7, 0, 1}, {8, 0, 1}, {9, 0, 1}}}});
+  ASSERT_EQ(events.size(), 2);
+  EXPECT_EQ(events[1].ending, Ending::kStopToken);
+  EXPECT_TRUE(scheduler.idle());
+}
+
+TEST(Scheduler, ANonFiniteRowEndsOnlyItsOwnRequest) {
+  Scheduler scheduler(kLimits);
+  scheduler.submit({1, {5}, 9});
+  scheduler.submit({2, {5}, 9});
+  const int64_t step = scheduler.plan().value().step;
+  const auto events = scheduler.commit({step, {{{0, 0, 0}}, {{3, 0, 1}}}});
+  EXPECT_EQ(events.at(0).ending, Ending::kNotFinite);
+  EXPECT_FALSE(events.at(0).token);
+  EXPECT_EQ(scheduler.plan().value().sequences.size(), 1);
+}
+
+/// Random arrivals and cancellations in a small pool, with up to three plans in flight.
+class Traffic {
+ public:
+  explicit Traffic(uint32_t seed) : random_(seed) {}
+
+  /// Returns how many sequences were recomputed.
+  int run() {
+    for (int turn = 0; submitted_.size() < 20 || !scheduler_.idle(); ++turn) {
+      if (submitted_.size() < 20 && draw(0, 2) == 0) submit();
+      if (draw(0, 40) == 0) note(scheduler_.cancel(draw(0, 19)));
+      if (!advance() && !scheduler_.idle()) throw std::logic_error("stuck with work to do");
+      if (turn > 100000) throw std::logic_error("no end");
+    }
+    EXPECT_EQ(scheduler_.pages().available(), limits_.pages);
+    EXPECT_EQ(endings_.size(), submitted_.size());
+    for (const Submission& submission : submitted_) {
+      Tokens expected = answer_alone(submission, limits_.context);
+      const Tokens& seen = answers_[submission.id];
+      if (endings_[submission.id] == Ending::kCancelled) expected.resize(seen.size());
+      EXPECT_EQ(seen, expected);
+    }
+    return recomputed_;
+  }
+
+ private:
+  int32_t draw(int32_t least, int32_t most) {
+    return least + static_cast<int32_t>(random_() % (most - least + 1));
+  }
+
+  void submit() {
+    Submission submission{submitted_.size(), Tokens(draw(1, 40)), draw(1, 70), {draw(0, 60)}};
+    for (int32_t& token : submission.prompt) token = draw(0, 49);
+    scheduler_.submit(submitted_.emplace_back(submission));
+  }
+
+  bool advance() {
+    if (const std::optional<StepPlan> plan = scheduler_.plan()) {
+      std::string bytes;
+      append_plan(*plan, bytes);
+      in_flight_.push_back(read_plan(bytes));
+      int64_t rows = 0;
+      for (const SequenceStep& step : in_flight_.back().sequences) {
+        rows += std::ssize(step.tokens);
+        if (step.tokens.size() > 1 && step.start + std::ssize(step.tokens) > step.prompt_tokens) {
+          ++recomputed_;
+        }
+      }
+      EXPECT_LE(rows, limits_.step_tokens);
+      if (in_flight_.size() < depth_) return true;
+    }
+    if (in_flight_.empty()) return false;
+    for (const SequenceEvent& event : scheduler_.commit(worker_.run(in_flight_[0]))) note(event);
+    in_flight_.pop_front();
+    return true;
+  }
+
+  void note(const std::optional<SequenceEvent>& event) {
+    if (!event) return;
+    EXPECT_EQ(endings_.count(event->id), 0);
+    if (event->token) answers_[event->id].push_back(event->token->id);
+    if (event->ending) endings_[event->id] = *event->ending;
+  }
+
+  std::mt19937 random_;
+  SchedulerLimits limits_{draw(1, 8), draw(1, 48), 80, draw(5, 14)};
+  size_t depth_ = draw(1, 3);
+  Scheduler scheduler_{limits_};
+  FakeWorker worker_{limits_};
+  std::deque<StepPlan> in_flight_;
+  std::vector<Submission> submitted_;
+  std::map<RequestId, Tokens> answers_;
+  std::map<RequestId, Ending> endings_;
+  int recomputed_ = 0;
+};
+
+TEST(Scheduler, AnswersEveryRequestAsIfItRanAlone) {
+  int recomputed = 0;
+  for (uint32_t seed = 0; seed < 300; ++seed) {
+    SCOPED_TRACE(seed);
+    recomputed += Traffic(seed).run();
+  }
+  EXPECT_GT(recomputed, 100) << "the traffic should force pre-emption";
+}
+
+}  // namespace
+}  // namespace tandem

@@ -1,0 +1,75 @@
+#include "tests/support/thread_ranks.hpp"
+
+#include <algorithm>
+#include <deque>
+#include <future>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <vector>
+
+namespace tandem::test {
+namespace {
+
+struct Links {
+  int size;
+  std::mutex mutex;
+  std::map<std::pair<int, int>, std::deque<std::vector<std::byte>>> queues;  // by (from, to)
+};
+
+class ThreadTransport final : public Transport {
+ public:
+  ThreadTransport(Links& links, int rank) : links_(links), rank_(rank) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return links_.size; }
+
+  std::optional<int> exchange(std::span<const Outgoing> sends, std::span<const Incoming> receives,
+                              const Patience& patience) override {
+    const auto wait = [&](const auto& ready) {
+      const auto locked = [&] {
+        const std::lock_guard lock(links_.mutex);
+        return ready();
+      };
+      return poll_until(locked, Seconds(0.001), patience.deadline);
+    };
+    for (const Outgoing& send : sends) {
+      const std::lock_guard lock(links_.mutex);
+      links_.queues[{rank_, send.peer}].emplace_back(send.bytes.begin(), send.bytes.end());
+    }
+    for (const Incoming& receive : receives) {
+      if (!wait([&] { return take(receive); })) return receive.peer;
+    }
+    for (const Outgoing& send : sends) {
+      if (!wait([&] { return links_.queues[{rank_, send.peer}].empty(); })) return send.peer;
+    }
+    return std::nullopt;
+  }
+
+ private:
+  bool take(const Incoming& receive) {
+    auto& queue = links_.queues[{receive.peer, rank_}];
+    if (queue.empty()) return false;
+    if (queue.front().size() > receive.bytes.size()) throw std::length_error("message truncated");
+    std::ranges::copy(queue.front(), receive.bytes.begin());
+    queue.pop_front();
+    return true;
+  }
+
+  Links& links_;
+  int rank_;
+};
+
+}  // namespace
+
+void run_on_ranks(int size, const std::function<void(std::shared_ptr<Transport>)>& body) {
+  Links links{size};
+  std::vector<std::future<void>> ranks(size);
+  for (int rank = 0; rank < size; ++rank) {
+    ranks[rank] =
+        std::async(std::launch::async, body, std::make_shared<ThreadTransport>(links, rank));
+  }
+  for (std::future<void>& rank : ranks) rank.get();
+}
+
+}  // namespace tandem::test
