@@ -55,7 +55,8 @@ std::vector<std::pair<std::string, AddedToken>> named_tokens_of(const Json& sett
     return std::count(std::begin(kStandardNames), std::end(kStandardNames), name) != 0;
   };
   for (const auto& [key, value] : settings.dict()) {
-    if (key.string().ends_with("_token") && !is_standard(key.string()) && value.is_string()) {
+    if (key.string().ends_with("_token") && !is_standard(key.string()) && value.is_string() &&
+        value.truthy()) {
       tokens.emplace_back(key.string(), AddedToken::from_json(value, true));
     }
   }

@@ -1,3 +1,6 @@
+tandem_test(text SOURCES jinja_test.cpp text_codec_test.cpp text_stream_test.cpp LINK tandem_text)
+
+# The Python conformance tests talk to this program.
 add_executable(text_driver text_driver.cpp)
 target_link_libraries(text_driver PRIVATE tandem_text)
 set_target_properties(text_driver PROPERTIES

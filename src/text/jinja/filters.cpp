@@ -95,7 +95,8 @@ std::optional<Value> scalar_filter(const Value& subject, Arguments& arguments) {
     const bool if_false = take_flag(arguments, "boolean");
     return subject.is_undefined() || (if_false && !subject.truthy()) ? fallback : subject;
   }
-  if (name == "string" || name == "safe") return Value(to_text(subject));
+  if (name == "string") return subject.is_string() ? subject : Value(to_text(subject));
+  if (name == "safe") return Value::markup(to_text(subject));
   if (name == "trim") {
     return Value(strip(to_text(subject), arguments.take("chars", Value::none()), Ends::kBoth));
   }

@@ -62,6 +62,15 @@ Value combine_numbers(std::string_view symbol, const Value& left, const Value& r
   return Value(combine_floats(symbol, left.number(), right.number()));
 }
 
+std::string as_html(const Value& value) {
+  static constexpr std::pair<std::string_view, std::string_view> kEntities[] = {
+      {"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"\"", "&#34;"}, {"'", "&#39;"}};
+  std::string text = value.string();
+  if (value.is_markup()) return text;
+  for (const auto& [character, entity] : kEntities) text = replace(text, character, entity);
+  return text;
+}
+
 Value repeated(const Value& sequence, int64_t count) {
   if (sequence.is_string()) return Value(repeat(sequence.string(), count));
   List items;
@@ -114,6 +123,7 @@ Value combine(std::string_view symbol, const Value& left, const Value& right) {
   if (symbol == "~") return Value(to_text(left) + to_text(right));
   if (left.is_number() && right.is_number()) return combine_numbers(symbol, left, right);
   if (symbol == "+" && left.kind() == right.kind()) {
+    if (left.is_markup() || right.is_markup()) return Value::markup(as_html(left) + as_html(right));
     if (left.is_string()) return Value(left.string() + right.string());
     if (left.is_list()) {
       List items = left.list();

@@ -54,6 +54,12 @@ Value Value::none() {
   return value;
 }
 
+Value Value::markup(std::string text) {
+  Value value(std::move(text));
+  value.markup_ = true;
+  return value;
+}
+
 Value Value::undefined(std::string_view name) {
   constexpr size_t kMaxNameBytes = 64;
   return name.size() > kMaxNameBytes ? Value() : Value(std::string(name), Kind::kUndefined);

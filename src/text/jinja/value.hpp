@@ -60,6 +60,8 @@ class Value {
   /// The object belongs to the running template, so one that refers to itself does not leak.
   explicit Value(Object* object) : kind_(Kind::kObject), object_(object) {}
   static Value none();
+  /// What the `safe` filter gives: a string that escapes, as HTML, whatever is added to it.
+  static Value markup(std::string text);
   /// `name` is what the template asked for, and appears in messages.
   static Value undefined(std::string_view name);
 
@@ -71,6 +73,7 @@ class Value {
   bool is_integer() const { return kind_ == Kind::kBool || kind_ == Kind::kInteger; }
   bool is_number() const { return is_integer() || kind_ == Kind::kFloat; }
   bool is_string() const { return kind_ == Kind::kString; }
+  bool is_markup() const { return markup_; }
   bool is_list() const { return kind_ >= Kind::kList && kind_ <= Kind::kGenerator; }
   bool is_dict() const { return kind_ == Kind::kDict; }
 
@@ -107,6 +110,7 @@ class Value {
   void expect(bool right_kind, std::string_view wanted) const;
 
   Kind kind_ = Kind::kUndefined;
+  bool markup_ = false;
   uint8_t depth_ = 0;
   uint32_t weight_ = 0;
   union {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.hpp"
 #include "text/tokenizer/unicode.hpp"
 #include "text/utf8.hpp"
 
@@ -21,8 +22,10 @@ AddedToken AddedToken::from_json(const Json& description, bool special_by_defaul
   const auto flag = [&](std::string_view name, bool fallback) {
     return description[name].is_given() ? description[name].truthy() : fallback;
   };
+  std::string content = (description.is_dict() ? description["content"] : description).string();
+  if (content.empty()) refuse("an added token is empty");
   const bool special = flag("special", special_by_default);
-  return {.content = (description.is_dict() ? description["content"] : description).string(),
+  return {.content = std::move(content),
           .special = special,
           .normalized = flag("normalized", !special),
           .single_word = flag("single_word", false),

@@ -22,7 +22,7 @@ struct AddedToken {
   bool lstrip = false;       // swallows the white space before it
   bool rstrip = false;       // and after it
 
-  /// From a string, or an object with "content" and the flags.
+  /// From a string that is not empty, or an object with "content" and the flags.
   static AddedToken from_json(const Json& description, bool special_by_default);
 };
 

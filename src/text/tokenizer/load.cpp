@@ -37,18 +37,23 @@ class AddedTokenList {
   explicit AddedTokenList(const Vocabulary& vocabulary)
       : vocabulary_(vocabulary), next_id_(static_cast<TokenId>(vocabulary.size())) {}
 
-  void add(AddedToken token, bool replace) {
-    if (token.content.empty()) return;
+  /// Adds `token` unless its content is there already, and returns the one in the list.
+  AddedToken& add(const AddedToken& token) {
     const auto [position, is_new] = positions_.try_emplace(token.content, tokens_.size());
     if (is_new) {
-      token.id = vocabulary_.find(token.content);
-      if (token.id == kNoToken) token.id = next_id_;
-      next_id_ = std::max(next_id_, token.id + 1);
-      tokens_.push_back(std::move(token));
-    } else if (replace) {
-      token.id = tokens_[position->second].id;
-      tokens_[position->second] = std::move(token);
+      const TokenId known = vocabulary_.find(token.content);
+      tokens_.push_back(token);
+      tokens_.back().id = known == kNoToken ? next_id_ : known;
+      next_id_ = std::max(next_id_, tokens_.back().id + 1);
     }
+    return tokens_[position->second];
+  }
+
+  /// Adds `token`, or gives its flags to the one that is there.
+  void put(AddedToken token) {
+    AddedToken& listed = add(token);
+    token.id = listed.id;
+    listed = std::move(token);
   }
 
   std::vector<AddedToken> take() { return std::move(tokens_); }
@@ -65,14 +70,22 @@ std::vector<AddedToken> added_tokens_of(const Json& in_file, const TokenizerConf
   AddedTokenList list(vocabulary);
   const bool generic = config.tokenizer_class == TokenizerClass::kGeneric;
   if (in_file.is_given() && (generic || !config.lists_added_tokens)) {
-    for (const Json& token : in_file.list()) list.add(AddedToken::from_json(token, false), true);
+    for (const Json& token : in_file.list()) list.put(AddedToken::from_json(token, false));
   }
-  for (const AddedToken& token : config.added_tokens) list.add(token, config.lists_added_tokens);
+  for (const AddedToken& token : config.added_tokens) {
+    if (config.lists_added_tokens) {
+      list.put(token);
+    } else {
+      list.add(token);
+    }
+  }
 
   const auto add_special = [&](const AddedToken& token) {
-    const bool resets_flags = config.tokenizer_class == TokenizerClass::kQwen2;
-    list.add(resets_flags ? AddedToken{.content = token.content, .special = true} : token,
-             resets_flags);
+    if (config.tokenizer_class == TokenizerClass::kQwen2) {
+      list.put({.content = token.content, .special = true});
+    } else {
+      list.add(token).special |= !generic;
+    }
   };
   for (const auto& named : config.named_tokens) add_special(named.second);
   for (const AddedToken& token : config.extra_special_tokens) add_special(token);

@@ -52,10 +52,6 @@ void PreTokenizer::add_steps(const Json& description) {
   } else if (type == "Digits") {
     const bool singly = description["individual_digits"].truthy();
     steps_.push_back({.pattern = Pattern::regex(singly ? R"(\p{N})" : R"(\p{N}+)")});
-  } else if (type == "Punctuation") {
-    const Json behavior = description["behavior"];
-    steps_.push_back({Pattern::regex(R"([!-/:-@\[-`{-~\p{P}])"),
-                      behavior.is_given() ? behavior_of(behavior.string()) : Behavior::kIsolated});
   } else if (type == "ByteLevel") {
     const Json use_regex = description["use_regex"];
     add_byte_level(description["add_prefix_space"].truthy(),
