@@ -70,8 +70,9 @@ if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     set(CMAKE_CUDA_ARCHITECTURES 80-real 90-real 100-real 120)
   endif()
 endif()
-set(CMAKE_CUDA_COMPILER ${nvcc})
-set(CMAKE_CUDA_HOST_COMPILER ${host_compiler})
+# Cached, so that a later run without the same environment keeps to the same toolkit.
+set(CMAKE_CUDA_COMPILER ${nvcc} CACHE FILEPATH "The nvcc to use")
+set(CMAKE_CUDA_HOST_COMPILER ${host_compiler} CACHE FILEPATH "The host compiler for nvcc")
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 # Targets that need the runtime link CUDA::cudart_static by name, so the emulator never meets it.
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
