@@ -54,6 +54,7 @@ std::optional<TokenId> TextCodec::eos_token() const { return parts_->eos_token; 
 
 Prompt TextCodec::prepare(const Request& request) const {
   require_one_prompt(request);
+  for (const std::string& stop : request.stop) utf8::require_valid(stop, "a stop string");
   const Tokenizer& tokenizer = parts_->tokenizer;
   if (is_chat(request)) {
     Prompt prompt{parts_->chat_template.render(Conversation(request))};

@@ -23,8 +23,9 @@ void TextStream::StopMatcher::advance(char byte) {
 
 TextStream::TextStream(std::vector<std::string> stop_strings) {
   for (std::string& stop : stop_strings) {
-    utf8::require_valid(stop, "a stop string");
-    if (!stop.empty()) matchers_.emplace_back(std::move(stop));
+    // Part of a character is in no text, and must not cut one.
+    if (!stop.empty() && utf8::valid_size(stop) == stop.size())
+      matchers_.emplace_back(std::move(stop));
   }
 }
 

@@ -52,14 +52,20 @@ bool is_space(char32_t code) {
          code == 0x2028 || code == 0x2029 || code == 0x202F || code == 0x205F || code == 0x3000;
 }
 
+size_t valid_size(std::string_view bytes) {
+  size_t size = 0;
+  while (size < bytes.size()) {
+    const Sequence sequence = first_sequence(bytes.substr(size));
+    if (sequence.state != Sequence::kWhole) break;
+    size += sequence.size;
+  }
+  return size;
+}
+
 void require_valid(std::string_view bytes, std::string_view what) {
-  for (size_t at = 0; at < bytes.size();) {
-    const Sequence sequence = first_sequence(bytes.substr(at));
-    if (sequence.state != Sequence::kWhole) {
-      refuse("{} is not valid UTF-8 (byte 0x{:02X} at offset {}); convert it to UTF-8", what,
-             static_cast<unsigned char>(bytes[at]), at);
-    }
-    at += sequence.size;
+  if (const size_t at = valid_size(bytes); at < bytes.size()) {
+    refuse("{} is not valid UTF-8 (byte 0x{:02X} at offset {}); convert it to UTF-8", what,
+           static_cast<unsigned char>(bytes[at]), at);
   }
 }
 

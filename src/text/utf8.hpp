@@ -59,6 +59,9 @@ size_t count_characters(std::string_view text);
 /// Unicode's White_Space property.
 bool is_space(char32_t code);
 
+/// The offset of the first byte that is not UTF-8, else the size.
+size_t valid_size(std::string_view bytes);
+
 /// Refuses bytes that are not UTF-8, calling them `what`.
 void require_valid(std::string_view bytes, std::string_view what);
 

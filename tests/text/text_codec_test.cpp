@@ -222,6 +222,7 @@ TEST_F(TextCodecTest, RefusesBadRequests) {
   EXPECT_THAT(preparing({.messages = messages, .prompt = "a"}), Refuses("only one"));
   EXPECT_THAT(preparing({.prompt = "a\xC3"}), Refuses("the prompt is not valid UTF-8", "offset 1"));
   EXPECT_THAT(preparing({.messages = {{"user", "\x80"}}}), Refuses("message 1 is not valid UTF-8"));
+  EXPECT_THAT(preparing({.prompt = "a", .stop = {"\xF0"}}), Refuses("a stop string", "UTF-8"));
   EXPECT_THAT(preparing({.prompt = "a", .tools_json = "[]"}), Refuses("raw prompt"));
   EXPECT_THAT(preparing({.messages = messages, .tools_json = "{}"}), Refuses("not an array"));
   EXPECT_THAT(preparing({.messages = messages, .tools_json = "[1]"}), Refuses("tool 1"));

@@ -4,8 +4,6 @@
 
 #include <random>
 
-#include "tests/support/errors.hpp"
-
 namespace tandem {
 namespace {
 
@@ -60,9 +58,9 @@ TEST(TextStream, HoldsBackWholeCharactersOnly) {
   EXPECT_TRUE(stream.stopped());
 }
 
-TEST(TextStream, IgnoresAnEmptyStopStringAndRefusesAnInvalidOne) {
+TEST(TextStream, IgnoresStopStringsThatAreEmptyOrNotText) {
   EXPECT_EQ(TextStream({""}).push("text"), "text");
-  EXPECT_THAT([] { TextStream({"\xF0"}); }, test::Refuses("a stop string", "not valid UTF-8"));
+  EXPECT_EQ(TextStream({"\x9F"}).push("😊"), "😊");
 }
 
 struct Shown {

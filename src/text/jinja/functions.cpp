@@ -121,8 +121,8 @@ Value run_string_method(std::string_view text, std::string_view name, Arguments&
 Value run_dict_method(const Value& self, std::string_view name, Arguments& arguments) {
   if (name == "get") {
     const Value* found = self.dict().find(arguments.take("key"));
-    Value fallback = arguments.take("default", Value::none());
-    return found != nullptr ? *found : std::move(fallback);
+    const Value fallback = arguments.take("default", Value::none());
+    return found != nullptr ? *found : fallback;
   }
   if (name == "copy") return self;
   if (name == "keys") return iterate(self);
