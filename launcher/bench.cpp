@@ -96,6 +96,7 @@ void bench(const Invocation& invocation, Job& job) {
   job.on_all([&] { check_load(load); });
   EngineOptions options = invocation.engine;
   options.max_num_seqs = std::min(options.max_num_seqs, load.batch_size);
+  options.enable_prefix_caching = false;
   job.with_engine(options, [&](Engine& engine) {
     if (int64_t{load.input_len} + load.output_len > engine.info().max_model_len) {
       refuse("--input-len {} and --output-len {} exceed the context of {} tokens; lower them",

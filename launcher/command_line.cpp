@@ -140,6 +140,8 @@ void add_engine_options(CLI::App& command, EngineOptions& to) {
                             "safetensors|dummy", "dummy makes random weights from config.json");
   engine.number<double>("--stall-timeout", to.stall_timeout_seconds,
                         "Seconds that a step may wait for another rank (default 30)");
+  engine.flag("--enable-prefix-caching,!--no-enable-prefix-caching", to.enable_prefix_caching,
+              "Reuse the cache of earlier prompts that began alike (default on)");
   engine.accepted("--enforce-eager", "Use no CUDA graphs, as is always the case");
 }
 

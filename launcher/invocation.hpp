@@ -34,6 +34,17 @@ struct BenchOptions {
   int repeat = 3;
 };
 
+struct ServeOptions {
+  std::string host = "127.0.0.1";
+  int port = 8000;
+  std::vector<std::string> api_keys;
+  std::vector<std::string> model_names;
+  std::vector<std::string> allowed_origins;
+  int max_queued_requests = 1024;
+  double client_timeout_seconds = 30;
+  bool disable_log_stats = false;
+};
+
 /// A parsed command line.
 struct Invocation {
   void (*command)(const Invocation&, Job&) = nullptr;
@@ -45,6 +56,7 @@ struct Invocation {
   PromptOptions prompt;
   Request request;  // all but the prompt
   BenchOptions bench;
+  ServeOptions serve;
   bool json = false;
   std::optional<int> logprobs;
   LogLevel log_level = LogLevel::kInfo;
@@ -56,6 +68,7 @@ Invocation parse_command_line(const std::vector<std::string>& arguments);
 void generate(const Invocation& invocation, Job& job);
 void chat(const Invocation& invocation, Job& job);
 void tokenize(const Invocation& invocation, Job& job);
+void serve(const Invocation& invocation, Job& job);
 void bench(const Invocation& invocation, Job& job);
 
 }  // namespace tandem::cli

@@ -23,8 +23,29 @@ struct EngineInfo {
   int tensor_parallel_size = 1;
   int max_model_len = 0;
   int vocab_size = 0;
-  bool has_tokenizer = false;      ///< Without one, prompts are token ids and tokens have no text.
-  bool has_chat_template = false;  ///< Both are known on rank 0 only.
+  // Known on rank 0 only.
+  bool has_tokenizer = false;   ///< Without one, prompts are token ids and tokens have no text.
+  std::string chat_template{};  ///< Its source, which shows how the model writes tool calls.
+  bool has_chat_template = false;
+};
+
+/// The engine's state after its latest step, and its totals since it started.
+struct EngineMetrics {
+  int running_requests = 0;
+  int waiting_requests = 0;
+  /// The share of the cache, 0 to 1, that requests hold. Prefixes kept for reuse count as free.
+  double kv_cache_usage = 0;
+
+  std::uint64_t steps = 0;
+  std::uint64_t prompt_tokens = 0;         ///< Of requests that have started, cached ones included.
+  std::uint64_t cached_prompt_tokens = 0;  ///< Of those, the ones found in the prefix cache.
+  std::uint64_t generated_tokens = 0;
+  std::uint64_t preemptions = 0;
+
+  /// Rank 0's time in steps. On GPUs collectives run on the device, and count as compute.
+  double compute_seconds = 0;
+  double network_seconds = 0;
+  double waiting_seconds = 0;  ///< For a rank that was slower to compute its part.
 };
 
 struct RankStats {
@@ -64,6 +85,15 @@ class TANDEM_API Engine {
   Generation generate(const Request& request);
   /// Asks every rank for its figures. On rank 0, from any thread.
   std::vector<RankStats> rank_stats();
+  /// Returns at once. On rank 0, from any thread. Throws the engine's fault, if it has had one.
+  EngineMetrics metrics() const;
+
+  /// The prompt that `generate` would run, whatever its length. On rank 0, from any thread.
+  Prompt tokenize(const Request& request) const;
+  /// Valid UTF-8, with special tokens.
+  std::string detokenize(const std::vector<TokenId>& ids) const;
+  /// A token's own bytes, perhaps part of a character. Empty if it has none.
+  std::string token_bytes(TokenId id) const;
 
   /// On the other ranks: serves until rank 0's engine is destroyed. Throws if the engine fails.
   void wait();

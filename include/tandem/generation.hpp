@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <iterator>
 #include <memory>
 #include <optional>
@@ -49,6 +50,16 @@ class TANDEM_API Generation {
   std::optional<Token> next();
   /// May be called from any thread, and wakes a waiting `next`.
   void cancel();
+
+  /// Whether `next` would return or throw without waiting.
+  bool ready() const;
+  /// For event loops: `wake` is called when a token or an error arrives, and at once if one is
+  /// waiting. It runs on the engine's thread, so it should only signal the reader, and it must not
+  /// use this Generation. It is never called after `cancel` or the destructor has returned.
+  void on_ready(std::function<void()> wake);
+
+  /// How much of the prompt came from the prefix cache. Known once a token has arrived.
+  int cached_tokens() const;
 
   Iterator begin() { return Iterator(*this); }
   static std::default_sentinel_t end() { return {}; }

@@ -48,6 +48,9 @@ struct EngineOptions {
   double gpu_memory_utilization = 0.9;
   std::optional<std::uint64_t> memory_limit{};  ///< Bytes that one rank may use on its device.
 
+  /// Whether a prompt reuses the cache of earlier requests that began with the same tokens.
+  bool enable_prefix_caching = true;
+
   /// How long a step may wait for another rank or for the GPU. Loading and idling have no limit.
   double stall_timeout_seconds = 30;
 

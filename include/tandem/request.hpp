@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -24,6 +25,8 @@ struct Sampling {
   float presence_penalty = 0;                 ///< Counts the answer only.
   float frequency_penalty = 0;                ///< Counts the answer only.
   std::optional<std::uint64_t> seed{};        ///< Unset: a random one.
+  /// Added to these tokens' logits before the penalties: at most 1024 values, from -100 to 100.
+  std::map<TokenId, float> logit_bias{};
 };
 
 /// One prompt and how to answer it. Set exactly one of the first four fields.
@@ -49,6 +52,19 @@ struct Request {
   bool ignore_eos = false;
   /// How many of the likeliest alternatives to report with each token, at most 20.
   int top_logprobs = 0;
+
+  /// No end-of-sequence token, stop token or stop string ends the answer before this length.
+  int min_tokens = 0;
+  /// These end the answer as an end-of-sequence token does, even under `ignore_eos`. At most 256.
+  std::vector<TokenId> stop_token_ids{};
+  /// Whether special tokens, such as <|im_start|>, are left out of the text.
+  bool skip_special_tokens = true;
+};
+
+/// A request's prompt as the model sees it.
+struct Prompt {
+  std::string text{};
+  std::vector<TokenId> token_ids{};
 };
 
 }  // namespace tandem

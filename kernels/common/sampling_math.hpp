@@ -15,7 +15,7 @@
 
 namespace tandem {
 
-/// A logit after penalties and temperature. `history` is the token's entry in SamplerState.
+/// A biased logit after penalties and temperature. `history` is the token's entry in SamplerState.
 TANDEM_HOST_DEVICE inline float score_of(float logit, uint32_t history,
                                          const SamplingSettings& settings) {
   if (history != 0) {

@@ -93,9 +93,14 @@ void Sampler::propose(const VectorKernels& kernels, const LogitShard& shard, con
   for (int i = 0; i < proposal.top_count; ++i) proposal.top[i].id += shard.first_id;
 
   std::span<const float> scored = shard.logits;
-  if (shard.history != nullptr || !settings.greedy()) {
-    for (size_t i = 0; i < count; ++i) {
-      scores[i] = score_of(scored[i], shard.history != nullptr ? shard.history[i] : 0, settings);
+  if (shard.history != nullptr || !settings.greedy() || !draw.biases.empty()) {
+    const auto score = [&](size_t i, float bias) {
+      scores[i] = score_of(scored[i] + bias, shard.history ? shard.history[i] : 0, settings);
+    };
+    for (size_t i = 0; i < count; ++i) score(i, 0);
+    for (const RankedToken& bias : draw.biases) {
+      const size_t i = int64_t{bias.id} - shard.first_id;
+      if (i < count) score(i, bias.value);
     }
     scored = {scores, count};
   }

@@ -13,6 +13,7 @@ namespace tandem::cpu {
 struct Draw {
   SamplingSettings settings;
   int32_t position;
+  std::span<const RankedToken> biases;
 };
 
 /// One rank's part of a logit row.

@@ -90,24 +90,31 @@ struct ClearHistory {
 
   __device__ void operator()(int index, int64_t col) const {
     const BatchSequence& sequence = batch.sequences[index];
-    if (sequence.start != 0 || !sequence.sampling.penalised()) return;
+    if (!sequence.history_is_stale() || !sequence.sampling.penalised()) return;
     uint32_t* history = state.history + int64_t{sequence.slot} * state.vocab_size;
     for (int64_t id = col; id < state.vocab_size; id += kColumns) history[id] = 0;
   }
 };
 
-/// A column is a row of the batch. The two atomics commute, so their order does not matter.
-struct RecordToken {
+/// A warp for each row of the batch. A sequence's first row also takes the tokens that it skipped.
+struct RecordTokens {
   Batch batch;
   SamplerState state;
 
-  __device__ void operator()(int /*unused*/, int64_t col) const {
-    const auto row = static_cast<int>(col);
+  __device__ void operator()(int row, int64_t lane) const {
     const BatchSequence& sequence = sequence_of(batch, row);
     if (!sequence.sampling.penalised()) return;
-    uint32_t* entry =
-        state.history + int64_t{sequence.slot} * state.vocab_size + token_of(batch, state, row);
-    if (sequence.position_of(row) < sequence.prompt_tokens) {
+    if (lane == 0) record(sequence, token_of(batch, state, row), sequence.position_of(row));
+    if (row != sequence.first_row) return;
+    for (auto at = static_cast<int>(lane); at < sequence.skipped_count; at += kWarpSize) {
+      record(sequence, batch.skipped[sequence.first_skipped + at], at);
+    }
+  }
+
+  /// The two atomics commute, so their order does not matter.
+  __device__ void record(const BatchSequence& sequence, int32_t token, int32_t position) const {
+    uint32_t* entry = state.history + int64_t{sequence.slot} * state.vocab_size + token;
+    if (position < sequence.prompt_tokens) {
       atomicOr(entry, kInPrompt);
     } else {
       atomicAdd(entry, 1U);
@@ -158,7 +165,7 @@ cudaError_t record_history(cudaStream_t stream, const Batch& batch, const Sample
       for_each(stream, batch.sequence_count, std::min(state.vocab_size, ClearHistory::kColumns),
                ClearHistory{batch, state});
   if (status != cudaSuccess) return status;
-  return for_each(stream, 1, batch.row_count, RecordToken{batch, state});
+  return for_each(stream, batch.row_count, kWarpSize, RecordTokens{batch, state});
 }
 
 }  // namespace tandem::cuda

@@ -132,6 +132,15 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
   max_logit = block_reduce(max_logit, Max{});
   const bool finite = max_logit != INFINITY;
 
+  const auto threads = static_cast<int>(blockDim.x);
+  for (auto at = static_cast<int>(threadIdx.x); at < sequence.bias_count; at += threads) {
+    const RankedToken bias = batch.biases[sequence.first_bias + at];
+    if (const int i = bias.id - first_id; i >= 0 && i < count) {
+      scores[i] = score_of(logits[i] + bias.value, token_at(i).history, settings);
+    }
+  }
+  if (sequence.bias_count > 0) __syncthreads();
+
   float exp_sum = 0;
   int top_count = 0;
   int candidate_count = 0;

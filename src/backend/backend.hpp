@@ -120,8 +120,8 @@ class Backend {
   /// to[i] = from[rows[i]], both activations.
   virtual void gather_rows(TensorView from, const int32_t* rows, TensorView to) = 0;
 
-  /// Adds the batch's tokens to the history of each penalised sequence, which is cleared first if
-  /// the sequence starts at position 0.
+  /// Adds the batch's tokens, and those that it skipped, to the history of each penalised
+  /// sequence. A stale history is cleared first.
   virtual void record_history(const Batch& batch, const SamplerState& state) = 0;
 
   /// Reports on fp32 `logits` [logit_count, n], which begin at `first_id`; n may be 0. The

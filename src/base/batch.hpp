@@ -22,7 +22,13 @@ struct BatchSequence {
   int32_t prompt_tokens;  // positions from here on are output
   int32_t first_page;     // where its pages begin in Batch::pages
   SamplingSettings sampling;
+  int32_t first_bias;  // in Batch::biases; no token has two
+  int32_t bias_count;
+  int32_t first_skipped;  // in Batch::skipped
+  int32_t skipped_count;  // `start`, in a penalised sequence's first step; else 0
 
+  /// Whether its slot's history is still that of an earlier sequence.
+  constexpr bool history_is_stale() const { return start == skipped_count; }
   constexpr int32_t position_of(int32_t row) const { return start + row - first_row; }
 };
 
@@ -36,6 +42,8 @@ struct Batch {
   const int32_t* logit_rows;       // [logit_count], ascending: the rows to sample after
   const BatchSequence* sequences;  // [sequence_count]
   const int32_t* pages;            // position p is in pages[first_page + p / kPageTokens]
+  const RankedToken* biases;       // to add to logits
+  const int32_t* skipped;          // tokens that the prefix cache held, so that no step saw them
 };
 
 }  // namespace tandem

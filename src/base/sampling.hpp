@@ -8,8 +8,13 @@ inline constexpr int kMaxTopLogprobs = 20;
 /// The largest top-k that ranks settle by exchanging candidates in place of whole logit rows.
 inline constexpr int kMaxCandidates = 64;
 
+inline constexpr int kMaxLogitBiases = 1024;
+inline constexpr int kMaxStopTokens = 512;
+/// The bias that rules a token out.
+inline constexpr float kBanned = -1e30F;
+
 /// A request's sampling options with every default filled in. They apply in transformers' order:
-/// penalties, temperature, top-k, top-p, min-p.
+/// logit biases, penalties, temperature, top-k, top-p, min-p.
 struct SamplingSettings {
   uint64_t seed = 0;
   float temperature = 0;  // 0 is greedy; the lowest id wins a tie

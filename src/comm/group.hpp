@@ -2,9 +2,16 @@
 
 #include <cstddef>
 
+#include "base/poll.hpp"
 #include "base/tensor_view.hpp"
 
 namespace tandem {
+
+/// The time that the calling thread has spent inside collectives.
+struct CollectiveTimes {
+  Seconds network{};
+  Seconds waiting{};  // for a member that arrived later
+};
 
 /// Collectives over device memory, ordered with the backend's ops. Every member makes the same
 /// calls in the same order, and all receive the same bits.
@@ -19,6 +26,8 @@ class Group {
   /// `all` [members, bytes] receives each member's `mine`, in rank order. The two do not overlap,
   /// and `bytes` is a multiple of 4.
   virtual void all_gather(const void* mine, void* all, size_t bytes) = 0;
+  /// Totals, up to the latest `all_gather`. Zero where collectives run on a device.
+  virtual CollectiveTimes times() const { return {}; }
   /// Throws if an enqueued collective has failed. Polled while waiting for the device.
   virtual void check() {}
   /// After a fault: makes the destructor return even if other members never answer.

@@ -52,13 +52,39 @@ class HostGroup final : public Group {
     convert(narrowed_.data(), wire_type_, values, DType::kFloat32, count);
   }
 
+  /// Each message also carries the sender's gaps, from which this rank learns how much of its
+  /// time in each exchange it spent waiting for a later arrival. That needs no common clock.
   void all_gather(const void* mine, void* all, size_t bytes) override {
-    const auto part = [&](int rank) {
-      return std::span(static_cast<std::byte*>(all) + rank * bytes, bytes);
+    const size_t length = bytes + gaps_.size() * sizeof(float);
+    grow(received_, length * control_.size());
+    const auto message = [&](int rank) {
+      return std::span(received_).subspan(rank * length, length);
     };
-    std::memcpy(part(control_.rank()).data(), mine, bytes);
-    swap_with_all([&](int) { return part(control_.rank()); }, part);
+    std::byte* own = message(control_.rank()).data();
+    std::memcpy(own, mine, bytes);
+    std::ranges::copy(std::as_bytes(std::span(gaps_)), own + bytes);
+    const size_t reported = gaps_.size();
+    swap_with_all([&](int) { return message(control_.rank()); }, message);
+
+    for (int rank = 0; rank < control_.size(); ++rank) {
+      std::memcpy(static_cast<std::byte*>(all) + rank * bytes, message(rank).data(), bytes);
+    }
+    for (size_t i = 0; i < reported; ++i) {
+      float longest = 0;
+      for (int rank = 0; rank < control_.size(); ++rank) {
+        float gap = 0;
+        std::memcpy(&gap, &message(rank)[bytes + i * sizeof gap], sizeof gap);
+        longest = std::max(longest, gap);
+      }
+      const Seconds waited = std::min(Seconds(longest - gaps_[i]), durations_[i]);
+      times_.waiting += waited;
+      times_.network += durations_[i] - waited;
+    }
+    gaps_.erase(gaps_.begin(), gaps_.end() - 1);
+    durations_.erase(durations_.begin(), durations_.end() - 1);
   }
+
+  CollectiveTimes times() const override { return times_; }
 
  private:
   static void grow(std::vector<std::byte>& buffer, size_t bytes) {
@@ -74,7 +100,11 @@ class HostGroup final : public Group {
       sends_.push_back({peer, send_to(peer)});
       receives_.push_back({peer, receive_from(peer)});
     }
+    const Clock::time_point began = Clock::now();
     control_.exchange(sends_, receives_);
+    gaps_.push_back(std::chrono::duration<float>(began - last_exchange_).count());
+    last_exchange_ = Clock::now();
+    durations_.emplace_back(last_exchange_ - began);
   }
 
   void add(std::span<const std::byte> term, float* total) const {
@@ -93,6 +123,12 @@ class HostGroup final : public Group {
   std::vector<std::byte> received_;  // [ranks, this rank's share]
   std::vector<Outgoing> sends_;
   std::vector<Incoming> receives_;
+
+  // For each exchange not yet in `times_`: the seconds since the one before, and how long it took.
+  std::vector<float> gaps_;
+  std::vector<Seconds> durations_;
+  Clock::time_point last_exchange_ = Clock::now();
+  CollectiveTimes times_;
 };
 
 }  // namespace

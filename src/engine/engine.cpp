@@ -32,11 +32,22 @@ class Engine::Impl {
   int rank() const { return rank_; }
   const EngineInfo& info() const { return info_; }
 
+  const Intake& intake(const char* call) const {
+    require_rank_0(call);
+    return *intake_;
+  }
+
+  EngineMetrics metrics() const {
+    require_rank_0("metrics");
+    return inbox_.metrics();
+  }
+
   Arrival accept(const Request& request) const {
-    require_rank_0("generate");
-    Submission submission = intake_->accept(request);
+    Submission submission = intake("generate").accept(request);
     limits_.check_prompt(submission.prompt.size());
-    return {std::move(submission), request.stop, std::make_shared<TokenChannel>()};
+    return {std::move(submission),
+            {std::make_shared<TokenChannel>(), TextStream(request.stop),
+             request.skip_special_tokens, request.min_tokens - 1}};
   }
 
   void submit(Arrival arrival) {
@@ -106,12 +117,28 @@ const EngineInfo& Engine::info() const { return impl_->info(); }
 
 Generation Engine::generate(const Request& request) {
   Arrival arrival = impl_->accept(request);
-  Generation generation(arrival.channel, arrival.submission.prompt);
+  Generation generation(arrival.outlet.channel, arrival.submission.prompt);
   impl_->submit(std::move(arrival));
   return generation;
 }
 
 std::vector<RankStats> Engine::rank_stats() { return impl_->rank_stats(); }
+EngineMetrics Engine::metrics() const { return impl_->metrics(); }
+
+Prompt Engine::tokenize(const Request& request) const {
+  return impl_->intake("tokenize").tokenize(request);
+}
+
+std::string Engine::detokenize(const std::vector<TokenId>& ids) const {
+  const TextCodec& codec = impl_->intake("detokenize").codec_for("text");
+  return ids.empty() ? "" : codec.prepare({.prompt_token_ids = ids}).text;
+}
+
+std::string Engine::token_bytes(TokenId id) const {
+  const TextCodec* codec = impl_->intake("token_bytes").codec();
+  return std::string(codec != nullptr ? codec->bytes(id) : "");
+}
+
 void Engine::wait() { impl_->wait(); }
 
 }  // namespace tandem

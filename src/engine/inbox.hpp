@@ -12,16 +12,24 @@
 #include "engine/token_channel.hpp"
 #include "scheduler/scheduler.hpp"
 #include "tandem/engine.hpp"
+#include "text/text_stream.hpp"
 
 namespace tandem {
 
-struct Arrival {
-  Submission submission;
-  std::vector<std::string> stop_strings;
+/// Where a request's tokens go, and how they become text.
+struct Outlet {
   std::shared_ptr<TokenChannel> channel;
+  TextStream text;
+  bool skip_special_tokens;
+  int tokens_before_stop;  // for which stop strings do not yet count
 };
 
-/// What callers' threads leave for the engine's thread.
+struct Arrival {
+  Submission submission;
+  Outlet outlet;
+};
+
+/// What callers' threads and the engine's thread leave for each other.
 class Inbox {
  public:
   struct Mail {
@@ -50,22 +58,37 @@ class Inbox {
     posted_.wait(lock, [&] {
       return !wait || mail_.stop || !mail_.arrivals.empty() || !mail_.stats_wanted.empty();
     });
+    metrics_.waiting_requests += static_cast<int>(mail_.arrivals.size());
     return std::exchange(mail_, {});
+  }
+
+  void publish(const EngineMetrics& metrics) {
+    const std::lock_guard lock(mutex_);
+    metrics_ = metrics;
+  }
+
+  EngineMetrics metrics() const {
+    const std::lock_guard lock(mutex_);
+    if (fault_) std::rethrow_exception(fault_);
+    EngineMetrics metrics = metrics_;
+    metrics.waiting_requests += static_cast<int>(mail_.arrivals.size());
+    return metrics;
   }
 
   /// Answers all waiting and future mail with `fault`.
   void close(const std::exception_ptr& fault) {
     const std::lock_guard lock(mutex_);
     fault_ = fault;
-    for (const Arrival& arrival : mail_.arrivals) arrival.channel->fail(fault);
+    for (const Arrival& arrival : mail_.arrivals) arrival.outlet.channel->fail(fault);
     for (auto& wanted : mail_.stats_wanted) wanted.set_exception(fault);
     mail_ = {};
   }
 
  private:
-  std::mutex mutex_;
+  mutable std::mutex mutex_;
   std::condition_variable posted_;
   Mail mail_;
+  EngineMetrics metrics_;
   std::exception_ptr fault_;
 };
 

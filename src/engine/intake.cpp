@@ -11,6 +11,8 @@ namespace {
 
 /// Below this, dividing by the temperature could overflow, and the draw is greedy anyway.
 constexpr float kColdest = 1e-5F;
+/// Stop tokens that a request may add. The model's own get as many places.
+constexpr size_t kMostAsked = kMaxStopTokens / 2;
 
 template <typename T>
 T within(const char* name, T value, T lowest, T highest) {
@@ -22,6 +24,11 @@ T within(const char* name, T value, T lowest, T highest) {
 
 int clamp_to_int(int64_t value) {
   return static_cast<int>(std::clamp<int64_t>(value, -1, std::numeric_limits<int>::max()));
+}
+
+bool has_only_ids(const Request& request) {
+  return request.messages.empty() && request.messages_json.empty() && request.prompt.empty() &&
+         request.tools_json.empty() && request.chat_template_kwargs_json.empty();
 }
 
 uint64_t random_seed() {
@@ -47,6 +54,7 @@ Intake::Intake(const std::filesystem::path& folder, const Config& config, int64_
     codec_.emplace(folder);
     if (const std::optional<TokenId> eos = codec_->eos_token()) eos_tokens_.push_back(*eos);
   }
+  within<size_t>("the number of eos_token_id values", eos_tokens_.size(), 0, kMostAsked);
 }
 
 void Intake::read_defaults(const Config& generation) {
@@ -61,30 +69,47 @@ void Intake::read_defaults(const Config& generation) {
   }
 }
 
+const TextCodec& Intake::codec_for(const char* purpose) const {
+  if (codec_) return *codec_;
+  refuse("{} has no tokenizer.json, which {} needs; add it, or use token ids alone (--prompt-ids)",
+         folder_.string(), purpose);
+}
+
+void Intake::check_id(TokenId id, const char* place) const {
+  if (id >= 0 && id < vocab_size_) return;
+  refuse("{} holds token id {}, outside the model's vocabulary; use ids from 0 to {}", place, id,
+         vocab_size_ - 1);
+}
+
+Prompt Intake::tokenize(const Request& request) const {
+  if (!codec_ && has_only_ids(request)) return {.token_ids = request.prompt_token_ids};
+  return codec_for("text").prepare(request);
+}
+
 std::vector<TokenId> Intake::encode(const Request& request) const {
-  const int prompts = !request.messages.empty() + !request.messages_json.empty() +
-                      !request.prompt.empty() + !request.prompt_token_ids.empty();
-  if (prompts == 0) refuse("the prompt is empty; give messages, text or token ids");
-  if (prompts > 1) {
-    refuse(
-        "the request has several prompts; set only one of messages, messages_json, prompt and "
-        "prompt_token_ids");
-  }
-  if (!codec_ && (request.prompt_token_ids.empty() || !request.stop.empty())) {
-    refuse(
-        "{} has no tokenizer.json, which text and stop strings need; add it, or give token ids "
-        "with --prompt-ids",
-        folder_.string());
-  }
-  std::vector<TokenId> ids = request.prompt_token_ids;
-  if (ids.empty()) ids = codec_->prepare(request).token_ids;
-  for (const TokenId id : ids) {
-    if (id < 0 || id >= vocab_size_) {
-      refuse("the prompt holds token id {}, outside the model's vocabulary; use ids from 0 to {}",
-             id, vocab_size_ - 1);
-    }
-  }
+  std::vector<TokenId> ids =
+      has_only_ids(request) ? request.prompt_token_ids : tokenize(request).token_ids;
+  for (const TokenId id : ids) check_id(id, "the prompt");
   return ids;
+}
+
+std::vector<TokenId> Intake::stop_tokens(const Request& request) const {
+  within<size_t>("the number of stop_token_ids", request.stop_token_ids.size(), 0, kMostAsked);
+  std::vector<TokenId> ids = request.stop_token_ids;
+  for (const TokenId id : ids) check_id(id, "stop_token_ids");
+  if (!request.ignore_eos) ids.insert(ids.end(), eos_tokens_.begin(), eos_tokens_.end());
+  return ids;
+}
+
+std::vector<RankedToken> Intake::biases(const Request& request) const {
+  const std::map<TokenId, float>& asked = request.sampling.logit_bias;
+  within<size_t>("the size of logit_bias", asked.size(), 0, kMaxLogitBiases);
+  std::vector<RankedToken> biases;
+  for (const auto& [id, bias] : asked) {
+    check_id(id, "logit_bias");
+    biases.push_back({id, within("a logit_bias", bias, -100.F, 100.F)});
+  }
+  return biases;
 }
 
 SamplingSettings Intake::settle(const Request& request) const {
@@ -118,11 +143,14 @@ Submission Intake::accept(const Request& request) const {
   const int max_tokens = request.max_tokens.value_or(default_max_tokens_.value_or(kUnlimited));
   if (max_tokens < 1) refuse("max_tokens is {}; ask for at least 1", max_tokens);
   if (std::ranges::count(request.stop, "") > 0) refuse("a stop string is empty; leave it out");
+  if (!request.stop.empty()) codec_for("a stop string");
   const SamplingSettings sampling = settle(request);
   return {.prompt = encode(request),
           .max_tokens = max_tokens,
-          .stop_tokens = request.ignore_eos ? std::vector<TokenId>() : eos_tokens_,
-          .sampling = sampling};
+          .stop_tokens = stop_tokens(request),
+          .sampling = sampling,
+          .biases = biases(request),
+          .min_tokens = within("min_tokens", request.min_tokens, 0, max_tokens)};
 }
 
 }  // namespace tandem

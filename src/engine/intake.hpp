@@ -20,11 +20,18 @@ class Intake {
   /// Null if the model has no tokenizer.
   const TextCodec* codec() const { return codec_ ? &*codec_ : nullptr; }
 
+  /// Refuses, saying that `purpose` needs one, if the model has no tokenizer.
+  const TextCodec& codec_for(const char* purpose) const;
+
+  Prompt tokenize(const Request& request) const;
   Submission accept(const Request& request) const;
 
  private:
   void read_defaults(const Config& generation);
+  void check_id(TokenId id, const char* place) const;
   std::vector<TokenId> encode(const Request& request) const;
+  std::vector<TokenId> stop_tokens(const Request& request) const;
+  std::vector<RankedToken> biases(const Request& request) const;
   SamplingSettings settle(const Request& request) const;
 
   std::filesystem::path folder_;

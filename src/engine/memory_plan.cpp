@@ -11,6 +11,7 @@ namespace {
 
 /// The rest is left for the libraries' own allocations and for the system.
 constexpr double kUsableShare = 0.95;
+constexpr size_t kIdleHostBytes = 1024 * kMiB;
 
 size_t room_on(const Backend& backend, const EngineOptions& options, Control& control) {
   const DeviceInfo device = backend.info();
@@ -60,6 +61,12 @@ SchedulerLimits plan_memory(const EngineOptions& options, const RankParts& parts
     pages = std::min<int64_t>(pages, std::stoll(theirs));
   }
   limits.pages = static_cast<int32_t>(pages);
+  if (options.enable_prefix_caching) {
+    // A GPU's pool is set aside anyway, but on the CPU each page kept is memory taken from others.
+    const int64_t cheap = kIdleHostBytes / std::max<size_t>(parts.page_bytes(), 1);
+    limits.idle_pages =
+        static_cast<int32_t>(on_gpu ? pages : std::min(pages, std::max(cheap, context_pages)));
+  }
   if (pages < context_pages) {
     limits.context = limits.pages * kPageTokens;
     if (control.rank() == 0) {

@@ -70,6 +70,7 @@ Rank::Rank(const EngineOptions& options, std::shared_ptr<Transport> transport,
            .max_model_len = limits_.context,
            .vocab_size = static_cast<int>(spec_.shape.vocab),
            .has_tokenizer = codec != nullptr,
+           .chat_template = codec != nullptr ? codec->chat_template() : "",
            .has_chat_template = codec != nullptr && codec->has_chat_template()};
 }
 

@@ -20,6 +20,7 @@ class Rank {
        const Reporter& reporter);
 
   Control& control() { return control_; }
+  const Group& group() const { return *group_; }
   Worker& worker() { return *worker_; }
   const SchedulerLimits& limits() const { return limits_; }
   const EngineInfo& info() const { return info_; }

@@ -1,9 +1,9 @@
 #include "engine/step_loop.hpp"
 
+#include <algorithm>
 #include <map>
 
 #include "base/error.hpp"
-#include "text/text_stream.hpp"
 
 namespace tandem {
 namespace {
@@ -40,15 +40,15 @@ class Leader {
   }
 
  private:
-  struct Answer {
+  struct Delivery {
     std::shared_ptr<TokenChannel> channel;
-    TextStream text;
+    std::optional<Token> token;  // none if the logits were not finite
   };
 
-  void give(Order order, const StepPlan* plan = nullptr) {
+  void give(Order order, const std::optional<StepPlan>& plan = {}) {
     if (rank_.control().size() == 1) return;
     message_.assign(1, static_cast<char>(order));
-    if (plan != nullptr) append_plan(*plan, message_);
+    if (plan) append_plan(*plan, message_);
     rank_.control().broadcast(message_);
   }
 
@@ -57,8 +57,7 @@ class Leader {
     mail_ = inbox_.take(scheduler_.idle());
     for (Arrival& arrival : mail_.arrivals) {
       arrival.submission.id = next_id_++;
-      answers_.emplace(arrival.submission.id, Answer{std::move(arrival.channel),
-                                                     TextStream(std::move(arrival.stop_strings))});
+      answers_.emplace(arrival.submission.id, std::move(arrival.outlet));
       scheduler_.submit(std::move(arrival.submission));
     }
     for (; !mail_.stats_wanted.empty(); mail_.stats_wanted.pop_back()) {
@@ -75,39 +74,71 @@ class Leader {
   }
 
   void advance() {
+    const std::optional<StepPlan> plan = scheduler_.plan();
+    publish_metrics();
     Worker& worker = rank_.worker();
-    if (const std::optional<StepPlan> plan = scheduler_.plan()) {
-      give(Order::kStart, &*plan);
-      worker.start(*plan);
-      if (!worker.full()) return;
-    } else {
-      if (!worker.busy()) return;
-      give(Order::kCollect);
+    if (!plan && !worker.busy()) return;
+
+    const Clock::time_point began = Clock::now();
+    std::vector<SequenceEvent> events;
+    give(plan ? Order::kStart : Order::kCollect, plan);
+    if (plan) worker.start(*plan);
+    if (!plan || worker.full()) events = scheduler_.commit(worker.collect());
+    step_time_ += Clock::now() - began;
+
+    // A reader that has its last token should find the figures already up to date.
+    std::vector<Delivery> deliveries;
+    for (const SequenceEvent& event : events) prepare(event, deliveries);
+    publish_metrics();
+    for (Delivery& delivery : deliveries) {
+      delivery.token ? delivery.channel->send(std::move(*delivery.token))
+                     : delivery.channel->fail(std::make_exception_ptr(not_finite_error()));
     }
-    for (const SequenceEvent& event : scheduler_.commit(worker.collect())) deliver(event);
   }
 
-  void deliver(const SequenceEvent& event) {
+  void publish_metrics() {
+    const SchedulerCounts counts = scheduler_.counts();
+    const CollectiveTimes times = rank_.group().times();
+    // Collectives are accounted for a little late, which must not make a total go down.
+    compute_time_ = std::max(compute_time_, step_time_ - times.network - times.waiting);
+    const double pages = rank_.limits().pages;
+    inbox_.publish({.running_requests = counts.running,
+                    .waiting_requests = counts.waiting,
+                    .kv_cache_usage = 1 - scheduler_.pages().available() / pages,
+                    .steps = counts.steps,
+                    .prompt_tokens = counts.prompt_tokens,
+                    .cached_prompt_tokens = counts.cached_tokens,
+                    .generated_tokens = counts.generated_tokens,
+                    .preemptions = counts.preemptions,
+                    .compute_seconds = compute_time_.count(),
+                    .network_seconds = times.network.count(),
+                    .waiting_seconds = times.waiting.count()});
+  }
+
+  void prepare(const SequenceEvent& event, std::vector<Delivery>& deliveries) {
     const auto found = answers_.find(event.id);
     if (found == answers_.end()) return;  // a stop string came earlier in the same step
-    Answer& answer = found->second;
-    if (event.token) {
-      answer.channel->send(token_for(event, answer.text));
-    } else {
-      answer.channel->fail(std::make_exception_ptr(not_finite_error()));
-    }
+    Outlet& answer = found->second;
+    answer.channel->set_cached_tokens(event.cached_tokens);
+    deliveries.push_back({answer.channel});
+    if (event.token) deliveries.back().token = token_for(event, answer);
     if (!event.ending && answer.text.stopped()) scheduler_.cancel(event.id);
     if (event.ending || answer.text.stopped()) answers_.erase(found);
   }
 
-  Token token_for(const SequenceEvent& event, TextStream& text) const {
+  Token token_for(const SequenceEvent& event, Outlet& answer) const {
+    TextStream& text = answer.text;
     const SampledToken& sampled = *event.token;
     Token token{.id = sampled.id, .logprob = sampled.logprob};
     for (const RankedToken& top : std::span(sampled.top, sampled.top_count)) {
       token.top.push_back({top.id, top.value});
     }
     const bool eos = event.ending == Ending::kStopToken;
-    if (codec_ != nullptr && !eos) token.text = text.push(codec_->answer_bytes(token.id));
+    if (codec_ != nullptr && !eos) {
+      token.text = text.push(
+          answer.skip_special_tokens ? codec_->answer_bytes(token.id) : codec_->bytes(token.id),
+          answer.tokens_before_stop-- <= 0);
+    }
     if (event.ending) token.text += text.finish();
     if (eos || text.stopped()) {
       token.finish_reason = FinishReason::kStop;
@@ -130,10 +161,12 @@ class Leader {
   Inbox& inbox_;
   const TextCodec* codec_;
   Scheduler scheduler_;
-  std::map<RequestId, Answer> answers_;
+  std::map<RequestId, Outlet> answers_;
   Inbox::Mail mail_;
   RequestId next_id_ = 0;
   std::string message_;
+  Seconds step_time_{};
+  Seconds compute_time_{};
 };
 
 }  // namespace

@@ -8,19 +8,36 @@ void TokenChannel::send(Token token) {
   const std::lock_guard lock(mutex_);
   closed_ = token.finish_reason.has_value();
   tokens_.push_back(std::move(token));
-  changed_.notify_all();
+  notify();
 }
 
 void TokenChannel::fail(std::exception_ptr error) {
   const std::lock_guard lock(mutex_);
   closed_ = true;
   error_ = std::move(error);
+  notify();
+}
+
+/// Under the lock, so that `wake_` cannot be running once `cancel` has returned.
+void TokenChannel::notify() {
   changed_.notify_all();
+  if (wake_ && !cancelled_) wake_();
+}
+
+bool TokenChannel::ready() {
+  const std::lock_guard lock(mutex_);
+  return has_news();
+}
+
+void TokenChannel::on_ready(std::function<void()> wake) {
+  const std::lock_guard lock(mutex_);
+  std::swap(wake_, wake);
+  if (has_news()) notify();
 }
 
 std::optional<Token> TokenChannel::receive() {
   std::unique_lock lock(mutex_);
-  changed_.wait(lock, [&] { return !tokens_.empty() || closed_ || cancelled_; });
+  changed_.wait(lock, [&] { return has_news(); });
   if (cancelled_) return std::nullopt;
   if (tokens_.empty()) {
     if (error_) std::rethrow_exception(error_);
@@ -32,7 +49,9 @@ std::optional<Token> TokenChannel::receive() {
 }
 
 void TokenChannel::cancel() {
+  std::function<void()> wake;  // destroyed on the reader's thread, and outside the lock
   const std::lock_guard lock(mutex_);
+  std::swap(wake_, wake);
   cancelled_ = true;
   changed_.notify_all();
 }
@@ -53,6 +72,14 @@ Generation& Generation::operator=(Generation&& other) noexcept {
 Generation::~Generation() { cancel(); }
 
 std::optional<Token> Generation::next() { return channel_ ? channel_->receive() : std::nullopt; }
+
+bool Generation::ready() const { return !channel_ || channel_->ready(); }
+
+void Generation::on_ready(std::function<void()> wake) {
+  if (channel_) channel_->on_ready(std::move(wake));
+}
+
+int Generation::cached_tokens() const { return channel_ ? channel_->cached_tokens() : 0; }
 
 void Generation::cancel() {
   if (channel_) channel_->cancel();

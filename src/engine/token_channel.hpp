@@ -4,6 +4,7 @@
 #include <condition_variable>
 #include <deque>
 #include <exception>
+#include <functional>
 #include <mutex>
 #include <optional>
 
@@ -18,16 +19,25 @@ class TokenChannel {
   /// A token with a finish reason is the last.
   void send(Token token);
   void fail(std::exception_ptr error);
+  void set_cached_tokens(int count) { cached_tokens_ = count; }
   bool cancelled() const { return cancelled_; }
 
   std::optional<Token> receive();
   void cancel();
+  bool ready();
+  void on_ready(std::function<void()> wake);
+  int cached_tokens() const { return cached_tokens_; }
 
  private:
+  bool has_news() const { return !tokens_.empty() || closed_ || cancelled_; }
+  void notify();
+
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Token> tokens_;
   std::exception_ptr error_;
+  std::function<void()> wake_;
+  std::atomic<int> cached_tokens_ = 0;
   bool closed_ = false;
   std::atomic<bool> cancelled_ = false;
 };

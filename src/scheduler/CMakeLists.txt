@@ -1,1 +1,1 @@
-tandem_library(scheduler SOURCES scheduler.cpp step.cpp PUBLIC tandem_base)
+tandem_library(scheduler SOURCES page_pool.cpp scheduler.cpp step.cpp PUBLIC tandem_base)

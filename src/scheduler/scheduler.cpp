@@ -11,8 +11,18 @@ int32_t Scheduler::Sequence::pages_short(int32_t more_tokens) const {
   return static_cast<int32_t>(ceil_div(scheduled + more_tokens, kPageTokens) - std::ssize(pages));
 }
 
+std::vector<RankedToken> Scheduler::Sequence::next_biases() const {
+  std::vector<RankedToken> next = biases;
+  if (length() >= min_length) return next;
+  for (const int32_t stop : stop_tokens) {
+    std::erase_if(next, [&](RankedToken bias) { return bias.id == stop; });
+    next.push_back({stop, kBanned});
+  }
+  return next;
+}
+
 Scheduler::Scheduler(const SchedulerLimits& limits)
-    : limits_(limits), pages_(limits.pages), slots_(limits.sequences) {
+    : limits_(limits), pages_(limits.pages, limits.idle_pages), slots_(limits.sequences) {
   if (ceil_div(limits.context, kPageTokens) > limits.pages) {
     throw std::logic_error("the pages must hold one whole context");
   }
@@ -27,7 +37,9 @@ void Scheduler::submit(Submission submission) {
                       .prompt_tokens = prompt_tokens,
                       .max_length = prompt_tokens + max_tokens,
                       .stop_tokens = std::move(submission.stop_tokens),
-                      .sampling = submission.sampling});
+                      .sampling = submission.sampling,
+                      .biases = std::move(submission.biases),
+                      .min_length = prompt_tokens + std::min(submission.min_tokens, max_tokens)});
 }
 
 std::optional<SequenceEvent> Scheduler::cancel(RequestId id) {
@@ -54,20 +66,57 @@ std::optional<StepPlan> Scheduler::plan() {
     if (!starved) schedule(sequence, tokens, plan, flights);
     budget -= tokens;
   }
+  int32_t skip_budget = limits_.context;
   while (!starved && budget > 0 && !waiting_.empty() && slots_.available() > 0) {
     const auto sequence = waiting_.begin();
-    // Starting a prompt that cannot be finished would only get it pre-empted.
-    if (sequence->pages_short(sequence->unscheduled()) > pages_.available()) break;
-    running_.splice(running_.end(), waiting_, sequence);
-    sequence->slot = slots_.take();
+    if (!admit(sequence, skip_budget)) break;
     const int32_t tokens = std::min(sequence->unscheduled(), budget);
     schedule(sequence, tokens, plan, flights);
     budget -= tokens;
+    if (SequenceStep& step = plan.sequences.back(); step.sampling.penalised()) {
+      step.skipped.assign(sequence->tokens.begin(), sequence->tokens.begin() + step.start);
+    }
   }
   if (flights.empty()) return std::nullopt;
   plan.step = next_step_++;
   in_flight_.push_back(std::move(flights));
   return plan;
+}
+
+/// Starts the first waiting sequence from its longest cached prefix, if there is room for it.
+bool Scheduler::admit(Queue::iterator sequence, int32_t& skip_budget) {
+  // The last token is always computed, as its logits are needed.
+  PagePool::Match match = pages_.match(std::span(sequence->tokens).first(sequence->length() - 1));
+  const auto shared = static_cast<int32_t>(match.pages.size());
+  const int32_t cached = shared * kPageTokens;
+  // Starting a prompt that cannot be finished would only get it pre-empted.
+  if (sequence->pages_short(sequence->length()) - shared > pages_.available() - match.unheld) {
+    return false;
+  }
+  if (sequence->sampling.penalised()) skip_budget -= cached;
+  if (skip_budget < 0) return false;
+
+  for (const int32_t page : match.pages) pages_.hold(page);
+  running_.splice(running_.end(), waiting_, sequence);
+  sequence->slot = slots_.take();
+  sequence->pages = std::move(match.pages);
+  sequence->published_pages = shared;
+  sequence->prefix = match.prefix;
+  sequence->scheduled = cached;
+  if (!sequence->cached_tokens) {
+    sequence->cached_tokens = cached;
+    totals_.prompt_tokens += sequence->prompt_tokens;
+    totals_.cached_tokens += cached;
+  }
+  return true;
+}
+
+SchedulerCounts Scheduler::counts() const {
+  SchedulerCounts counts = totals_;
+  counts.running = static_cast<int32_t>(running_.size());
+  counts.waiting = static_cast<int32_t>(waiting_.size());
+  counts.steps = next_step_;
+  return counts;
 }
 
 /// Pre-empts younger sequences, to be recomputed later, until `sequence` has pages for `tokens`.
@@ -76,6 +125,7 @@ bool Scheduler::make_room(Queue::iterator sequence, int32_t tokens) {
     const auto youngest = std::prev(running_.end());
     if (youngest == sequence || youngest->plans_in_flight > 0 || !ended_.empty()) return false;
     release(*youngest);
+    ++totals_.preemptions;
     waiting_.splice(waiting_.begin(), running_, youngest);
   }
   return true;
@@ -95,7 +145,9 @@ void Scheduler::schedule(Queue::iterator sequence, int32_t tokens, StepPlan& pla
     const bool known = position < std::ssize(sequence->tokens);
     step.tokens.push_back(known ? sequence->tokens[position] : kLastOutput);
   }
+  if (step.logit_rows > 0) step.biases = sequence->next_biases();
   sequence->scheduled = end;
+  publish_pages(*sequence);
   sequence->awaited += step.logit_rows;
   ++sequence->plans_in_flight;
   flights.push_back({sequence, step.logit_rows});
@@ -122,12 +174,13 @@ std::vector<SequenceEvent> Scheduler::commit(const StepResult& result) {
 }
 
 SequenceEvent Scheduler::accept(Queue::iterator sequence, const SampledToken& token) {
-  SequenceEvent event{.id = sequence->id};
+  SequenceEvent event{.id = sequence->id, .cached_tokens = *sequence->cached_tokens};
   if (token.finite == 0) {
     event.ending = Ending::kNotFinite;
   } else {
     event.token = token;
     sequence->tokens.push_back(token.id);
+    ++totals_.generated_tokens;
     if (std::ranges::count(sequence->stop_tokens, token.id) > 0) {
       event.ending = Ending::kStopToken;
     } else if (std::ssize(sequence->tokens) == sequence->max_length) {
@@ -143,13 +196,27 @@ void Scheduler::end(Queue& queue, Queue::iterator sequence) {
   ended_.splice(ended_.end(), queue, sequence);
 }
 
+/// Plans run in order, so a page can be shared as soon as the step that fills it is planned.
+void Scheduler::publish_pages(Sequence& sequence) {
+  if (limits_.idle_pages == 0) return;
+  const int64_t filled = std::min<int64_t>(sequence.scheduled, std::ssize(sequence.tokens));
+  for (int32_t& page = sequence.published_pages; page < filled / kPageTokens; ++page) {
+    const auto tokens = std::span(sequence.tokens).subspan(size_t{kPageTokens} * page);
+    sequence.prefix =
+        pages_.publish(sequence.pages[page], sequence.prefix, tokens.first<kPageTokens>());
+  }
+}
+
 void Scheduler::release(Sequence& sequence) {
+  publish_pages(sequence);
+  // Last page first, so that the cache forgets the end of a prefix before its beginning.
   for (; !sequence.pages.empty(); sequence.pages.pop_back()) {
-    pages_.give_back(sequence.pages.back());
+    pages_.release(sequence.pages.back());
   }
   if (sequence.slot >= 0) slots_.give_back(sequence.slot);
   sequence.slot = -1;
   sequence.scheduled = 0;
+  sequence.published_pages = 0;
 }
 
 void Scheduler::release_ended() {

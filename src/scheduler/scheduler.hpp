@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "scheduler/id_pool.hpp"
+#include "scheduler/page_pool.hpp"
 #include "scheduler/step.hpp"
 
 namespace tandem {
@@ -19,6 +20,8 @@ struct Submission {
   int32_t max_tokens = 0;  // at least 1; the end of the context also ends the answer
   std::vector<int32_t> stop_tokens;
   SamplingSettings sampling;
+  std::vector<RankedToken> biases;
+  int32_t min_tokens = 0;  // until then, stop tokens are never drawn
 };
 
 enum class Ending { kStopToken, kLength, kNotFinite, kCancelled };
@@ -28,11 +31,23 @@ struct SequenceEvent {
   RequestId id = 0;
   std::optional<SampledToken> token;
   std::optional<Ending> ending;
+  int32_t cached_tokens = 0;  // of the prompt, found in the prefix cache
+};
+
+struct SchedulerCounts {
+  int32_t running = 0;
+  int32_t waiting = 0;
+  // Totals.
+  uint64_t steps = 0;
+  uint64_t prompt_tokens = 0;
+  uint64_t cached_tokens = 0;
+  uint64_t generated_tokens = 0;
+  uint64_t preemptions = 0;
 };
 
 /// Continuous batching over a paged cache, first come first served. It has no threads, I/O or
-/// clock, and no phases: a prompt, a decode and a recomputation differ only in how many of a
-/// sequence's tokens are not yet scheduled.
+/// clock, and no phases: a prompt, a prefix hit, a decode and a recomputation differ only in how
+/// many of a sequence's tokens are not yet scheduled.
 class Scheduler {
  public:
   explicit Scheduler(const SchedulerLimits& limits);
@@ -48,7 +63,8 @@ class Scheduler {
   std::vector<SequenceEvent> commit(const StepResult& result);
 
   bool idle() const { return waiting_.empty() && running_.empty() && ended_.empty(); }
-  const IdPool& pages() const { return pages_; }
+  const PagePool& pages() const { return pages_; }
+  SchedulerCounts counts() const;
 
  private:
   struct Sequence {
@@ -58,17 +74,23 @@ class Scheduler {
     int32_t max_length;
     std::vector<int32_t> stop_tokens;
     SamplingSettings sampling;
+    std::vector<RankedToken> biases;
+    int32_t min_length;
 
-    int32_t scheduled = 0;  // positions computed, or in a plan in flight
-    int32_t awaited = 0;    // outputs that plans in flight will add
+    std::optional<int32_t> cached_tokens;  // set when it first runs
+    int32_t scheduled = 0;                 // positions computed, or in a plan in flight
+    int32_t awaited = 0;                   // outputs that plans in flight will add
     int32_t plans_in_flight = 0;
     bool ended = false;
     int32_t slot = -1;
     std::vector<int32_t> pages;
+    int32_t published_pages = 0;
+    PagePool::Prefix prefix = PagePool::kEmptyPrefix;  // that those pages hold
 
     int32_t length() const { return static_cast<int32_t>(tokens.size()) + awaited; }
     int32_t unscheduled() const { return length() < max_length ? length() - scheduled : 0; }
     int32_t pages_short(int32_t more_tokens) const;
+    std::vector<RankedToken> next_biases() const;
   };
   using Queue = std::list<Sequence>;
 
@@ -77,6 +99,8 @@ class Scheduler {
     int32_t logit_rows;
   };
 
+  bool admit(Queue::iterator sequence, int32_t& skip_budget);
+  void publish_pages(Sequence& sequence);
   bool make_room(Queue::iterator sequence, int32_t tokens);
   void schedule(Queue::iterator sequence, int32_t tokens, StepPlan& plan,
                 std::vector<Flight>& flights);
@@ -86,13 +110,14 @@ class Scheduler {
   void release_ended();
 
   SchedulerLimits limits_;
-  IdPool pages_;
+  PagePool pages_;
   IdPool slots_;
   Queue waiting_;  // next to run first
   Queue running_;  // oldest first
   Queue ended_;    // kept while a plan in flight uses their pages
   std::deque<std::vector<Flight>> in_flight_;
   int64_t next_step_ = 0;
+  SchedulerCounts totals_;
 };
 
 }  // namespace tandem

@@ -11,10 +11,14 @@ namespace {
 template <typename Plan>
 void visit_bytes(Plan& plan, const auto& visit) {
   const auto value = [&](auto& field) { visit(std::span(&field, 1)); };
-  const auto length = [&](auto& list) {
-    auto count = static_cast<uint32_t>(list.size());
+  const auto length = [&](auto& values) {
+    auto count = static_cast<uint32_t>(values.size());
     value(count);
-    if constexpr (!std::is_const_v<Plan>) list.resize(count);
+    if constexpr (!std::is_const_v<Plan>) values.resize(count);
+  };
+  const auto list = [&](auto& values) {
+    length(values);
+    visit(std::span(values));
   };
   value(plan.step);
   length(plan.sequences);
@@ -24,10 +28,10 @@ void visit_bytes(Plan& plan, const auto& visit) {
     value(sequence.prompt_tokens);
     value(sequence.logit_rows);
     value(sequence.sampling);
-    for (auto* list : {&sequence.tokens, &sequence.pages}) {
-      length(*list);
-      visit(std::span(*list));
-    }
+    list(sequence.tokens);
+    list(sequence.pages);
+    list(sequence.biases);
+    list(sequence.skipped);
   }
 }
 

@@ -14,6 +14,7 @@ struct SchedulerLimits {
   int32_t step_tokens = 0;  // computed in one step
   int32_t context = 0;      // prompt and answer together; the pages must hold this many
   int32_t pages = 0;
+  int32_t idle_pages = 0;  // kept only for their prefix; 0 turns the prefix cache off
 
   /// Refuses a prompt that can never be answered.
   void check_prompt(size_t tokens) const;
@@ -28,6 +29,10 @@ struct SequenceStep {
   SamplingSettings sampling;
   std::vector<int32_t> tokens;  // ids, or kLastOutput
   std::vector<int32_t> pages;   // from position 0 to the last token
+  std::vector<RankedToken> biases;
+  /// The tokens before `start`, if the sampler needs them and has not seen them. A plan holds at
+  /// most one context's worth.
+  std::vector<int32_t> skipped;
 };
 
 /// All that a rank needs to know in order to run a step.

@@ -72,7 +72,8 @@ void ChatTemplate::add_file(const std::string& name, const std::filesystem::path
   if (!std::filesystem::exists(std::filesystem::symlink_status(path, ignored))) return;
   Template& added = templates_[name] = {.place = path.string()};
   try {
-    added.program = parse_source(read_text_file(path));
+    added.source = read_text_file(path);
+    added.program = parse_source(added.source);
   } catch (const Error& error) {
     added.problem = error.what();
   }
@@ -81,10 +82,20 @@ void ChatTemplate::add_file(const std::string& name, const std::filesystem::path
 void ChatTemplate::add_setting(const std::string& name, const Json& source) {
   Template& added = templates_[name] = {.place = (folder_ / "tokenizer_config.json").string()};
   try {
-    added.program = parse_source(source.string());
+    added.source = source.string();
+    added.program = parse_source(added.source);
   } catch (const Error& error) {
     added.problem = error.what();
   }
+}
+
+std::string ChatTemplate::source() const {
+  for (const char* name : {"tool_use", "default"}) {
+    if (const auto found = templates_.find(name); found != templates_.end()) {
+      return found->second.source;
+    }
+  }
+  return {};
 }
 
 const ChatTemplate::Template& ChatTemplate::choose(bool has_tools) const {

@@ -17,11 +17,14 @@ class ChatTemplate {
   ChatTemplate(const std::filesystem::path& folder, const TokenizerConfig& config);
 
   bool exists() const { return !templates_.empty(); }
+  /// Of the template that a conversation with tools gets; empty if there is none.
+  std::string source() const;
   std::string render(const Conversation& conversation) const;
 
  private:
   struct Template {
     std::string place;
+    std::string source;
     jinja::Block program;
     std::string problem;  // why it could not be parsed
   };

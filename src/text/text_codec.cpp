@@ -50,6 +50,8 @@ TextCodec::~TextCodec() = default;
 
 bool TextCodec::has_chat_template() const { return parts_->chat_template.exists(); }
 
+std::string TextCodec::chat_template() const { return parts_->chat_template.source(); }
+
 std::optional<TokenId> TextCodec::eos_token() const { return parts_->eos_token; }
 
 Prompt TextCodec::prepare(const Request& request) const {
@@ -71,5 +73,7 @@ Prompt TextCodec::prepare(const Request& request) const {
 std::string_view TextCodec::answer_bytes(TokenId id) const {
   return parts_->tokenizer.is_special(id) ? std::string_view() : parts_->tokenizer.bytes(id);
 }
+
+std::string_view TextCodec::bytes(TokenId id) const { return parts_->tokenizer.bytes(id); }
 
 }  // namespace tandem

@@ -11,11 +11,6 @@
 
 namespace tandem {
 
-struct Prompt {
-  std::string text;
-  std::vector<TokenId> token_ids;
-};
-
 /// A model's tokenizer and chat template. Safe to use from many threads.
 class TextCodec {
  public:
@@ -26,6 +21,8 @@ class TextCodec {
   ~TextCodec();
 
   bool has_chat_template() const;
+  /// Its source; that of the one for tools, where there are several.
+  std::string chat_template() const;
   /// The `eos_token` of the tokenizer's own config.
   std::optional<TokenId> eos_token() const;
 
@@ -35,6 +32,8 @@ class TextCodec {
   /// What a generated token adds to the answer: bytes, perhaps part of a character. Empty for a
   /// special token and for an id that the tokenizer does not define.
   std::string_view answer_bytes(TokenId id) const;
+  /// The same, but a special token has its text.
+  std::string_view bytes(TokenId id) const;
 
  private:
   struct Parts;

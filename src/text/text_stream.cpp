@@ -29,13 +29,13 @@ TextStream::TextStream(std::vector<std::string> stop_strings) {
   }
 }
 
-std::string TextStream::push(std::string_view bytes) {
+std::string TextStream::push(std::string_view bytes, bool may_stop) {
   if (stopped_) return {};
   partial_character_ += bytes;
   std::string text;
   const size_t unfinished = utf8::append_repaired(text, partial_character_);
   partial_character_.erase(0, partial_character_.size() - unfinished);
-  return release(text);
+  return release(text, may_stop);
 }
 
 std::string TextStream::finish() {
@@ -46,12 +46,13 @@ std::string TextStream::finish() {
 }
 
 // The stop string that is completed first wins, so the cut does not depend on where tokens end.
-std::string TextStream::release(std::string_view text) {
+std::string TextStream::release(std::string_view text, bool may_stop) {
   for (const char byte : text) {
     held_ += byte;
     size_t stop_size = 0;
     for (StopMatcher& matcher : matchers_) {
       matcher.advance(byte);
+      if (matcher.complete() && !may_stop) matcher.resume();
       if (matcher.complete()) stop_size = std::max(stop_size, matcher.matched());
     }
     if (stop_size > 0) {

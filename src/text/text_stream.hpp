@@ -13,7 +13,8 @@ class TextStream {
   explicit TextStream(std::vector<std::string> stop_strings);
 
   /// The text that `bytes` release. After a stop string, nothing more is released.
-  std::string push(std::string_view bytes);
+  /// Without `may_stop`, a stop string that these bytes complete is ordinary text.
+  std::string push(std::string_view bytes, bool may_stop = true);
   bool stopped() const { return stopped_; }
   /// At the end of the answer: what was still held back.
   std::string finish();
@@ -24,6 +25,8 @@ class TextStream {
    public:
     explicit StopMatcher(std::string stop);
     void advance(char byte);
+    /// Goes on after a complete match that is not to count.
+    void resume() { matched_ = fallback_[matched_]; }
     /// How many of the latest bytes begin the stop string.
     size_t matched() const { return matched_; }
     bool complete() const { return matched_ == stop_.size(); }
@@ -34,7 +37,7 @@ class TextStream {
     size_t matched_ = 0;
   };
 
-  std::string release(std::string_view text);
+  std::string release(std::string_view text, bool may_stop = true);
 
   std::vector<StopMatcher> matchers_;
   std::string partial_character_;

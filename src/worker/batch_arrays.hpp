@@ -25,7 +25,8 @@ class BatchArrays {
   int32_t* tokens_;
   int32_t* sequence_of_row_;
   int32_t* logit_rows_;
-  int32_t* pages_;  // last, as only its start is usually needed
+  /// Pages, biases and skipped tokens share this last array, so that only what is used is copied.
+  int32_t* lists_;
 };
 
 /// The most rows that a step samples.

@@ -87,6 +87,8 @@ Batch Device::batch(const std::vector<Chunk>& chunks) {
   std::vector<int32_t> sequence_of_row;
   std::vector<int32_t> logit_rows;
   std::vector<int32_t> pages;
+  std::vector<RankedToken> biases;
+  std::vector<int32_t> skipped;
   std::vector<BatchSequence> sequences;
   for (const Chunk& chunk : chunks) {
     const auto first_row = static_cast<int32_t>(tokens.size());
@@ -99,7 +101,13 @@ Batch Device::batch(const std::vector<Chunk>& chunks) {
                          .start = chunk.start,
                          .prompt_tokens = chunk.prompt_tokens,
                          .first_page = static_cast<int32_t>(pages.size()),
-                         .sampling = chunk.sampling});
+                         .sampling = chunk.sampling,
+                         .first_bias = static_cast<int32_t>(biases.size()),
+                         .bias_count = static_cast<int32_t>(chunk.biases.size()),
+                         .first_skipped = static_cast<int32_t>(skipped.size()),
+                         .skipped_count = static_cast<int32_t>(chunk.skipped.size())});
+    biases.insert(biases.end(), chunk.biases.begin(), chunk.biases.end());
+    skipped.insert(skipped.end(), chunk.skipped.begin(), chunk.skipped.end());
     pages.insert(pages.end(), chunk.pages.begin(), chunk.pages.end());
   }
   return {.row_count = static_cast<int32_t>(tokens.size()),
@@ -109,7 +117,9 @@ Batch Device::batch(const std::vector<Chunk>& chunks) {
           .sequence_of_row = put(sequence_of_row),
           .logit_rows = put(logit_rows),
           .sequences = put(sequences),
-          .pages = put(pages)};
+          .pages = put(pages),
+          .biases = put(biases),
+          .skipped = put(skipped)};
 }
 
 void Device::wait() {

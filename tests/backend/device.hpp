@@ -17,6 +17,8 @@ struct Chunk {
   int32_t prompt_tokens = 0;
   std::vector<int32_t> logit_rows;  // counted from the chunk's first row
   SamplingSettings sampling;
+  std::vector<RankedToken> biases;
+  std::vector<int32_t> skipped;
 };
 
 /// A backend with conveniences for moving test data. It owns all that it allocates.

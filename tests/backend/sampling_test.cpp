@@ -253,6 +253,46 @@ TEST_P(Ops, RebuildsHistoryWhenASequenceIsRecomputed) {
   EXPECT_EQ(sampler.step({chunk}, logits)[0].id, 4999);
 }
 
+TEST_P(Ops, PenalisesTokensThatThePrefixCacheSkipped) {
+  // Id 0 is in the prompt alone and id 1 was output 40 times: 2 and 1.5 remain.
+  Chunk chunk{.slot = 2,
+              .start = 48,
+              .tokens = {7},
+              .prompt_tokens = 8,
+              .logit_rows = {0},
+              .sampling = {.frequency_penalty = 1},
+              .skipped = std::vector(8, 0)};
+  chunk.skipped.resize(48, 1);
+  Sampler sampler(device(), 9);
+  Grid logits(1, 9);
+  logits.paste(0, 0, row_of({2, 41.5}));
+  EXPECT_EQ(sampler.step({chunk}, logits)[0].id, 0);
+  logits.at(0, 1) = 42.5;
+  EXPECT_EQ(sampler.step({chunk}, logits)[0].id, 1);
+}
+
+TEST_P(Ops, BiasesChangeTheDrawButNotTheLogprobs) {
+  const Grid row = random(1, 700, DType::kFloat32);
+  const std::vector<int32_t> best = reference::ranking(row.values);
+  Grid logits(2, 700);
+  logits.paste(0, 0, row);
+  logits.paste(1, 0, row);
+  Sampler sampler(device(), 700);
+  for (const Cuts& cuts : {Cuts{}, Cuts{100, 433}}) {
+    const std::vector<SampledToken> tokens = sampler.step(
+        {{.tokens = {1}, .logit_rows = {0}, .biases = {{best[0], kBanned}, {best[1], -100}}},
+         {.slot = 1,
+          .tokens = {1},
+          .logit_rows = {0},
+          .sampling = {.temperature = 1, .top_k = 5},
+          .biases = {{best[699], 100}}}},
+        logits, cuts);
+    EXPECT_EQ(tokens[0].id, best[2]);
+    EXPECT_EQ(tokens[1].id, best[699]);
+    expect_logprobs(tokens[1], row, 0);
+  }
+}
+
 TEST_P(Ops, RemembersOnlyTheOutputOfALastRow) {
   Grid logits(4, 9);
   for (int row = 0; row < 4; ++row) logits.at(row, row + 5) = 1;

@@ -68,17 +68,17 @@ TEST(Engine, ARequestIsTheSameAloneAndAmongOthersThatPreemptIt) {
     options.max_model_len = 96;
     options.max_num_seqs = 8;
     options.max_num_batched_tokens = 24;
+    options.enable_prefix_caching = false;
     std::vector<Trace> alone(16);
     uint64_t roomy = 0;
-    uint64_t longest = 0;
     on_ranks(ranks, options, [&](Engine& engine) {
       for (int i = 0; i < 16; ++i) alone[i] = trace_of(engine.generate(numbered(i)));
-      longest = engine.rank_stats()[0].kv_bytes;
       for (const RankStats& rank : engine.rank_stats()) {
-        roomy = std::max(roomy, rank.weight_bytes + 2 * rank.kv_bytes + 300'000);
+        roomy = std::max(roomy, rank.weight_bytes + 2 * rank.kv_bytes + 400'000);
       }
     });
     options.memory_limit = roomy;
+    options.enable_prefix_caching = true;
     on_ranks(ranks, options, [&](Engine& engine) {
       std::vector<std::future<Trace>> together(16);
       for (int i = 0; i < 16; ++i) {
@@ -86,9 +86,42 @@ TEST(Engine, ARequestIsTheSameAloneAndAmongOthersThatPreemptIt) {
                                  [&, i] { return trace_of(engine.generate(numbered(i))); });
       }
       for (int i = 0; i < 16; ++i) EXPECT_EQ(together[i].get(), alone[i]) << "request " << i;
-      EXPECT_LT(engine.rank_stats()[0].kv_bytes, 4 * longest) << "the pool should be too small";
+      const EngineMetrics metrics = engine.metrics();
+      EXPECT_GT(metrics.preemptions, 0);
+      EXPECT_GT(metrics.cached_prompt_tokens, 0);
+      EXPECT_EQ(metrics.kv_cache_usage, 0);
+      EXPECT_EQ(metrics.network_seconds > 0, ranks > 1);
     });
   }
+}
+
+TEST(Engine, StopsOnlyAfterMinTokens) {
+  Engine engine(demo());
+  Request request{.messages = {{"user", "Who are you?"}}, .max_tokens = 99};
+  const Trace whole = trace_of(engine.generate(request));
+  request.min_tokens = static_cast<int>(whole.size());
+  EXPECT_GT(trace_of(engine.generate(request)).size(), whole.size());
+
+  request.min_tokens = 0;
+  request.stop_token_ids = {whole[3]};
+  EXPECT_EQ(trace_of(engine.generate(request)), Trace(whole.begin(), whole.begin() + 4));
+
+  const TokenId letter = engine.tokenize({.prompt = "x"}).token_ids.at(0);
+  EXPECT_EQ(text_of(engine.generate({.prompt = "a",
+                                     .sampling = {.logit_bias = {{letter, 100.F}}},
+                                     .stop = {"xx"},
+                                     .min_tokens = 5})),
+            "xxx");
+}
+
+TEST(Engine, WakesAnEventLoop) {
+  Engine engine(demo());
+  std::promise<void> woken;
+  Generation generation = engine.generate({.prompt = "a", .max_tokens = 1});
+  generation.on_ready([&] { woken.set_value(); });
+  woken.get_future().get();
+  EXPECT_TRUE(generation.ready());
+  EXPECT_EQ(generation.next().value().finish_reason, FinishReason::kLength);
 }
 
 TEST(Engine, DroppingAGenerationFreesItsPlace) {
@@ -122,12 +155,13 @@ TEST(Engine, ABadRequestFailsAlone) {
       return [&engine, request] { engine.generate(request); };
     };
     EXPECT_THAT(asking({}), Refuses("empty"));
-    EXPECT_THAT(asking({.prompt = "a", .prompt_token_ids = {1}}), Refuses("several prompts"));
+    EXPECT_THAT(asking({.prompt = "a", .prompt_token_ids = {1}}), Refuses("2 prompts"));
     EXPECT_THAT(asking({.prompt_token_ids = std::vector(32, 1)}), Refuses("32 tokens"));
     EXPECT_THAT(asking({.prompt_token_ids = {-1}}), Refuses("id -1"));
     EXPECT_THAT(asking({.prompt = "a", .sampling = {.top_p = 0.F}}), Refuses("top_p is 0"));
     EXPECT_THAT(asking({.prompt = "a", .sampling = {.temperature = std::nanf("")}}),
                 Refuses("temperature"));
+    EXPECT_THAT(asking({.prompt = "a", .stop = {"\xFF"}}), Refuses("stop string"));
     EXPECT_THAT(asking({.prompt = "a", .max_tokens = 0}), Refuses("max_tokens"));
     EXPECT_THAT(asking({.prompt = "a", .top_logprobs = 21}), Refuses("logprobs", "20"));
     EXPECT_EQ(good.next().value().finish_reason, FinishReason::kLength);

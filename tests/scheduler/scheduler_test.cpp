@@ -126,13 +126,34 @@ TEST(Scheduler, ANonFiniteRowEndsOnlyItsOwnRequest) {
   EXPECT_EQ(scheduler.plan().value().sequences.size(), 1);
 }
 
+TEST(Scheduler, ComputesOnlyWhatThePrefixCacheLacks) {
+  SchedulerLimits limits{.sequences = 2, .step_tokens = 99, .context = 64, .pages = 8};
+  limits.idle_pages = 8;
+  Scheduler scheduler(limits);
+  FakeWorker worker(limits);
+  const auto first_step = [&](const Tokens& prompt) {
+    scheduler.submit({1, prompt, 1, {}, {.presence_penalty = 1}});
+    const StepPlan plan = scheduler.plan().value();
+    EXPECT_EQ(scheduler.commit(worker.run(plan)).at(0).cached_tokens, plan.sequences[0].start);
+    EXPECT_EQ(scheduler.pages().available(), 8);
+    return plan.sequences[0];
+  };
+  Tokens prompt(40, 3);
+  EXPECT_EQ(first_step(prompt).start, 0);
+  EXPECT_EQ(first_step(prompt).skipped, Tokens(32, 3));
+  EXPECT_EQ(first_step(Tokens(32, 3)).start, 16);  // the last token's logits are needed
+  prompt[20] = 4;
+  EXPECT_EQ(first_step(prompt).start, 16);
+  prompt[0] = 4;
+  EXPECT_EQ(first_step(prompt).start, 0);
+}
+
 /// Random arrivals and cancellations in a small pool, with up to three plans in flight.
 class Traffic {
  public:
   explicit Traffic(uint32_t seed) : random_(seed) {}
 
-  /// Returns how many sequences were recomputed.
-  int run() {
+  SchedulerCounts run() {
     for (int turn = 0; submitted_.size() < 20 || !scheduler_.idle(); ++turn) {
       if (submitted_.size() < 20 && draw(0, 2) == 0) submit();
       if (draw(0, 40) == 0) note(scheduler_.cancel(draw(0, 19)));
@@ -147,7 +168,7 @@ class Traffic {
       if (endings_[submission.id] == Ending::kCancelled) expected.resize(seen.size());
       EXPECT_EQ(seen, expected);
     }
-    return recomputed_;
+    return scheduler_.counts();
   }
 
  private:
@@ -158,6 +179,14 @@ class Traffic {
   void submit() {
     Submission submission{submitted_.size(), Tokens(draw(1, 40)), draw(1, 70), {draw(0, 60)}};
     for (int32_t& token : submission.prompt) token = draw(0, 49);
+    if (!submitted_.empty() && draw(0, 2) > 0) {  // the next turn of an earlier conversation
+      const Submission& earlier = submitted_[draw(0, static_cast<int32_t>(submitted_.size()) - 1)];
+      Tokens history = earlier.prompt;
+      for (const int32_t token : answers_[earlier.id]) history.push_back(token);
+      submission.prompt.insert(submission.prompt.begin(), history.begin(), history.end());
+      submission.prompt.resize(std::min<size_t>(submission.prompt.size(), draw(17, 70)));
+    }
+    if (draw(0, 1) == 0) submission.sampling.presence_penalty = 1;
     scheduler_.submit(submitted_.emplace_back(submission));
   }
 
@@ -167,13 +196,13 @@ class Traffic {
       append_plan(*plan, bytes);
       in_flight_.push_back(read_plan(bytes));
       int64_t rows = 0;
+      int64_t skipped = 0;
       for (const SequenceStep& step : in_flight_.back().sequences) {
         rows += std::ssize(step.tokens);
-        if (step.tokens.size() > 1 && step.start + std::ssize(step.tokens) > step.prompt_tokens) {
-          ++recomputed_;
-        }
+        skipped += std::ssize(step.skipped);
       }
       EXPECT_LE(rows, limits_.step_tokens);
+      EXPECT_LE(skipped, limits_.context);
       if (in_flight_.size() < depth_) return true;
     }
     if (in_flight_.empty()) return false;
@@ -190,7 +219,7 @@ class Traffic {
   }
 
   std::mt19937 random_;
-  SchedulerLimits limits_{draw(1, 8), draw(1, 48), 80, draw(5, 14)};
+  SchedulerLimits limits_{draw(1, 8), draw(1, 48), 80, draw(5, 14), draw(0, 12)};
   size_t depth_ = draw(1, 3);
   Scheduler scheduler_{limits_};
   FakeWorker worker_{limits_};
@@ -198,16 +227,19 @@ class Traffic {
   std::vector<Submission> submitted_;
   std::map<RequestId, Tokens> answers_;
   std::map<RequestId, Ending> endings_;
-  int recomputed_ = 0;
 };
 
 TEST(Scheduler, AnswersEveryRequestAsIfItRanAlone) {
-  int recomputed = 0;
+  uint64_t preemptions = 0;
+  uint64_t cached_tokens = 0;
   for (uint32_t seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(seed);
-    recomputed += Traffic(seed).run();
+    const SchedulerCounts counts = Traffic(seed).run();
+    preemptions += counts.preemptions;
+    cached_tokens += counts.cached_tokens;
   }
-  EXPECT_GT(recomputed, 100) << "the traffic should force pre-emption";
+  EXPECT_GT(cached_tokens, 10000) << "the traffic should share prefixes";
+  EXPECT_GT(preemptions, 100) << "the traffic should force pre-emption";
 }
 
 }  // namespace

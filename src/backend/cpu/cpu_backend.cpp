@@ -41,6 +41,12 @@ uint32_t* history_of(const SamplerState& state, const BatchSequence& sequence) {
   return state.history + int64_t{sequence.slot} * state.vocab_size;
 }
 
+cpu::Draw draw_at(const Batch& batch, int32_t row) {
+  const BatchSequence& sequence = sequence_of(batch, row);
+  return {sequence.sampling, sequence.position_of(row),
+          std::span(batch.biases + sequence.first_bias, sequence.bias_count)};
+}
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(int threads) : pool_(threads) {}
@@ -193,10 +199,16 @@ class CpuBackend final : public Backend {
     for (const BatchSequence& sequence : std::span(batch.sequences, batch.sequence_count)) {
       if (!sequence.sampling.penalised()) continue;
       uint32_t* history = history_of(state, sequence);
-      if (sequence.start == 0) std::fill_n(history, state.vocab_size, 0);
+      if (sequence.history_is_stale()) std::fill_n(history, state.vocab_size, 0);
+      const auto record = [&](int32_t token, int32_t position) {
+        uint32_t& entry = history[token];
+        entry = position < sequence.prompt_tokens ? entry | kInPrompt : entry + 1;
+      };
+      for (int32_t at = 0; at < sequence.skipped_count; ++at) {
+        record(batch.skipped[sequence.first_skipped + at], at);
+      }
       for (int32_t row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
-        uint32_t& entry = history[token_of(batch, state, row)];
-        entry = sequence.position_of(row) < sequence.prompt_tokens ? entry | kInPrompt : entry + 1;
+        record(token_of(batch, state, row), sequence.position_of(row));
       }
     }
   }
@@ -212,8 +224,8 @@ class CpuBackend final : public Backend {
                                   .history = sequence.sampling.penalised()
                                                  ? history_of(state, sequence) + first_id
                                                  : nullptr};
-      samplers_[thread].propose(kernels_, shard, {sequence.sampling, sequence.position_of(row)},
-                                scores.row<float>(i), proposals[i]);
+      samplers_[thread].propose(kernels_, shard, draw_at(batch, row), scores.row<float>(i),
+                                proposals[i]);
     });
   }
 
@@ -222,8 +234,8 @@ class CpuBackend final : public Backend {
     for (int32_t i = 0; i < batch.logit_count; ++i) {
       const int32_t row = batch.logit_rows[i];
       const BatchSequence& sequence = sequence_of(batch, row);
-      tokens[i] = samplers_[0].decide(proposals + i, shards, batch.logit_count,
-                                      {sequence.sampling, sequence.position_of(row)});
+      tokens[i] =
+          samplers_[0].decide(proposals + i, shards, batch.logit_count, draw_at(batch, row));
       if (row + 1 == sequence.first_row + sequence.rows) {
         state.last_output[sequence.slot] = tokens[i].id;
       }

@@ -1,0 +1,131 @@
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <utility>  // Asio 1.74 uses std::exchange without it
+
+#include <boost/asio/io_context.hpp>
+#include <boost/asio/signal_set.hpp>
+#include <csignal>
+#include <cstdlib>
+#include <thread>
+
+#include "base/error.hpp"
+#include "launcher/invocation.hpp"
+#include "launcher/job.hpp"
+#include "server/http/server.hpp"
+
+namespace tandem::cli {
+namespace {
+
+/// While it lives, the first SIGTERM or SIGINT calls `act`, on a thread of its own.
+class StopSignal {
+ public:
+  explicit StopSignal(std::function<void()> act) {
+    signals_.async_wait([act = std::move(act)](auto /*error*/, int /*signal*/) { act(); });
+    thread_ = std::jthread([this] { io_.run(); });
+  }
+  ~StopSignal() { io_.stop(); }
+
+ private:
+  boost::asio::io_context io_;
+  boost::asio::signal_set signals_{io_, SIGTERM, SIGINT};
+  std::jthread thread_;
+};
+
+/// Each connection takes a file descriptor, and the usual soft limit is 1024.
+void raise_file_limit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+std::vector<std::string> api_keys(const ServeOptions& serve) {
+  std::vector<std::string> keys = serve.api_keys;
+  for (const char* name : {"TANDEM_API_KEY", "VLLM_API_KEY"}) {
+    const char* key = std::getenv(name);
+    if (keys.empty() && key != nullptr && *key != '\0') keys.emplace_back(key);
+  }
+  for (const std::string& key : keys) {
+    if (key.empty()) refuse("--api-key is empty; give a key, or leave the option out");
+  }
+  return keys;
+}
+
+/// vLLM takes these as one JSON array.
+std::vector<std::string> origins(const std::vector<std::string>& given) {
+  constexpr const char* kPunctuation = "[]\", ";
+  std::vector<std::string> all;
+  for (const std::string& text : given) {
+    if (!text.starts_with('[')) {
+      all.push_back(text);
+      continue;
+    }
+    for (size_t at = 0; (at = text.find_first_not_of(kPunctuation, at)) != std::string::npos;) {
+      all.push_back(text.substr(at, text.find('"', at) - at));
+      at += all.back().size();
+    }
+  }
+  return all;
+}
+
+server::ServerOptions server_options(const ServeOptions& serve) {
+  if (serve.max_queued_requests < 0) {
+    refuse("--max-queued-requests is {}; give 0 or more", serve.max_queued_requests);
+  }
+  if (!(serve.client_timeout_seconds > 0 && serve.client_timeout_seconds <= 86400)) {
+    refuse("--client-timeout is {}; give seconds above 0, up to 86400",
+           serve.client_timeout_seconds);
+  }
+  server::ServerOptions options{.access = {.api_keys = api_keys(serve)},
+                                .client_timeout = Seconds(serve.client_timeout_seconds)};
+  if (!serve.allowed_origins.empty()) {
+    options.access.allowed_origins = origins(serve.allowed_origins);
+  }
+  if (serve.disable_log_stats) options.log_interval = {};
+  return options;
+}
+
+}  // namespace
+
+void serve(const Invocation& invocation, Job& job) {
+  const ServeOptions& serve = invocation.serve;
+  server::ServerOptions options;
+  std::optional<server::Listener> listener;
+  job.on_leader([&] {
+    options = server_options(serve);
+    listener.emplace(serve.host, serve.port);
+  });
+  if (!job.leads()) {
+    // mpirun and srun signal every rank. Rank 0 ends its streams, and then releases the others.
+    std::signal(SIGTERM, SIG_IGN);
+    std::signal(SIGINT, SIG_IGN);
+  }
+
+  job.with_engine(invocation.engine, [&](Engine& engine) {
+    raise_file_limit();
+    std::signal(SIGPIPE, SIG_IGN);  // a closed log is no reason to drop the clients
+    std::vector<std::string> names = serve.model_names;
+    if (names.empty()) names = {invocation.engine.model};
+    server::Api api(engine,
+                    {names, int64_t{invocation.engine.max_num_seqs} + serve.max_queued_requests});
+    const Reporter reporter = job.console().reporter();
+    server::Server server(api, *listener, options, reporter);
+    const StopSignal stop_signal([&] {
+      server.stop();
+      reporter.log(LogLevel::kInfo, "stopping");
+    });
+    if (!listener->is_loopback() && options.access.api_keys.empty()) {
+      reporter.log(LogLevel::kWarning,
+                   "anyone who can reach {} may use the model; set --api-key to prevent that",
+                   listener->url());
+    }
+    // With port 0 the address is a result, which a script needs whatever the log level.
+    if (serve.port == 0) emit(listener->url() + "\n");
+    reporter.log(LogLevel::kInfo, "serving {} at {}", names[0], listener->url());
+    // After a fault the other ranks may never answer. Leaving makes mpirun end them.
+    if (!server.run()) _exit(1);
+  });
+}
+
+}  // namespace tandem::cli
