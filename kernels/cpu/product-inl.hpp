@@ -12,6 +12,13 @@ constexpr int kStreams = 4;
 constexpr int64_t kPrefetchBytes = 512;
 constexpr int64_t kCacheLine = 64;
 
+/// Settles `value` in its register here. GCC otherwise reorders a full tile's sums and spills them.
+HWY_INLINE void pin([[maybe_unused]] Vector& value) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE4 && !defined(__clang__)
+  asm volatile("" : "+v"(value.raw));
+#endif
+}
+
 struct Product {
   TensorView x;
   PackedMatrix weight;
@@ -43,6 +50,8 @@ HWY_INLINE void add_column(const float* x, int64_t x_stride, const T* weights, i
       const Vector input = hn::Set(Wide(), x[r * x_stride + Part]);
       sums[b][r][0] = hn::MulAdd(input, low, sums[b][r][0]);
       sums[b][r][1] = hn::MulAdd(input, high, sums[b][r][1]);
+      pin(sums[b][r][0]);
+      pin(sums[b][r][1]);
     }
   }
 }
@@ -138,12 +147,15 @@ void multiply_as(const Product& product, Range blocks) {
   const int64_t slab_cols = one_tile ? cols : kSlabCols;
   const int64_t ahead = one_tile ? kStreams * kPrefetchBytes : product.weight.block_bytes();
   for (int64_t top = 0; top < rows; top += kSlabRows) {
-    const int64_t bottom = std::min(top + kSlabRows, rows);
+    const int64_t height = std::min(kSlabRows, rows - top);
+    // Of even heights, as a very low tile has too few sums to keep the processor busy.
+    const int64_t tile_rows = ceil_div(height, ceil_div(height, kTileRows));
+    const int64_t bottom = top + height;
     for (int64_t left = 0; left < cols; left += slab_cols) {
       const Range slab{left, std::min(left + slab_cols, cols)};
       for (int64_t block = blocks.begin; block < blocks.end; ++block) {
-        for (int64_t row = top; row < bottom; row += kTileRows) {
-          const Range tile{row, std::min(row + kTileRows, bottom)};
+        for (int64_t row = top; row < bottom; row += tile_rows) {
+          const Range tile{row, std::min(row + tile_rows, bottom)};
           multiply_tile<T>(product, block, tile, slab, tile.end == bottom ? ahead : 0);
         }
       }

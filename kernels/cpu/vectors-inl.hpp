@@ -15,7 +15,13 @@ HWY_INLINE hn::Vec<Tag> load_widened(Tag tag, const T* from) {
   if constexpr (std::is_same_v<T, float>) {
     return hn::LoadU(tag, from);
   } else {
-    return hn::PromoteTo(tag, hn::LoadU(hn::Rebind<T, Tag>(), from));
+    const auto value = hn::PromoteTo(tag, hn::LoadU(hn::Rebind<T, Tag>(), from));
+    if constexpr (std::is_same_v<T, hwy::float16_t> && HWY_ARCH_X86 && HWY_TARGET > HWY_AVX2) {
+      // Without the instruction, Highway widens infinity and NaN to numbers from 65536 up.
+      const auto not_a_number = hn::Set(tag, std::numeric_limits<float>::quiet_NaN());
+      return hn::IfThenElse(hn::Lt(hn::Abs(value), hn::Set(tag, 65536.0F)), value, not_a_number);
+    }
+    return value;
   }
 }
 

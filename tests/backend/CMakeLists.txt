@@ -6,7 +6,7 @@ add_library(tandem_op_suite OBJECT attention_test.cpp dense_test.cpp sampling_te
 target_link_libraries(tandem_op_suite PUBLIC tandem_op_harness)
 target_compile_options(tandem_op_suite PRIVATE -O0)
 
-tandem_test(backend SOURCES cpu_test.cpp LINK tandem_op_suite tandem_cpu_backend)
+tandem_test(backend SOURCES cpu_test.cpp LINK tandem_op_suite tandem_cpu_backend PkgConfig::HWY)
 
 if(TANDEM_HAVE_CUDA)
   target_sources(backend_test PRIVATE cuda_test.cpp)

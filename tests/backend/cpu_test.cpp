@@ -1,5 +1,7 @@
 // The op suite on the CPU, and what the CPU alone promises.
 
+#include <hwy/targets.h>
+
 #include "backend/cpu/cpu_backend.hpp"
 #include "tests/backend/attention_layer.hpp"
 #include "tests/backend/ops.hpp"
@@ -11,6 +13,27 @@ INSTANTIATE_TEST_SUITE_P(Cpu, Ops,
                          testing::Values(Subject{"1_thread", [] { return make_cpu_backend(1); }},
                                          Subject{"3_threads", [] { return make_cpu_backend(3); }}),
                          subject_name);
+
+#if HWY_ARCH_X86
+/// The kernels for processors that lack `missing` and every wider instruction set.
+Subject without(const char* name, int64_t missing) {
+  return {name, [missing] {
+            hwy::DisableTargets(2 * missing - 1);
+            std::unique_ptr<Backend> backend = make_cpu_backend(1);
+            hwy::DisableTargets(0);
+            return backend;
+          }};
+}
+
+INSTANTIATE_TEST_SUITE_P(OlderCpu, Ops,
+                         testing::Values(without("no_avx2", HWY_AVX2),
+                                         without("no_sse4", HWY_SSE4)),
+                         subject_name);
+
+TEST(OlderCpu, GetsOtherKernels) {
+  EXPECT_THAT(without("", HWY_AVX2).make()->info().description, testing::StartsWith("SSE4"));
+}
+#endif
 
 TEST(CpuRows, ProductIgnoresTheBatchAndTheThreads) {
   std::mt19937 random(1);
