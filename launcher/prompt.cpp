@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
-#include "base/error.hpp"
+#include "base/request_limits.hpp"
 #include "base/text_file.hpp"
 
 namespace tandem::cli {
@@ -79,6 +79,7 @@ void check_combination(const Invocation& invocation) {
 Request request_without_prompt(const Invocation& invocation) {
   Request request = invocation.request;
   request.top_logprobs = invocation.logprobs.value_or(0);
+  check_settings(request);
   if (const auto& file = invocation.prompt.tools_file) {
     request.tools_json = read_json_array(*file, R"([{"type": "function", "function": {...}}])");
   }

@@ -9,7 +9,7 @@ inline constexpr int kMaxTopLogprobs = 20;
 inline constexpr int kMaxCandidates = 64;
 
 inline constexpr int kMaxLogitBiases = 1024;
-inline constexpr int kMaxStopTokens = 512;
+inline constexpr int kMaxStopTokens = 512;  // half for the request's, half for the model's own
 /// The bias that rules a token out.
 inline constexpr float kBanned = -1e30F;
 

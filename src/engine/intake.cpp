@@ -4,23 +4,14 @@
 #include <limits>
 #include <random>
 
-#include "base/error.hpp"
+#include "base/request_limits.hpp"
+#include "text/utf8.hpp"
 
 namespace tandem {
 namespace {
 
 /// Below this, dividing by the temperature could overflow, and the draw is greedy anyway.
 constexpr float kColdest = 1e-5F;
-/// Stop tokens that a request may add. The model's own get as many places.
-constexpr size_t kMostAsked = kMaxStopTokens / 2;
-
-template <typename T>
-T within(const char* name, T value, T lowest, T highest) {
-  if (!(value >= lowest && value <= highest)) {
-    refuse("{} is {}; give a value from {} to {}", name, value, lowest, highest);
-  }
-  return value;
-}
 
 int clamp_to_int(int64_t value) {
   return static_cast<int>(std::clamp<int64_t>(value, -1, std::numeric_limits<int>::max()));
@@ -54,7 +45,8 @@ Intake::Intake(const std::filesystem::path& folder, const Config& config, int64_
     codec_.emplace(folder);
     if (const std::optional<TokenId> eos = codec_->eos_token()) eos_tokens_.push_back(*eos);
   }
-  within<size_t>("the number of eos_token_id values", eos_tokens_.size(), 0, kMostAsked);
+  require_within<size_t>("the number of eos_token_id values", eos_tokens_.size(), 0,
+                         kMaxStopTokens / 2);
 }
 
 void Intake::read_defaults(const Config& generation) {
@@ -66,6 +58,11 @@ void Intake::read_defaults(const Config& generation) {
   if (const auto top_k = generation.integer("top_k")) defaults_.top_k = clamp_to_int(*top_k);
   if (const auto most = generation.integer("max_new_tokens")) {
     default_max_tokens_ = clamp_to_int(*most);
+  }
+  try {
+    check_settings({.sampling = defaults_, .max_tokens = default_max_tokens_});
+  } catch (const Error& error) {
+    refuse("{}: {}", generation.file(), error.what());
   }
 }
 
@@ -94,7 +91,6 @@ std::vector<TokenId> Intake::encode(const Request& request) const {
 }
 
 std::vector<TokenId> Intake::stop_tokens(const Request& request) const {
-  within<size_t>("the number of stop_token_ids", request.stop_token_ids.size(), 0, kMostAsked);
   std::vector<TokenId> ids = request.stop_token_ids;
   for (const TokenId id : ids) check_id(id, "stop_token_ids");
   if (!request.ignore_eos) ids.insert(ids.end(), eos_tokens_.begin(), eos_tokens_.end());
@@ -102,12 +98,10 @@ std::vector<TokenId> Intake::stop_tokens(const Request& request) const {
 }
 
 std::vector<RankedToken> Intake::biases(const Request& request) const {
-  const std::map<TokenId, float>& asked = request.sampling.logit_bias;
-  within<size_t>("the size of logit_bias", asked.size(), 0, kMaxLogitBiases);
   std::vector<RankedToken> biases;
-  for (const auto& [id, bias] : asked) {
+  for (const auto& [id, bias] : request.sampling.logit_bias) {
     check_id(id, "logit_bias");
-    biases.push_back({id, within("a logit_bias", bias, -100.F, 100.F)});
+    biases.push_back({id, bias});
   }
   return biases;
 }
@@ -120,37 +114,32 @@ SamplingSettings Intake::settle(const Request& request) const {
   // Asking for a filter means asking to sample, even of a model that is greedy by default.
   const bool samples =
       samples_by_default_ || asked.temperature || asked.top_p || asked.top_k || asked.min_p;
-  const float temperature = within("temperature", pick(&Sampling::temperature, 1.F), 0.F, 1e6F);
-  const int top_k = within("top_k", pick(&Sampling::top_k, 0), -1, std::numeric_limits<int>::max());
-  const float top_p = pick(&Sampling::top_p, 1.F);
-  if (!(top_p > 0 && top_p <= 1)) refuse("top_p is {}; give a value above 0, up to 1", top_p);
-  return {
-      .seed = asked.seed ? *asked.seed : random_seed(),
-      .temperature = samples && temperature >= kColdest ? temperature : 0,
-      .top_p = top_p,
-      .min_p = within("min_p", pick(&Sampling::min_p, 0.F), 0.F, 1.F),
-      .top_k = top_k > 0 && top_k < vocab_size_ ? top_k : 0,
-      .repetition_penalty =
-          within("repetition_penalty", pick(&Sampling::repetition_penalty, 1.F), 1e-6F, 1e6F),
-      .presence_penalty = within("presence_penalty", asked.presence_penalty, -2.F, 2.F),
-      .frequency_penalty = within("frequency_penalty", asked.frequency_penalty, -2.F, 2.F),
-      .top_logprobs = within("logprobs", request.top_logprobs, 0, kMaxTopLogprobs),
-  };
+  const float temperature = pick(&Sampling::temperature, 1.F);
+  const int top_k = pick(&Sampling::top_k, 0);
+  return {.seed = asked.seed ? *asked.seed : random_seed(),
+          .temperature = samples && temperature >= kColdest ? temperature : 0,
+          .top_p = pick(&Sampling::top_p, 1.F),
+          .min_p = pick(&Sampling::min_p, 0.F),
+          .top_k = top_k > 0 && top_k < vocab_size_ ? top_k : 0,
+          .repetition_penalty = pick(&Sampling::repetition_penalty, 1.F),
+          .presence_penalty = asked.presence_penalty,
+          .frequency_penalty = asked.frequency_penalty,
+          .top_logprobs = request.top_logprobs};
 }
 
 Submission Intake::accept(const Request& request) const {
-  constexpr int kUnlimited = std::numeric_limits<int>::max();
-  const int max_tokens = request.max_tokens.value_or(default_max_tokens_.value_or(kUnlimited));
-  if (max_tokens < 1) refuse("max_tokens is {}; ask for at least 1", max_tokens);
-  if (std::ranges::count(request.stop, "") > 0) refuse("a stop string is empty; leave it out");
-  if (!request.stop.empty()) codec_for("a stop string");
-  const SamplingSettings sampling = settle(request);
+  check_settings(request);
+  for (const std::string& stop : request.stop) {
+    codec_for("a stop string");
+    utf8::require_valid(stop, "a stop string");
+  }
+  const int usual = default_max_tokens_.value_or(std::numeric_limits<int>::max());
   return {.prompt = encode(request),
-          .max_tokens = max_tokens,
+          .max_tokens = request.max_tokens.value_or(std::max(usual, request.min_tokens)),
           .stop_tokens = stop_tokens(request),
-          .sampling = sampling,
+          .sampling = settle(request),
           .biases = biases(request),
-          .min_tokens = within("min_tokens", request.min_tokens, 0, max_tokens)};
+          .min_tokens = request.min_tokens};
 }
 
 }  // namespace tandem

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "base/error.hpp"
+#include "tandem/request.hpp"
+
+namespace tandem {
+
+/// Refuses a `value` that is out of range, or NaN.
+template <typename T>
+void require_within(const char* name, T value, T lowest, T highest) {
+  if (value >= lowest && value <= highest) return;
+  refuse("{} is {}; give a value from {} to {}", name, value, lowest, highest);
+}
+
+/// Refuses settings that are wrong for any model, so that nobody need wait for one to load.
+void check_settings(const Request& request);
+
+}  // namespace tandem
