@@ -28,7 +28,7 @@ add_subdirectory(src/models)
 add_subdirectory(src/worker)
 add_subdirectory(src/engine)
 add_subdirectory(src/cluster)
-add_subdirectory(src/server EXCLUDE_FROM_ALL)
+add_subdirectory(src/server)
 add_subdirectory(launcher)
 include(cmake/Package.cmake)
 

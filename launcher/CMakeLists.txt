@@ -1,8 +1,9 @@
 tandem_library(launcher
   SOURCES answer.cpp arguments.cpp bench.cpp chat.cpp command_line.cpp console.cpp generate.cpp
-          job.cpp mpirun.cpp prompt.cpp tokenize.cpp
+          job.cpp mpirun.cpp prompt.cpp serve.cpp tokenize.cpp
   PUBLIC tandem_cluster tandem_engine tandem_mpi_transport
-  PRIVATE CLI11::CLI11 nlohmann_json::nlohmann_json PkgConfig::YAML_CPP)
+  PRIVATE tandem_server Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json
+          PkgConfig::YAML_CPP)
 target_compile_definitions(tandem_launcher PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
 # Nothing here is hot, and CLI11 and JSON are slow to optimise.
 target_compile_options(tandem_launcher PRIVATE $<$<CONFIG:Release>:-O1>)

@@ -59,6 +59,12 @@ class Section {
     });
   }
 
+  /// Takes one or more values, and may be repeated.
+  void list(const std::string& name, const char* type, std::vector<std::string>& target,
+            const std::string& help) {
+    command_.add_option(name, target, help)->type_name(type)->group(heading_);
+  }
+
   void flag(const std::string& name, bool& target, const std::string& help) {
     command_.add_flag(name, target, help)->group(heading_);
   }
@@ -188,6 +194,30 @@ void add_sampling_options(CLI::App& command, Request& to) {
   section.flag("--ignore-eos", to.ignore_eos, "Go on past end-of-sequence tokens");
 }
 
+void add_server_options(CLI::App& command, ServeOptions& to) {
+  Section server(command, "Server");
+  server.text("--host", "ADDRESS", to.host, "Where to listen (default 127.0.0.1)");
+  server.number<int>("--port", to.port, "0 takes a free one, and prints it (default 8000)");
+  server.list("--api-key", "KEY", to.api_keys, "Require one of these (default $TANDEM_API_KEY)");
+  server.list("--served-model-name", "NAME", to.model_names, "Names in the API (default MODEL)");
+  server.list("--allowed-origins", "URL", to.allowed_origins, "Pages that may call (default *)");
+  server.number<int>("--max-queued-requests", to.max_queued_requests,
+                     "Beyond --max-num-seqs, before a 429 (default 1024)");
+  server.number<double>("--client-timeout", to.client_timeout_seconds,
+                        "Seconds to wait for a slow client (default 30)");
+  server.flag("--disable-log-stats", to.disable_log_stats, "Log no throughput lines");
+
+  // vLLM needs these to do what is always done here.
+  Section hidden(command, "");
+  for (const char* name : {"--enable-auto-tool-choice", "--enable-prompt-tokens-details",
+                           "--enable-chunked-prefill", "--disable-log-requests"}) {
+    hidden.accepted(name, "");
+  }
+  for (const char* name : {"--tool-call-parser", "--reasoning-parser"}) {
+    hidden.option(name, "NAME", "", [](const std::string&) {});
+  }
+}
+
 void add_commands(CLI::App& app, Invocation& to) {
   const auto add = [&](const char* name, decltype(to.command) run, const char* help) -> CLI::App& {
     CLI::App& command = *app.add_subcommand(name, help)->group("Commands");
@@ -221,6 +251,10 @@ void add_commands(CLI::App& app, Invocation& to) {
   add_prompt_options(tokenizing, to);
   add_json(tokenizing);
 
+  CLI::App& serving = add("serve", serve, "Serve the OpenAI API over HTTP");
+  add_server_options(serving, to.serve);
+  add_engine_options(serving, to.engine);
+
   CLI::App& measuring = add("bench", bench, "Measure prefill and decode speed");
   Section load(measuring, "Load");
   load.number<int>("--input-len", to.bench.input_len, "Tokens in each prompt (default 128)");
@@ -242,7 +276,8 @@ Invocation parse_command_line(const std::vector<std::string>& arguments) {
   app.require_subcommand(0, 1);
   add_commands(app, invocation);
 
-  constexpr const char* kCommands = "use generate, chat, tokenize or bench, or see tandem --help";
+  constexpr const char* kCommands =
+      "use generate, chat, serve, tokenize or bench, or see tandem --help";
   if (arguments.empty()) refuse("no command was given; {}", kCommands);
   const std::string& name = arguments[0];
   const auto is_named = [&](const CLI::App* command) { return command->get_name() == name; };

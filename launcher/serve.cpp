@@ -52,21 +52,10 @@ std::vector<std::string> api_keys(const ServeOptions& serve) {
   return keys;
 }
 
-/// vLLM takes these as one JSON array.
-std::vector<std::string> origins(const std::vector<std::string>& given) {
-  constexpr const char* kPunctuation = "[]\", ";
-  std::vector<std::string> all;
-  for (const std::string& text : given) {
-    if (!text.starts_with('[')) {
-      all.push_back(text);
-      continue;
-    }
-    for (size_t at = 0; (at = text.find_first_not_of(kPunctuation, at)) != std::string::npos;) {
-      all.push_back(text.substr(at, text.find('"', at) - at));
-      at += all.back().size();
-    }
-  }
-  return all;
+/// vLLM takes these as one JSON array, which CLI11 splits and leaves quoted.
+std::vector<std::string> origins(std::vector<std::string> given) {
+  for (std::string& origin : given) std::erase(origin, '"');
+  return given;
 }
 
 server::ServerOptions server_options(const ServeOptions& serve) {

@@ -35,7 +35,8 @@ ALLOWED = {
     "src/worker": [BASE, BACKEND, COMM, "models/.*", "layers/.*", "layout/.*", "scheduler/step.*"],
     "src/engine": [r"(?!cluster/|kernels/|launcher/|tests/).*"],
     "src/cluster": [BASE, BACKEND, COMM, "layout/.*"],
-    "launcher": [PUBLIC, BASE, "checkpoint/.*", "cluster/.*", "text/.*", r"comm/control\.hpp"],
+    "src/server": [PUBLIC, "base/.*"],
+    "launcher": [PUBLIC, "server/.*", BASE, "checkpoint/.*", "cluster/.*", "text/.*", r"comm/control\.hpp"],
     "examples": [PUBLIC],
 }
 
@@ -97,6 +98,7 @@ def test_includes_follow_the_rules():
         ("src/backend/new.hpp", "backend/cpu/cpu_backend.hpp"),
         ("kernels/cpu/new.cpp", "backend/backend.hpp"),
         ("src/engine/new.cpp", "cuda_runtime.h"),
+        ("src/server/new.cpp", "engine/intake.hpp"),
         ("include/tandem/new.hpp", "fmt/core.h"),
     ],
 )

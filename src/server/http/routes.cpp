@@ -1,0 +1,170 @@
+#include "server/http/routes.hpp"
+
+#include <openssl/crypto.h>
+#include <openssl/sha.h>
+#include <strings.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+
+#include "server/protocol/api_error.hpp"
+
+namespace tandem::server {
+namespace {
+
+struct Route {
+  const char* path;  ///< One that ends in a slash takes a name after it.
+  const char* method;
+  bool needs_key;
+};
+
+constexpr Route kRoutes[] = {
+    {"/v1/chat/completions", "POST", true},
+    {"/v1/completions", "POST", true},
+    {"/v1/models", "GET", true},
+    {"/v1/models/", "GET", true},
+    {"/tokenize", "POST", true},
+    {"/detokenize", "POST", true},
+    {"/health", "GET", false},
+    {"/metrics", "GET", false},
+    {"/version", "GET", false},
+};
+
+const Route* find_route(std::string_view path) {
+  const Route* found = std::ranges::find_if(kRoutes, [&](const Route& route) {
+    const std::string_view own = route.path;
+    return own.ends_with('/') ? path.starts_with(own) : path == own;
+  });
+  return found == std::end(kRoutes) ? nullptr : found;
+}
+
+std::string percent_decoded(std::string_view text) {
+  std::string decoded;
+  for (size_t i = 0; i < text.size(); ++i) {
+    unsigned char byte = 0;
+    const char* digits = text.data() + i + 1;
+    if (text[i] == '%' && i + 2 < text.size() &&
+        std::from_chars(digits, digits + 2, byte, 16).ptr == digits + 2) {
+      decoded += static_cast<char>(byte);
+      i += 2;
+    } else {
+      decoded += text[i];
+    }
+  }
+  return decoded;
+}
+
+/// Compares digests, so that the time taken shows neither a key's length nor a matching prefix.
+bool same_secret(std::string_view one, std::string_view other) {
+  const auto digest = [](std::string_view text) {
+    std::array<unsigned char, SHA256_DIGEST_LENGTH> bytes{};
+    SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), bytes.data());
+    return bytes;
+  };
+  return CRYPTO_memcmp(digest(one).data(), digest(other).data(), SHA256_DIGEST_LENGTH) == 0;
+}
+
+}  // namespace
+
+HttpResponse HttpResponse::from(const std::exception& error) {
+  const ApiError reported = ApiError::from(error);
+  HttpResponse response{.status = reported.status(), .body = reported.body()};
+  if (response.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  if (response.status == 429) response.headers.emplace_back("Retry-After", "1");
+  return response;
+}
+
+Routes::Routes(Api& api, AccessOptions access, Reporter reporter)
+    : api_(api), access_(std::move(access)), reporter_(std::move(reporter)) {}
+
+void Routes::check_key(const HttpRequest& request) const {
+  constexpr std::string_view kScheme = "Bearer ";
+  bool known = access_.api_keys.empty();
+  if (strncasecmp(request.authorization.c_str(), kScheme.data(), kScheme.size()) == 0) {
+    const std::string_view given = std::string_view(request.authorization).substr(kScheme.size());
+    for (const std::string& key : access_.api_keys) known |= same_secret(trimmed(given), key);
+  }
+  if (known) return;
+  throw ApiError(401, "the API key is missing or wrong; send it as \"Authorization: Bearer KEY\"",
+                 "", "invalid_api_key");
+}
+
+std::optional<HttpResponse> Routes::answer_head(const HttpRequest& request) const try {
+  const Route* route = find_route(request.path);
+  if (route == nullptr) {
+    throw ApiError(404, fmt::format("there is no route {}; use /v1/chat/completions, "
+                                    "/v1/completions or /v1/models",
+                                    quoted_text(request.path)));
+  }
+  if (request.method == "OPTIONS") {
+    return HttpResponse{.content_type = "text/plain",
+                        .headers = {{"Access-Control-Allow-Methods", route->method},
+                                    {"Access-Control-Allow-Headers", request.requested_headers},
+                                    {"Access-Control-Max-Age", "600"}}};
+  }
+  const std::string method = request.method == "HEAD" ? "GET" : request.method;
+  if (method != route->method) {
+    HttpResponse response =
+        HttpResponse::from(ApiError(405, fmt::format("{} does not take {}; use {}", route->path,
+                                                     quoted_text(request.method), route->method)));
+    response.headers.emplace_back("Allow", route->method);
+    return response;
+  }
+  if (route->needs_key) check_key(request);
+  // A browser sends a plain POST with no preflight, so withholding the answer is not enough.
+  if (method == "POST" && !request.origin.empty() && !allows(request.origin)) {
+    throw ApiError(403, fmt::format("the origin {} is not allowed; add it to --allowed-origins",
+                                    quoted_text(request.origin)));
+  }
+  if (method == "POST") return std::nullopt;
+  return get(request.path);
+} catch (const std::exception& error) {
+  return HttpResponse::from(error);
+}
+
+HttpResponse Routes::get(const std::string& path) const {
+  if (path == "/version") return {.body = R"({"version":")" TANDEM_VERSION R"("})"};
+  if (path == "/v1/models" || path == "/v1/models/") return {.body = api_.models()};
+  if (path == "/health") {
+    api_.engine().metrics();  // throws the engine's fault
+    return {.content_type = "text/plain"};
+  }
+  if (path == "/metrics") {
+    api_.metrics().update(api_.engine().metrics());
+    return {.body = api_.metrics().text(),
+            .content_type = "text/plain; version=0.0.4; charset=utf-8"};
+  }
+  return {.body = api_.model(percent_decoded(path.substr(sizeof "/v1/models")))};
+}
+
+HttpResponse Routes::answer(const HttpRequest& request) const try {
+  if (request.path == "/tokenize") return {.body = api_.tokenize(request.body)};
+  if (request.path == "/detokenize") return {.body = api_.detokenize(request.body)};
+  const Endpoint endpoint = request.path == "/v1/completions" ? Endpoint::kText : Endpoint::kChat;
+  return {.completion = api_.complete(endpoint, request.body, request.arrived)};
+} catch (const std::exception& error) {
+  return HttpResponse::from(error);
+}
+
+bool Routes::allows(const std::string& origin) const {
+  return std::ranges::any_of(access_.allowed_origins,
+                             [&](const std::string& one) { return one == "*" || one == origin; });
+}
+
+void Routes::finish(const HttpRequest& request, HttpResponse& response) const {
+  if (allows("*")) {
+    response.headers.emplace_back("Access-Control-Allow-Origin", "*");
+  } else {
+    response.headers.emplace_back("Vary", "Origin");
+    if (allows(request.origin)) {
+      response.headers.emplace_back("Access-Control-Allow-Origin", request.origin);
+    }
+  }
+  const Route* route = find_route(request.path);
+  api_.metrics().count_response(route == nullptr ? "none" : route->path, response.status);
+  reporter_.log(response.status == 500 ? LogLevel::kWarning : LogLevel::kDebug, "{} {}",
+                quoted_text(request.method + " " + request.path), response.status);
+}
+
+}  // namespace tandem::server

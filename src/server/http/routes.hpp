@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "base/reporter.hpp"
+#include "server/protocol/api.hpp"
+
+namespace tandem::server {
+
+struct HttpRequest {
+  std::string method;
+  std::string path;  ///< With no query.
+  std::string authorization;
+  std::string origin;
+  std::string requested_headers;  ///< Of a CORS preflight.
+  std::string body;
+  Clock::time_point arrived;
+};
+
+struct HttpResponse {
+  static HttpResponse from(const std::exception& error);
+
+  int status = 200;
+  std::string body;
+  const char* content_type = "application/json";
+  std::vector<std::pair<const char*, std::string>> headers;
+  /// If set, the answer is yet to come from this.
+  std::unique_ptr<Completion> completion;
+};
+
+struct AccessOptions {
+  std::vector<std::string> api_keys;  ///< With none, anyone may call.
+  std::vector<std::string> allowed_origins = {"*"};
+};
+
+/// What each method and path means, and who may use it. It knows nothing of sockets.
+class Routes {
+ public:
+  Routes(Api& api, AccessOptions access, Reporter reporter);
+
+  /// Answers, at once, whatever needs no body: so a stranger's body is never read.
+  std::optional<HttpResponse> answer_head(const HttpRequest& request) const;
+  /// Answers the rest. It may take seconds, and any thread may call it.
+  HttpResponse answer(const HttpRequest& request) const;
+  /// Adds the CORS headers to a response that is about to be sent, and counts and logs it.
+  void finish(const HttpRequest& request, HttpResponse& response) const;
+
+ private:
+  void check_key(const HttpRequest& request) const;
+  bool allows(const std::string& origin) const;
+  HttpResponse get(const std::string& path) const;
+
+  Api& api_;
+  AccessOptions access_;
+  Reporter reporter_;
+};
+
+}  // namespace tandem::server

@@ -1,0 +1,102 @@
+#include "server/protocol/api.hpp"
+
+#include <algorithm>
+#include <ctime>
+
+#include "server/protocol/api_error.hpp"
+#include "server/protocol/json.hpp"
+
+namespace tandem::server {
+
+Api::Api(Engine& engine, ApiOptions options)
+    : engine_(engine),
+      options_(std::move(options)),
+      dialect_(Dialect::of(engine.info().chat_template)),
+      created_(std::time(nullptr)),
+      metrics_(options_.model_names.at(0)) {}
+
+void Api::check_model(const std::optional<std::string>& name) const {
+  if (!name || name->empty() || std::ranges::count(options_.model_names, *name) > 0) return;
+  throw ApiError(
+      404,
+      fmt::format("the model {} does not exist; use \"{}\"", shown(*name), options_.model_names[0]),
+      "model", "model_not_found");
+}
+
+std::shared_ptr<void> Api::join_queue(int64_t choices) {
+  int64_t open = open_choices_;
+  do {
+    // An idle server takes any request, or one with many choices could never run.
+    if (open > 0 && choices > options_.max_open_choices - open) {
+      throw ApiError(429,
+                     fmt::format("the queue is full, with {} requests open; try again later", open),
+                     "", "queue_full");
+    }
+  } while (!open_choices_.compare_exchange_weak(open, open + choices));
+  return {nullptr, [this, choices](void* /*nothing*/) { open_choices_ -= choices; }};
+}
+
+std::unique_ptr<Completion> Api::complete(Endpoint endpoint, std::string_view body,
+                                          Clock::time_point arrived) {
+  const Json json = parse_body(body);
+  check_model(Fields(json).text("model"));
+  const CompletionRequest request = read_completion_request(json, endpoint, dialect_);
+  return std::make_unique<Completion>(
+      engine_, request, dialect_, options_.model_names[0], metrics_, arrived,
+      join_queue(static_cast<int64_t>(request.prompts.size()) * request.n));
+}
+
+std::string Api::tokenize(std::string_view body) const {
+  const Json json = parse_body(body);
+  const Fields fields(json);
+  check_model(fields.text("model"));
+  const Request request = read_tokenize_request(json, dialect_);
+  const bool empty = request.prompt.empty() && request.messages_json.empty();
+  const std::vector<TokenId> ids = empty ? Prompt().token_ids : engine_.tokenize(request).token_ids;
+  Json texts;
+  if (fields.flag("return_token_strs").value_or(false)) {
+    texts = Json::array();
+    for (const TokenId id : ids) texts.push_back(engine_.token_bytes(id));
+  }
+  return to_text({{"count", ids.size()},
+                  {"max_model_len", engine_.info().max_model_len},
+                  {"tokens", ids},
+                  {"token_strs", std::move(texts)}});
+}
+
+std::string Api::detokenize(std::string_view body) const {
+  const Json json = parse_body(body);
+  const Fields fields(json);
+  check_model(fields.text("model"));
+  const std::vector<TokenId> ids = read_token_ids(fields.require("tokens"), "tokens");
+  const int vocab_size = engine_.info().vocab_size;
+  for (const TokenId id : ids) {
+    if (id >= vocab_size) refuse_field("tokens", "holds {}; use ids below {}", id, vocab_size);
+  }
+  return to_text({{"prompt", engine_.detokenize(ids)}});
+}
+
+Json Api::describe_model(const std::string& name) const {
+  return {{"id", name},
+          {"object", "model"},
+          {"created", created_},
+          {"owned_by", "tandem"},
+          {"root", options_.model_names[0]},
+          {"parent", nullptr},
+          {"max_model_len", engine_.info().max_model_len}};
+}
+
+std::string Api::models() const {
+  Json list = Json::array();
+  for (const std::string& name : options_.model_names) list.push_back(describe_model(name));
+  return to_text({{"object", "list"}, {"data", std::move(list)}});
+}
+
+std::string Api::model(const std::string& name) const {
+  check_model(name);
+  return to_text(describe_model(name));
+}
+
+std::string quoted_text(std::string_view text) { return shown(text); }
+
+}  // namespace tandem::server

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/poll.hpp"
+#include "server/protocol/metrics.hpp"
+#include "server/protocol/response_writer.hpp"
+#include "tandem/engine.hpp"
+
+namespace tandem::server {
+
+/// A chat or text completion that the engine is answering. It never waits: its owner calls
+/// `advance` when woken. Destroying it cancels whatever is unfinished. One thread at a time.
+class Completion {
+ public:
+  /// Tokenises and submits every choice, or throws and leaves none running. `place` is the
+  /// request's place in the queue, and is held until the end.
+  Completion(Engine& engine, const CompletionRequest& request, const Dialect& dialect,
+             std::string model, Metrics& metrics, Clock::time_point arrived,
+             std::shared_ptr<void> place);
+  ~Completion();
+  Completion(const Completion&) = delete;
+  Completion& operator=(const Completion&) = delete;
+
+  bool streams() const { return options_.stream; }
+  bool done() const { return open_choices_ == 0; }
+
+  /// As Generation::on_ready, for all choices.
+  void on_ready(const std::function<void()>& wake);
+  /// Takes tokens that are ready, and, if streaming, appends their chunks. Returns true if it left
+  /// some for another call, so as not to hold the thread. Throws the engine's errors.
+  bool advance(std::vector<std::string>& chunks);
+  /// Ends the open choices now, with the finish reason "abort".
+  void abort(std::vector<std::string>& chunks);
+  /// The response, once done, if not streaming.
+  std::string body() const;
+
+ private:
+  struct Choice {
+    Generation generation;
+    ReplyParser parser;
+    Passage unsent;
+    bool counts_prompt = false;  // usage counts a prompt once, whatever n is
+    bool open = true;
+    Metrics::Timeline timeline;
+  };
+
+  void open_stream(std::vector<std::string>& chunks);
+  void take(Choice& choice, Token token, std::vector<std::string>& chunks);
+  void settle(Choice& choice, std::optional<Ending> ending, std::vector<std::string>& chunks);
+  void close(Choice& choice, Ending ending);
+
+  Engine& engine_;
+  Metrics& metrics_;
+  ResponseOptions options_;
+  ResponseWriter writer_;
+  std::shared_ptr<void> place_;
+  std::vector<Choice> choices_;
+  size_t open_choices_ = 0;
+  bool opened_ = false;
+  Usage usage_;
+};
+
+}  // namespace tandem::server

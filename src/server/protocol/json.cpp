@@ -1,0 +1,175 @@
+#include "server/protocol/json.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "server/protocol/api_error.hpp"
+#include "server/protocol/json_nesting.hpp"
+#include "tandem/error.hpp"
+
+namespace tandem::server {
+namespace {
+
+constexpr size_t kMostShownBytes = 80;
+
+void check_limits(std::string_view text) {
+  JsonNesting nesting;
+  std::array<int, kMaxJsonDepth + 1> keys{};
+  for (const char byte : text) {
+    if (!nesting.push(byte)) continue;
+    if (nesting.depth() < 0) return;  // the parser will say what is wrong
+    if (nesting.depth() > kMaxJsonDepth) {
+      throw ApiError(400,
+                     fmt::format("the JSON is nested over {} deep; flatten it", kMaxJsonDepth));
+    }
+    if (byte == '{' || byte == '[') keys[nesting.depth()] = 0;
+    if (byte == ':' && ++keys[nesting.depth()] > kMaxJsonKeys) {
+      throw ApiError(400, fmt::format("a JSON object has over {} keys; send fewer", kMaxJsonKeys));
+    }
+  }
+}
+
+bool is_integer_within(const Json& value, int lowest, int highest) {
+  if (!value.is_number()) return false;
+  const auto number = value.get<double>();
+  return number >= lowest && number <= highest && number == static_cast<int>(number);
+}
+
+const char* error_type(int status) {
+  if (status == 401) return "authentication_error";
+  if (status == 429) return "rate_limit_error";
+  return status < 500 ? "invalid_request_error" : "server_error";
+}
+
+}  // namespace
+
+ApiError ApiError::from(const std::exception& error) {
+  if (const auto* ours = dynamic_cast<const ApiError*>(&error)) return *ours;
+  const auto* engines = dynamic_cast<const Error*>(&error);
+  if (engines == nullptr || engines->kind() == ErrorKind::kModel) return {500, error.what()};
+  return {engines->kind() == ErrorKind::kInput ? 400 : 503, error.what()};
+}
+
+std::string ApiError::body() const {
+  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
+  return to_text({{"error",
+                   {{"message", what()},
+                    {"type", error_type(status_)},
+                    {"param", or_null(param_)},
+                    {"code", or_null(code_)}}}});
+}
+
+Json parse_body(std::string_view text) {
+  check_limits(text);
+  Json body;
+  try {
+    body = Json::parse(text);
+  } catch (const Json::exception& error) {
+    std::string_view cause = error.what();
+    cause.remove_prefix(cause.find(' ') + 1);  // the library's own code for the error
+    cause = cause.substr(0, std::min(cause.find("; last read"), 4 * kMostShownBytes));
+    throw ApiError(400, fmt::format("the body is not valid JSON: {}; correct it", cause));
+  }
+  if (!body.is_object()) {
+    throw ApiError(400, fmt::format("the body is {}; send a JSON object", shown(body)));
+  }
+  return body;
+}
+
+std::optional<Json> parse_object(std::string_view text) {
+  try {
+    return parse_body(text);
+  } catch (const ApiError&) {
+    return std::nullopt;
+  }
+}
+
+std::string to_text(const Json& value) {
+  return value.dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
+std::string shown(const Json& value) {
+  const std::string text = value.dump(-1, ' ', true, Json::error_handler_t::replace);
+  return text.size() > kMostShownBytes ? text.substr(0, kMostShownBytes) + "..." : text;
+}
+
+Fields::Fields(const Json& object, std::string path) : object_(object), path_(std::move(path)) {
+  if (!object.is_object()) refuse_field(path_, "is {}; give an object", shown(object));
+}
+
+const Json* Fields::find(const char* name) const {
+  const auto found = object_.find(name);
+  return found == object_.end() || found->is_null() ? nullptr : &*found;
+}
+
+const Json& Fields::require(const char* name) const {
+  const Json* value = find(name);
+  if (value == nullptr) refuse_field(path_of(name), "is missing; add it");
+  return *value;
+}
+
+std::string Fields::path_of(const char* name) const {
+  return path_.empty() ? name : path_ + "." + name;
+}
+
+std::optional<bool> Fields::flag(const char* name) const {
+  const Json* value = find(name);
+  if (value == nullptr) return std::nullopt;
+  if (value->is_boolean()) return value->get<bool>();
+  if (is_integer_within(*value, 0, 1)) return *value == 1;
+  refuse_field(path_of(name), "is {}; give true or false", shown(*value));
+}
+
+std::optional<float> Fields::number(const char* name) const {
+  const Json* value = find(name);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_number()) refuse_field(path_of(name), "is {}; give a number", shown(*value));
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  return static_cast<float>(std::clamp(value->get<double>(), -kLargest, kLargest));
+}
+
+std::optional<int> Fields::integer(const char* name, int lowest, int highest) const {
+  const Json* value = find(name);
+  if (value == nullptr) return std::nullopt;
+  if (!is_integer_within(*value, lowest, highest)) {
+    refuse_field(path_of(name), "is {}; give a whole number from {} to {}", shown(*value), lowest,
+                 highest);
+  }
+  return value->get<int>();
+}
+
+std::optional<std::string> Fields::text(const char* name) const {
+  const Json* value = find(name);
+  if (value == nullptr) return std::nullopt;
+  if (!value->is_string()) refuse_field(path_of(name), "is {}; give a string", shown(*value));
+  return value->get<std::string>();
+}
+
+const Json& Fields::array(const char* name) const {
+  static const Json kEmpty = Json::array();
+  const Json* value = find(name);
+  if (value == nullptr) return kEmpty;
+  if (!value->is_array()) refuse_field(path_of(name), "is {}; give an array", shown(*value));
+  return *value;
+}
+
+Fields Fields::object(const char* name) const {
+  static const Json kEmpty = Json::object();
+  const Json* value = find(name);
+  return Fields(value == nullptr ? kEmpty : *value, path_of(name));
+}
+
+std::vector<int32_t> read_token_ids(const Json& list, const std::string& path) {
+  if (!list.is_array()) refuse_field(path, "is {}; give an array of token ids", shown(list));
+  std::vector<int32_t> ids;
+  ids.reserve(list.size());
+  for (const Json& id : list) {
+    if (!is_integer_within(id, 0, std::numeric_limits<int32_t>::max())) {
+      refuse_field(path, "holds {}; give token ids, which are whole numbers from 0", shown(id));
+    }
+    ids.push_back(id.get<int32_t>());
+  }
+  return ids;
+}
+
+}  // namespace tandem::server

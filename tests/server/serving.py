@@ -1,0 +1,160 @@
+"""Starts `tandem serve` on a free loopback port, and talks to it."""
+
+import contextlib
+import http.client
+import json
+import os
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.command import DEMO, TANDEM, TIMEOUT_S, Environment, started
+
+NAME = "demo"
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+
+
+def user(text: str) -> list[dict[str, Any]]:
+    return [{"role": "user", "content": text}]
+
+
+def wait_until(condition: Callable[[], object], what: str) -> None:
+    deadline = time.monotonic() + TIMEOUT_S
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited in vain for {what}")
+        time.sleep(0.005)
+
+
+def read_all(connection: socket.socket) -> bytes:
+    return b"".join(iter(lambda: connection.recv(1 << 16), b""))
+
+
+def events(stream: bytes) -> list[Any]:
+    """The JSON of each event of a stream that ended properly."""
+    *data, done, rest = stream.decode().split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert all(event.startswith("data: {") for event in data)
+    return [json.loads(event.removeprefix("data: ")) for event in data]
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen[bytes]
+    port: int = 0
+    log: list[str] = field(default_factory=list)
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    def session(self) -> http.client.HTTPConnection:
+        return http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT_S)
+
+    def call(
+        self, path: str, body: Any = None, *, method: str = "", **headers: str
+    ) -> tuple[http.client.HTTPResponse, bytes]:
+        if body is not None and not isinstance(body, bytes):
+            body = json.dumps(body).encode()
+        with contextlib.closing(self.session()) as connection:
+            named = {name.replace("_", "-"): value for name, value in headers.items()}
+            connection.request(method or ("GET" if body is None else "POST"), path, body, named)
+            response = connection.getresponse()
+            return response, response.read()
+
+    def json(self, path: str, body: Any = None, status: int = 200) -> Any:
+        response, data = self.call(path, body)
+        assert response.status == status, data
+        assert response.headers["Content-Type"] == "application/json"
+        return json.loads(data.decode())
+
+    def connect(self, send: bytes = b"") -> socket.socket:
+        connection = socket.create_connection(("127.0.0.1", self.port), TIMEOUT_S)
+        connection.sendall(send)
+        return connection
+
+    def begin(self, path: str, body: Any) -> socket.socket:
+        """Sends a request, and leaves the answer unread."""
+        data = json.dumps(body).encode()
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
+        return self.connect(head.encode() + data)
+
+    def metrics(self) -> dict[str, float]:
+        """By name, with no prefix. The values of further labels follow, after colons."""
+        found = {}
+        for family in text_string_to_metric_families(self.call("/metrics")[1].decode()):
+            for sample in family.samples:
+                labels = [value for name, value in sample.labels.items() if name != "model_name"]
+                found[":".join([sample.name.removeprefix("tandem:"), *labels])] = sample.value
+        return found
+
+    def wait_for(self, **expected: float) -> dict[str, float]:
+        seen: dict[str, float] = {}
+
+        def reached() -> bool:
+            seen.update(self.metrics())
+            return all(seen[name] == value for name, value in expected.items())
+
+        wait_until(reached, str(expected))
+        return seen
+
+    def wait_for_idle(self) -> dict[str, float]:
+        return self.wait_for(num_requests_running=0, num_requests_waiting=0, kv_cache_usage_perc=0)
+
+    def ranks(self) -> list[int]:
+        """Process ids, by rank."""
+        pid = self.process.pid
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+
+        def rank_of(child: str) -> int:
+            environment = Path(f"/proc/{child}/environ").read_bytes()
+            return int(environment.split(b"OMPI_COMM_WORLD_RANK=")[1].split(b"\0")[0])
+
+        return [int(child) for child in sorted(children, key=rank_of)] or [pid]
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of the threads that are alive."""
+    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+
+def resident_bytes(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+@contextlib.contextmanager
+def serving(
+    *options: object,
+    model: object = DEMO,
+    ranks: int = 2,
+    program: Path = TANDEM,
+    device: str = "cpu",
+    env: Environment | None = None,
+) -> Iterator[Server]:
+    words = [program, "serve", model, "--port", 0, "--served-model-name", NAME, *options]
+    with started([*words, "-n", ranks, "--device", device], env) as process:
+        server = Server(process)
+        stdout, stderr = process.stdout, process.stderr
+        assert stdout and stderr
+
+        def copy_log(descriptor: int) -> None:
+            with open(descriptor, errors="replace") as lines:
+                for line in lines:
+                    server.log.append(line)
+
+        reader = threading.Thread(target=copy_log, args=[os.dup(stderr.fileno())], daemon=True)
+        reader.start()
+        url = stdout.readline().decode()
+        if not url:
+            reader.join(5)
+            raise RuntimeError("the server did not start:\n" + "".join(server.log))
+        server.port = int(url.rpartition(":")[2])
+        yield server
