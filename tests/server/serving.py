@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import socket
 import subprocess
 import threading
@@ -12,8 +13,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.command import DEMO, TANDEM, TIMEOUT_S, Environment, started
 
@@ -89,10 +88,10 @@ class Server:
     def metrics(self) -> dict[str, float]:
         """By name, with no prefix. The values of further labels follow, after colons."""
         found = {}
-        for family in text_string_to_metric_families(self.call("/metrics")[1].decode()):
-            for sample in family.samples:
-                labels = [value for name, value in sample.labels.items() if name != "model_name"]
-                found[":".join([sample.name.removeprefix("tandem:"), *labels])] = sample.value
+        text = self.call("/metrics")[1].decode()
+        for name, labels, value in re.findall(r"^tandem:(\w+)\{(.*)\} (\S+)$", text, re.MULTILINE):
+            others = [v for k, v in re.findall(r'(\w+)="(.*?)"', labels) if k != "model_name"]
+            found[":".join([name, *others])] = float(value)
         return found
 
     def wait_for(self, **expected: float) -> dict[str, float]:
@@ -111,13 +110,12 @@ class Server:
     def ranks(self) -> list[int]:
         """Process ids, by rank."""
         pid = self.process.pid
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-
-        def rank_of(child: str) -> int:
+        by_rank = {}
+        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
             environment = Path(f"/proc/{child}/environ").read_bytes()
-            return int(environment.split(b"OMPI_COMM_WORLD_RANK=")[1].split(b"\0")[0])
-
-        return [int(child) for child in sorted(children, key=rank_of)] or [pid]
+            if rank := re.search(rb"OMPI_COMM_WORLD_RANK=(\d+)", environment):
+                by_rank[int(rank[1])] = int(child)
+        return [by_rank[rank] for rank in sorted(by_rank)] or [pid]
 
 
 def cpu_seconds(pid: int) -> float:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 from tests.server.serving import CHAT, NAME, TEXT, events, read_all, serving, user, wait_until
 from tests.support.demo import WHO
@@ -182,7 +183,9 @@ def test_metrics(server):
         f"http_requests_total:{TEXT}:200": 1,
     }
     assert {name: after[name] - before.get(name, 0) for name in expected} == expected
-    assert b'tandem:num_requests_running{model_name="demo"} 0' in server.call("/metrics")[1]
+    families = text_string_to_metric_families(server.call("/metrics")[1].decode())
+    kinds = {(family.type, s.labels["model_name"]) for family in families for s in family.samples}
+    assert kinds == {("gauge", NAME), ("counter", NAME), ("histogram", NAME)}
 
 
 def test_the_status_line(server):

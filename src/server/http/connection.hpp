@@ -49,7 +49,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
       : shared_(shared),
         executor_(socket.get_executor()),
         socket_(std::move(socket)),
-        deadline_(executor_) {}
+        deadline_(executor_),
+        inbox_(shared.options.max_body_bytes + kReadBytes) {}
 
   void start(bool over_limit) {
     ErrorCode ignored;
