@@ -15,9 +15,10 @@ namespace {
 /// The next line that is not blank, or nothing at the end of the input.
 std::optional<std::string> read_turn(bool interactive) {
   for (std::string line;;) {
-    if (interactive) emit("> ");
+    // On stderr, like the statistics before it: mpirun keeps no order between the two streams.
+    if (interactive) std::cerr << "> ";
     if (!std::getline(std::cin, line)) {
-      if (interactive) emit("\n");
+      if (interactive) std::cerr << '\n';
       return std::nullopt;
     }
     if (line.starts_with("\xEF\xBB\xBF")) line.erase(0, 3);
@@ -59,6 +60,7 @@ void chat(const Invocation& invocation, Job& job) {
   Request request;
   job.on_leader([&] { request = request_without_prompt(invocation); });
   if (invocation.prompt.system) request.messages.push_back({"system", *invocation.prompt.system});
+  job.warn_if_output_is_held();
   EngineOptions options = invocation.engine;
   options.max_num_seqs = std::min(options.max_num_seqs, 1);
   job.with_engine(options, [&](Engine& engine) { converse(engine, request, job.console()); });

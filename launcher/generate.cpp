@@ -51,6 +51,7 @@ void print_logprobs(const Answer& answer) {
 void generate(const Invocation& invocation, Job& job) {
   Request request;
   job.on_leader([&] { request = read_request(invocation); });
+  if (!invocation.json) job.warn_if_output_is_held();
   EngineOptions options = invocation.engine;
   options.max_num_seqs = std::min(options.max_num_seqs, 1);
   job.with_engine(options, [&](Engine& engine) {

@@ -5,6 +5,7 @@
 #include "cluster/binding.hpp"
 #include "cluster/interfaces.hpp"
 #include "cluster/launch_context.hpp"
+#include "cluster/mpirun_output.hpp"
 #include "tandem/mpi.hpp"
 
 namespace tandem::cli {
@@ -26,6 +27,10 @@ Job::Job() : uses_mpi_(started_as_rank()) {
   control_.emplace(new_transport(), Seconds::max());
   if (uses_mpi_) undo_default_binding(*control_);
   console_.emplace(leads() ? "" : control_->describe(control_->rank()));
+  if (leads() && mpirun_holds_partial_lines()) {
+    if (reaches_terminal(STDERR_FILENO)) bypass_mpirun(STDERR_FILENO);
+    streams_in_lines_ = !bypass_mpirun(STDOUT_FILENO);
+  }
 }
 
 Job::~Job() {
@@ -40,6 +45,13 @@ std::shared_ptr<Transport> Job::new_transport() const {
 void Job::set_log_level(LogLevel level) {
   console_->set_level(level);
   if (!interfaces_.empty()) console_->log(LogLevel::kDebug, "network interface: " + interfaces_);
+}
+
+void Job::warn_if_output_is_held() {
+  if (!streams_in_lines_) return;
+  console_->log(LogLevel::kWarning,
+                "this mpirun may hold text back until a line ends; give it --output :raw, or let "
+                "tandem start the ranks with --hosts");
 }
 
 void Job::on_leader(const std::function<void()>& work) {

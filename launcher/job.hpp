@@ -23,6 +23,8 @@ class Job {
   bool leads() const { return control_->rank() == 0; }
   Console& console() { return *console_; }
   void set_log_level(LogLevel level);
+  /// For commands that stream tokens to stdout.
+  void warn_if_output_is_held();
 
   /// Runs `work` on every rank. If it throws on any, all throw the same error.
   void on_all(const std::function<void()>& work) { control_->together(work); }
@@ -41,6 +43,7 @@ class Job {
   std::shared_ptr<Transport> new_transport() const;
 
   bool uses_mpi_;
+  bool streams_in_lines_ = false;
   std::string interfaces_;
   std::optional<Control> control_;
   std::optional<Console> console_;

@@ -1,5 +1,6 @@
 #include "launcher/mpirun.hpp"
 
+#include <mpi.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 #include "base/error.hpp"
 #include "cluster/hosts.hpp"
 #include "cluster/launch_context.hpp"
+#include "cluster/mpirun_output.hpp"
 
 namespace tandem::cli {
 namespace {
@@ -57,6 +59,16 @@ void append_own_arguments(const Arguments& arguments, Arguments& command) {
   }
 }
 
+/// Of the library that was loaded, which may be newer than the one that Tandem was built with.
+long open_mpi_version() {
+  char text[MPI_MAX_LIBRARY_VERSION_STRING] = {};
+  int length = 0;
+  MPI_Get_library_version(text, &length);
+  constexpr std::string_view kName = "Open MPI v";
+  return std::string_view(text).starts_with(kName) ? std::strtol(text + kName.size(), nullptr, 10)
+                                                   : 0;
+}
+
 [[noreturn]] void replace_process(Arguments command) {
   std::vector<char*> pointers;
   for (std::string& word : command) pointers.push_back(word.data());
@@ -94,14 +106,14 @@ void start_ranks_if_asked(const Invocation& invocation, const Arguments& argumen
   const std::string terminals = fmt::format("-{}{}", isatty(STDIN_FILENO) != 0 ? "0" : "",
                                             isatty(STDERR_FILENO) != 0 ? "2" : "");
   setenv(kTerminalsVariable, terminals.c_str(), 1);
-  // Ranks report their own errors, which mpirun would bury under a page about exit codes.
-  setenv("OMPI_MCA_orte_execute_quiet", "1", 0);
   Arguments command = {"mpirun",    "-np",  std::to_string(ranks),
                        "--bind-to", "none", "--oversubscribe"};
+  if (open_mpi_version() >= 5) command.insert(command.end(), {"--output", ":raw"});
   if (geteuid() == 0) command.emplace_back("--allow-run-as-root");
   if (!hosts.empty()) command.insert(command.end(), {"-H", host_list});
   forward_environment(command);
   append_own_arguments(arguments, command);
+  filter_exit_notices();
   replace_process(std::move(command));
 }
 

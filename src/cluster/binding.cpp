@@ -1,12 +1,11 @@
 #include "cluster/binding.hpp"
 
-#include <fmt/core.h>
 #include <sched.h>
 
 #include <algorithm>
 #include <cctype>
 #include <filesystem>
-#include <fstream>
+#include <utility>
 
 #include "cluster/launch_context.hpp"
 
@@ -40,11 +39,11 @@ bool asked_in_environment() {
 
 /// Open MPI 5 leaves no trace of the request but mpirun's own command line.
 bool asked_on_command_line(pid_t mpirun) {
-  std::ifstream arguments(fmt::format("/proc/{}/cmdline", mpirun));
   std::string previous;
-  for (std::string argument; std::getline(arguments, argument, '\0'); previous = argument) {
+  for (const std::string& argument : arguments_of(mpirun)) {
     if (argument.ends_with("binding_policy")) return true;
-    if (previous.ends_with("-map-by") && mapping_binds(argument)) return true;
+    if (std::exchange(previous, argument).ends_with("-map-by") && mapping_binds(argument))
+      return true;
     if (!argument.starts_with('-')) continue;
     for (const char* option : {"-bind-to", "-cpu-set", "-cpu-list", "-rankfile", "-cpus-per-"}) {
       if (argument.find(option) != std::string::npos) return true;

@@ -47,6 +47,13 @@ std::optional<pid_t> open_mpi_ancestor() {
   return std::nullopt;
 }
 
+std::vector<std::string> arguments_of(pid_t process) {
+  std::ifstream file(fmt::format("/proc/{}/cmdline", process));
+  std::vector<std::string> arguments;
+  for (std::string argument; std::getline(file, argument, '\0');) arguments.push_back(argument);
+  return arguments;
+}
+
 bool reaches_terminal(int descriptor) {
   if (const auto terminals = environment(kTerminalsVariable)) {
     return terminals->find(std::to_string(descriptor)) != std::string::npos;

@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 namespace tandem {
 
@@ -15,6 +16,9 @@ bool started_as_rank();
 
 /// The mpirun, or its daemon on another host, that started this process.
 std::optional<pid_t> open_mpi_ancestor();
+
+/// A process's command line; empty if it cannot be read.
+std::vector<std::string> arguments_of(pid_t process);
 
 /// Whether a person is at the other end of standard input or error. Under mpirun a rank's own
 /// descriptors say nothing about that.

@@ -2,6 +2,7 @@
 
 #include "cluster/hosts.hpp"
 #include "cluster/interfaces.hpp"
+#include "cluster/mpirun_output.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/files.hpp"
 
@@ -31,6 +32,20 @@ TEST(Hosts, RefusesWhatItCannotRead) {
   const test::TempFolder folder;
   EXPECT_THAT([&] { read_hostfile(folder.write("hosts", "a\nb c\n")); },
               test::Refuses("hosts, line 2", "\"c\""));
+}
+
+TEST(ExitNoticeFilter, DropsOnlyTheNoticeAboutTheExitStatus) {
+  const std::string rule = std::string(74, '-') + "\n";
+  const std::string killed = rule + "process rank 0 exited on signal 9 (Killed).\n" + rule;
+  const std::string text = "tandem: error: --top-k\n" + rule + "exited with non-zero status\n" +
+                           rule + "--x\n" + killed + "\rloading [##";
+  for (size_t cut = 0; cut <= text.size(); ++cut) {
+    ExitNoticeFilter filter;
+    std::string passed = filter.push(text.substr(0, cut));
+    passed += filter.push(text.substr(cut));
+    ASSERT_EQ(passed, "tandem: error: --top-k\n--x\n" + killed + "\rloading [##");
+  }
+  EXPECT_EQ(ExitNoticeFilter().push(rule + "tandem: ready\n"), rule + "tandem: ready\n");
 }
 
 std::vector<std::string> chosen(const InterfaceWishes& wishes) {
