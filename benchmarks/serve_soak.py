@@ -19,15 +19,17 @@ from tests.server.serving import CHAT, Server, events, resident_bytes, serving, 
 MIB = 1 << 20
 ROUNDS = 10
 QUESTIONS = ["Who are you?", "Tell me a story.", "Is 17 a prime number?", "你是谁？"]
-# Over the second half of the run. Leaking a kibibyte a request would exceed it.
-MOST_GROWTH_MIB = 4
+# Over the second half of the run. Leaking 256 bytes a request would exceed it.
+MOST_GROWTH_MIB = 1
+# The prefix cache grows until it meets a limit. This one it meets early.
+LIMIT = ("--memory-limit", "48M")
 
 
 def ask(server: Server, number: int) -> str:
     """Returns how the request ended."""
     chance = random.Random(number)
     body: dict[str, Any] = {
-        "messages": user(chance.choice(QUESTIONS) * chance.randint(1, 4)),
+        "messages": user(f"{number % 4000} " + chance.choice(QUESTIONS) * chance.randint(1, 4)),
         "stream": chance.random() < 0.8,
         "logprobs": chance.random() < 0.2,
         "temperature": 1,
@@ -73,7 +75,10 @@ def main() -> int:
     options = parse_arguments()
     endings: Counter[str] = Counter()
     memory: list[list[float]] = []
-    with serving(ranks=options.ranks) as server, ThreadPoolExecutor(options.streams) as pool:
+    with (
+        serving(*LIMIT, ranks=options.ranks) as server,
+        ThreadPoolExecutor(options.streams) as pool,
+    ):
         hold_streams(server, options.streams)
         began = time.monotonic()
         for first in range(ROUNDS):

@@ -81,7 +81,9 @@ def main() -> int:
     checks = {f"{MANY} streams give {gain:.2f} times the rate of one": gain >= LEAST_GAIN}
     for streams in http:
         served, direct = statistics.median(http[streams]), statistics.median(bench[streams])
-        cost = 1 - served / direct
+        # Of neighbouring runs, as a shared machine's speed drifts.
+        pairs = zip(http[streams], bench[streams], strict=True)
+        cost = 1 - statistics.median(one / other for one, other in pairs)
         claim = f"HTTP costs {cost:.1%} at {streams}: {served:.1f} against {direct:.1f} tok/s"
         checks[claim] = cost < MOST_COST
     for claim, holds in checks.items():
