@@ -1,2 +1,14 @@
 add_executable(read_bandwidth read_bandwidth.cpp)
 target_link_libraries(read_bandwidth PRIVATE tandem_settings fmt::fmt PkgConfig::HWY Threads::Threads)
+
+if(TANDEM_HAVE_CUDA)
+  add_library(tandem_kernel_limits OBJECT kernel_limits.cpp kernel_rig.cpp)
+  target_link_libraries(tandem_kernel_limits PUBLIC tandem_backend)
+  target_include_directories(tandem_kernel_limits SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+
+  add_executable(kernel_limits)
+  target_link_libraries(kernel_limits PRIVATE
+    tandem_kernel_limits tandem_cuda_backend CUDA::cudart_static)
+  add_executable(kernel_limits-emulated)
+  target_link_libraries(kernel_limits-emulated PRIVATE tandem_kernel_limits tandem_cuda_emulated)
+endif()

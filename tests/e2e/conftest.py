@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.support.command import DEMO, EMULATED, TANDEM
+from tests.support.command import BUILD, DEMO, EMULATED, ROOT, TANDEM, run
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,3 +34,21 @@ def demo_tokenizer():
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(DEMO)
+
+
+@pytest.fixture(scope="session")
+def tarball(tmp_path_factory):
+    if not shutil.which("dpkg-query"):
+        pytest.skip("scripts/package needs Debian or Ubuntu")
+    file = tmp_path_factory.mktemp("tarball") / "tandem.tar.gz"
+    checks = ["--with-checks"] if EMULATED.exists() else []
+    words = [ROOT / "scripts" / "package", *checks, "--from", BUILD, "--output", file]
+    run(words, timeout=600).output()
+    return file
+
+
+@pytest.fixture(scope="session")
+def package(tarball, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("package")
+    run(["tar", "-xf", tarball, "-C", folder, "--strip-components", 1]).output()
+    return folder

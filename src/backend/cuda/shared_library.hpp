@@ -10,8 +10,8 @@ namespace tandem {
 /// It is never unloaded, as both keep threads and exit handlers: its functions outlive this object.
 class SharedLibrary {
  public:
-  /// Loads the first of `sonames` that the system has. Otherwise throws a device error whose
-  /// message ends with `remedy`.
+  /// Loads the first of `sonames` that the system has, or else looks for `sonames[0]` in CUDA
+  /// toolkits and pip's packages. Otherwise throws a device error that ends with `remedy`.
   SharedLibrary(const std::vector<std::string>& sonames, std::string_view remedy);
 
   /// The function `symbol`, as in `get<decltype(ncclAllReduce)>("ncclAllReduce")`. Throws a device

@@ -1,0 +1,133 @@
+"""Whether the engine's answers on the GPU are right."""
+
+import json
+import random
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from benchmarks.gpu_check.session import Failed, Json, Row, Session
+from tests.support.command import DEMO, id_list
+from tests.support.demo import WHO, answer_to
+
+# In log-probability. The random models' logits have a spread of 1, and that is how far a wrong
+# answer is off. Rounding moves the worst of them by about a quarter of these bounds.
+TOLERANCE = {"bfloat16": 0.1, "float16": 0.0125}
+TOP = 20
+VOCABULARY = 1031
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES: dict[str, Json] = {
+    "Qwen2": {"num_attention_heads": 14, "num_key_value_heads": 2, "head_dim": 64},
+    "Qwen3": {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128},
+    "Llama": {"num_attention_heads": 3, "head_dim": 64, "rope_scaling": LLAMA3_ROPE},
+}
+
+# Given a prompt and a count, returns that many greedy steps, as in `generate --json`'s "logprobs".
+Continuation = Callable[[list[int], int], list[Json]]
+
+
+def write_config(session: Session, family: str) -> Path:
+    config = {
+        "architectures": [f"{family}ForCausalLM"],
+        "model_type": family.lower(),
+        "hidden_size": 112 if session.emulated else 896,
+        "intermediate_size": 192 if session.emulated else 2432,
+        "num_hidden_layers": 2,
+        "vocab_size": VOCABULARY,
+        "max_position_embeddings": 1024,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-5,
+        "dtype": "bfloat16",
+        **FAMILIES[family],
+    }
+    folder = session.scratch / family
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def step_error(step: Json, expected: Json) -> float:
+    """Tokens that nearly tie may swap places, or fall off the list, at no more than their gap."""
+    known = {entry["id"]: entry["logprob"] for entry in expected["top"]}
+    least = expected["top"][-1]["logprob"]
+    errors = [abs(step["logprob"] - expected["logprob"])]
+    for entry, same_rank in zip(step["top"], expected["top"], strict=True):
+        errors.append(abs(entry["logprob"] - same_rank["logprob"]))
+    for entry in (step, *step["top"]):
+        if entry["id"] in known:
+            errors.append(abs(entry["logprob"] - known[entry["id"]]))
+        else:
+            errors.append(entry["logprob"] - least)
+    return float(max(errors))
+
+
+def largest_error(prompt: list[int], steps: list[Json], reference: Continuation) -> float:
+    """Wherever the reference picks another token, it starts again from the tokens of `steps`."""
+    errors: list[float] = []
+    while len(errors) < len(steps):
+        done, rest = steps[: len(errors)], steps[len(errors) :]
+        expected = reference(prompt + [step["id"] for step in done], len(rest))
+        for step, other in zip(rest, expected, strict=True):
+            errors.append(step_error(step, other))
+            if step["id"] != other["id"]:
+                break
+    return max(errors)
+
+
+def compare(
+    session: Session, name: str, family: str, dtype: str, ranks: int, *, with_eager: bool = False
+) -> Row:
+    """A random model on the GPU, against the CPU in float32 or against the GPU without graphs."""
+    model = write_config(session, family)
+    # The prompt takes more than one step, and the answer crosses into a new page.
+    length, chunk, count = (30, 20, 4) if session.emulated else (300, 200, 24)
+    prompt = random.Random(0).choices(range(VOCABULARY), k=length)
+
+    def generate(ids: list[int], tokens: int, *options: object, device: str = "cuda") -> Json:
+        words = ["generate", model, "--load-format", "dummy", "--prompt-ids", id_list(ids)]
+        words += ["--max-tokens", tokens, "--ignore-eos", "--temperature", 0, "--logprobs", TOP]
+        return session.tandem(*words, "--max-num-batched-tokens", chunk, *options, device=device)
+
+    def reference(ids: list[int], tokens: int) -> list[Json]:
+        if with_eager:
+            other = generate(ids, tokens, "--dtype", dtype, "-n", ranks, "--enforce-eager")
+        else:
+            other = generate(ids, tokens, "--dtype", "float32", device="cpu")
+        if other["graph_replays"]:
+            raise Failed("the reference run replayed graphs")
+        return list(other["logprobs"])
+
+    answer = generate(prompt, count, "--dtype", dtype, "-n", ranks)
+    if (len(answer["logprobs"]), len(answer["ranks"])) != (count, ranks):
+        raise Failed(f"got {len(answer['logprobs'])} tokens from {len(answer['ranks'])} ranks")
+    if with_eager and not answer["graph_replays"]:
+        raise Failed("no graph was replayed")
+
+    error, bound = largest_error(prompt, answer["logprobs"], reference), TOLERANCE[dtype]
+    gpus = len({rank["device_id"] for rank in answer["ranks"]})
+    detail = f"log-probabilities differ by {error:.4f}, of {bound} allowed"
+    detail += f"; {answer['graph_replays']} replays" if with_eager else ""
+    detail += f"; on {gpus} GPU{'s' * (gpus > 1)}" if ranks > 1 else ""
+    figures = {"error": error, "bound": bound, "gpus": gpus, "replays": answer["graph_replays"]}
+    return Row(name, "ok" if error <= bound else "FAILED", detail, figures)
+
+
+def against_cpu(session: Session, family: str, dtype: str, ranks: int, name: str) -> Iterator[Row]:
+    yield compare(session, name, family, dtype, ranks)
+
+
+def against_eager(session: Session, ranks: int, name: str) -> Iterator[Row]:
+    yield compare(session, name, "Qwen2", "bfloat16", ranks, with_eager=True)
+
+
+def demo_text(session: Session, name: str) -> Iterator[Row]:
+    text = session.tandem("generate", DEMO, "-p", WHO, "--temperature", 0, "--max-tokens", 64)[
+        "text"
+    ]
+    yield Row(name, "ok" if text == answer_to(WHO) else "FAILED", json.dumps(text), {"text": text})

@@ -1,0 +1,119 @@
+"""The card's limits, and how near the kernels, the engine and transformers come to them."""
+
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks.gpu_check.session import (
+    Failed,
+    Json,
+    Row,
+    Session,
+    Skipped,
+    json_lines,
+    require_success,
+)
+
+PEER = Path(__file__).with_name("transformers_speed.py")
+PEER_UNAVAILABLE = 3
+
+
+@dataclass(frozen=True)
+class Load:
+    batch_size: int
+    input_len: int
+    output_len: int  # 1 measures prefill
+
+    @property
+    def name(self) -> str:
+        if self.output_len == 1:
+            return f"prefill, {self.input_len} tokens"
+        return f"decode, batch {self.batch_size}"
+
+    @property
+    def rate_key(self) -> str:
+        return "prefill_tok_s" if self.output_len == 1 else "decode_tok_s"
+
+
+def loads(emulated: bool) -> list[Load]:
+    if emulated:
+        return [Load(1, 2, 3), Load(8, 2, 3), Load(64, 1, 3), Load(1, 24, 1)]
+    return [Load(1, 128, 128), Load(8, 128, 128), Load(64, 128, 128), Load(1, 2048, 1)]
+
+
+def kernels(session: Session, name: str) -> Iterator[Row]:
+    result = session.run([session.program("kernel_limits"), *["--small"] * session.emulated])
+    for figures in json_lines(result):
+        if "card" in figures:
+            session.card = figures
+            copy, matrix = figures["copy_bytes_s"], figures["matrix_flops_s"]
+            yield Row("copy bandwidth", "measured", f"{copy / 1e9:.4g} GB/s", {"bytes_s": copy})
+            yield Row(
+                "matrix rate", "measured", f"{matrix / 1e12:.4g} TFLOP/s", {"flops_s": matrix}
+            )
+            continue
+        seconds, rows = figures["seconds"], figures["rows"]
+        least, limit = max((figures["memory_s"], "bandwidth"), (figures["matrix_s"], "matrix rate"))
+        yield Row(
+            f"{figures['kernel']}, {rows} row{'s' * (rows > 1)}",
+            "measured",
+            f"{seconds * 1e6:.1f} us, {least / seconds:.0%} of the {limit}",
+            figures | {"share": least / seconds},
+        )
+    require_success(result)
+
+
+def prefill_flops(config: Json, tokens: int) -> float:
+    """Of the layers' products and causal attention. Only the last token reaches the logits."""
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    head = config.get("head_dim") or hidden // heads
+    columns = 2 * head * (heads + config.get("num_key_value_heads", heads))
+    weights = hidden * (columns + 3 * config["intermediate_size"])
+    return float(2 * tokens * config["num_hidden_layers"] * (weights + tokens * heads * head))
+
+
+def engine(
+    session: Session,
+    shape: Path,
+    load: Load,
+    name: str,
+    *,
+    eager: bool = False,
+    plain: bool = False,
+) -> Iterator[Row]:
+    words: list[object] = ["bench", shape, "--load-format", "dummy", "--dtype", "bfloat16"]
+    words += ["--batch-size", load.batch_size, "--input-len", load.input_len]
+    words += ["--output-len", load.output_len, "--repeat", 1 if session.emulated else 3]
+    words += ["--max-model-len", 2 * (load.input_len + load.output_len)]
+    bench = session.tandem(*words, *["--enforce-eager"] * eager, plain=plain)
+
+    rate = bench[load.rate_key]
+    detail, figures = f"{rate:.1f} tokens/s", {"tok_s": rate, "bench": bench}
+    if session.card and load.output_len == 1:
+        config = json.loads((shape / "config.json").read_text(encoding="utf-8-sig"))
+        flops_s = prefill_flops(config, load.input_len) * rate / load.input_len
+        figures["share"] = flops_s / session.card["matrix_flops_s"]
+        detail += f", {figures['share']:.0%} of the matrix rate"
+    elif session.card:
+        bytes_s = bench["ranks"][0]["decode_bytes"] * rate / load.batch_size
+        figures["share"] = bytes_s / session.card["copy_bytes_s"]
+        detail += f", weights read at {figures['share']:.0%} of the bandwidth"
+    yield Row(name, "measured", detail, figures)
+
+
+def transformers(session: Session, shape: Path, name: str) -> Iterator[Row]:
+    all_loads = loads(session.emulated)
+    triples = [f"{load.batch_size},{load.input_len},{load.output_len}" for load in all_loads]
+    device = "cpu" if session.emulated else "cuda"
+    result = session.run([sys.executable, "-P", PEER, shape, device, *triples])
+    if result.status == PEER_UNAVAILABLE:
+        raise Skipped(result.stdout.strip())
+    for load, figures in zip(all_loads, json_lines(result), strict=False):
+        detail = f"{figures['tok_s']:.1f} tokens/s, version {figures['version']} on {device}"
+        yield Row(f"{name}: {load.name}", "measured", detail, figures)
+    try:
+        require_success(result)
+    except Failed as failure:  # no fault of Tandem's
+        raise Skipped(f"transformers failed: {failure}") from None

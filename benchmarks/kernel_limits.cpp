@@ -1,0 +1,313 @@
+// Times each op of the CUDA backend at the Qwen2.5-7B shape, against the least time that the card's
+// measured copy bandwidth and matrix rate allow. Prints one JSON object a line, as it goes.
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <numeric>
+#include <random>
+
+#include "backend/cuda/cuda_backend.hpp"
+#include "backend/cuda/cuda_error.hpp"
+#include "base/error.hpp"
+#include "base/units.hpp"
+#include "benchmarks/kernel_rig.hpp"
+
+namespace tandem::bench {
+namespace {
+
+struct Sizes {
+  int hidden, ffn, vocab, heads, kv_heads, head_dim;
+  int prompt;  // rows in a prefill step
+  int batch;   // rows in the largest decode step
+  int context;
+  int long_context;
+  int square;  // the side of the product that measures the matrix rate
+  Effort effort;
+
+  int query_cols() const { return heads * head_dim; }
+  int kv_cols() const { return 2 * kv_heads * head_dim; }
+  int qkv_cols() const { return query_cols() + kv_cols(); }
+};
+
+constexpr Sizes kFull{.hidden = 3584,
+                      .ffn = 18944,
+                      .vocab = 152064,
+                      .heads = 28,
+                      .kv_heads = 4,
+                      .head_dim = 128,
+                      .prompt = 2048,
+                      .batch = 64,
+                      .context = 1024,
+                      .long_context = 16384,
+                      .square = 8192,
+                      .effort = {.pool_bytes = 1024 * kMiB, .calls = 64, .rounds = 5}};
+constexpr Sizes kSmall{.hidden = 64,
+                       .ffn = 128,
+                       .vocab = 512,
+                       .heads = 2,
+                       .kv_heads = 1,
+                       .head_dim = 64,
+                       .prompt = 24,
+                       .batch = 9,
+                       .context = 32,
+                       .long_context = 160,
+                       .square = 128,
+                       .effort = {.pool_bytes = kMiB / 8, .calls = 2, .rounds = 1}};
+
+/// The least that an op must do: each input read once, and each output written once.
+struct Work {
+  double bytes = 0;
+  double flops = 0;
+};
+
+void print(const std::string& fields) {
+  fmt::print("{{{}}}\n", fields);
+  std::fflush(stdout);
+}
+
+class Benchmark {
+ public:
+  Benchmark(Backend& gpu, const Sizes& sizes)
+      : gpu_(gpu),
+        sizes_(sizes),
+        rig_(gpu, sizes.effort),
+        state_{rig_.put(std::vector<int32_t>(sizes.batch)),
+               rig_.put(std::vector<uint32_t>(int64_t{sizes.batch} * sizes.vocab)), sizes.vocab} {}
+
+  void run() {
+    measure_card();
+    products("QKV", sizes_.qkv_cols(), sizes_.hidden, true);
+    products("attention output", sizes_.hidden, sizes_.query_cols(), false);
+    gated_products();
+    products("down", sizes_.hidden, sizes_.ffn, false);
+    vocabulary();
+    for (const int rows : {1, sizes_.prompt}) row_ops(rows);
+    attention(1, 1, sizes_.context);
+    attention(1, 1, sizes_.long_context);
+    attention(8, 1, sizes_.context);
+    attention(sizes_.batch, 1, sizes_.context);
+    attention(1, sizes_.prompt, sizes_.prompt);
+    sampling("greedy", 1, {});
+    sampling("greedy", sizes_.batch, {});
+    sampling("top-p with a penalty", 1,
+             {.temperature = 0.7F, .top_p = 0.9F, .repetition_penalty = 1.1F});
+  }
+
+ private:
+  void measure_card() {
+    const auto bytes = static_cast<int64_t>(sizes_.effort.pool_bytes);
+    bytes_s_ = 2.0 * bytes / rig_.seconds_in_queue([&] {
+      cuda::check(cudaMemcpyAsync(
+                      rig_.output(1, bytes / 2).data, rig_.activations(1, bytes / 2).data, bytes,
+                      cudaMemcpyDeviceToDevice, static_cast<cudaStream_t>(gpu_.native_stream())),
+                  "run a copy");
+    });
+    const int side = sizes_.square;
+    const auto weight = rig_.matrices(side, side);
+    flops_s_ = 2 * std::pow(side, 3) / rig_.seconds_in_queue([&] {
+      gpu_.linear(rig_.activations(side, side), weight(), nullptr, rig_.output(side, side));
+    });
+    print(
+        fmt::format(R"("card": "{}", "memory_bytes": {}, "copy_bytes_s": {}, "matrix_flops_s": {})",
+                    gpu_.info().description, gpu_.memory().total, bytes_s_, flops_s_));
+  }
+
+  void measure(const std::string& name, int rows, Work work, const std::function<void()>& op) {
+    const double seconds = rig_.seconds_in_graph(op);
+    print(
+        fmt::format(R"("kernel": "{}", "rows": {}, "seconds": {}, "memory_s": {}, "matrix_s": {})",
+                    name, rows, seconds, work.bytes / bytes_s_, work.flops / flops_s_));
+  }
+
+  static Work product(double rows, double outputs, double inputs, double bytes_out_a_row) {
+    return {2 * (outputs + rows) * inputs + rows * bytes_out_a_row, 2 * rows * outputs * inputs};
+  }
+
+  void products(const std::string& name, int outputs, int inputs, bool biased) {
+    const auto weight = rig_.matrices(outputs, inputs);
+    for (const int rows : {1, 8, sizes_.batch, sizes_.prompt}) {
+      measure(name + " product", rows, product(rows, outputs, inputs, 2.0 * outputs), [&] {
+        gpu_.linear(rig_.activations(rows, inputs), weight(), biased ? vector(outputs) : nullptr,
+                    rig_.output(rows, outputs));
+      });
+    }
+  }
+
+  void gated_products() {
+    const int ffn = sizes_.ffn;
+    const auto weight = rig_.matrices(2 * ffn, sizes_.hidden);
+    for (const int rows : {1, 8, sizes_.batch, sizes_.prompt}) {
+      measure("gated product", rows, product(rows, 2 * ffn, sizes_.hidden, 2.0 * ffn), [&] {
+        gpu_.gated_linear(rig_.activations(rows, sizes_.hidden), weight(), nullptr,
+                          rig_.output(rows, 2 * ffn), rig_.output(rows, ffn));
+      });
+    }
+  }
+
+  void vocabulary() {
+    const int hidden = sizes_.hidden;
+    const auto table = rig_.matrices(sizes_.vocab, hidden);
+    for (const int rows : {1, 8, sizes_.batch}) {
+      measure("logits product", rows, product(rows, sizes_.vocab, hidden, 4.0 * sizes_.vocab), [&] {
+        gpu_.linear(rig_.activations(rows, hidden), table(), nullptr,
+                    rig_.output(rows, sizes_.vocab, DType::kFloat32));
+      });
+    }
+    for (const int rows : {1, sizes_.prompt}) {
+      // Each call has tokens of its own, or it would find their rows in the cache.
+      std::vector<Batch> batches(sizes_.effort.calls);
+      for (Batch& one : batches) one = batch(1, rows, rows);
+      size_t turn = 0;
+      measure("embed", rows, {4.0 * rows * hidden}, [&] {
+        gpu_.embed(batches[turn++ % batches.size()], state_, table(), 0, rig_.output(rows, hidden));
+      });
+    }
+  }
+
+  void row_ops(int rows) {
+    const int hidden = sizes_.hidden;
+    const int ffn = sizes_.ffn;
+    measure("add and norm", rows, {(12.0 * rows + 4) * hidden}, [&] {
+      gpu_.add_and_norm(rig_.activations(rows, hidden), nullptr, rig_.floats(rows, hidden),
+                        vector(hidden), 1e-6F, rig_.output(rows, hidden));
+    });
+    measure("SwiGLU", rows, {6.0 * rows * ffn}, [&] {
+      gpu_.swiglu(rig_.activations(rows, ffn), rig_.activations(rows, ffn), rig_.output(rows, ffn));
+    });
+    const int32_t* all_rows = rig_.put(counting(rows));
+    measure("gather rows", rows, {4.0 * rows * hidden}, [&] {
+      gpu_.gather_rows(rig_.activations(rows, hidden), all_rows, rig_.output(rows, hidden));
+    });
+
+    std::vector<float> frequencies(sizes_.head_dim / 2);
+    for (size_t i = 0; i < frequencies.size(); ++i) {
+      frequencies[i] = std::pow(1e6F, -2.F * i / sizes_.head_dim);
+    }
+    const Rotation rotation{.frequencies = rig_.put(frequencies), .amplitude = 1};
+    const int context = std::max(rows, sizes_.context);
+    const Batch step = batch(1, rows, context);
+    measure("RoPE and KV store", rows, {4.0 * rows * sizes_.qkv_cols()}, [&] {
+      gpu_.rotate_and_store(step, rig_.activations(rows, sizes_.qkv_cols()), rotation,
+                            cache(1, context));
+    });
+  }
+
+  void attention(int sequences, int new_tokens, int context) {
+    const int group = sizes_.heads / sizes_.kv_heads;
+    std::vector<int32_t> first_query = counting(sizes_.kv_heads + 1);
+    for (int32_t& head : first_query) head *= group;
+    const HeadGroups groups{rig_.put(first_query), group};
+    const Batch step = batch(sequences, new_tokens, context);
+    const int rows = step.row_count;
+    const int cols = sizes_.query_cols();
+    const double mean_keys = context - (new_tokens - 1) / 2.0;
+    const Work work{2.0 * sequences * context * sizes_.kv_cols() + 4.0 * rows * cols,
+                    4.0 * rows * mean_keys * cols};
+    const char* phase = new_tokens == 1 ? "decode" : "prefill";
+    measure(fmt::format("{} attention over {}", phase, context), rows, work, [&] {
+      gpu_.attend(step, rig_.activations(rows, sizes_.qkv_cols()).slice_cols({0, cols}), groups,
+                  cache(sequences, context), 1 / std::sqrt(static_cast<float>(sizes_.head_dim)),
+                  rig_.output(rows, cols));
+    });
+  }
+
+  void sampling(const std::string& name, int rows, const SamplingSettings& settings) {
+    const Batch step = batch(rows, 1, sizes_.context, settings);
+    Proposal* proposals = rig_.put(std::vector<Proposal>(rows));
+    SampledToken* tokens = rig_.put(std::vector<SampledToken>(rows));
+    const double bytes = (settings.penalised() ? 8.0 : 4.0) * rows * sizes_.vocab;
+    measure("sampling, " + name, rows, {bytes}, [&] {
+      gpu_.record_history(step, state_);
+      gpu_.propose(step, state_, rig_.floats(rows, sizes_.vocab), 0,
+                   rig_.output(rows, sizes_.vocab, DType::kFloat32), proposals);
+      gpu_.decide(step, state_, proposals, 1, tokens);
+    });
+  }
+
+  const float* vector(int size) { return rig_.floats(1, size).row<float>(0); }
+
+  static std::vector<int32_t> counting(int64_t count) {
+    std::vector<int32_t> numbers(count);
+    std::iota(numbers.begin(), numbers.end(), 0);
+    return numbers;
+  }
+
+  KvCache cache(int sequences, int context) {
+    const int64_t tokens = sequences * ceil_div(context, kPageTokens) * kPageTokens;
+    return {rig_.activations(tokens, sizes_.kv_cols()).data, DType::kBFloat16, sizes_.kv_heads,
+            sizes_.head_dim};
+  }
+
+  /// A step in which each sequence runs the last `rows` of its `context` tokens, on scattered
+  /// pages.
+  Batch batch(int count, int rows, int context, const SamplingSettings& settings = {}) {
+    const auto pages_each = static_cast<int32_t>(ceil_div(context, kPageTokens));
+    std::vector<int32_t> pages = counting(count * pages_each);
+    std::ranges::shuffle(pages, random_);
+    std::vector<int32_t> tokens(count * rows);
+    for (int32_t& token : tokens) token = static_cast<int32_t>(random_() % sizes_.vocab);
+    std::vector<int32_t> sequence_of_row;
+    std::vector<int32_t> logit_rows(count);
+    std::vector<BatchSequence> sequences(count);
+    for (int i = 0; i < count; ++i) {
+      sequence_of_row.insert(sequence_of_row.end(), rows, i);
+      logit_rows[i] = (i + 1) * rows - 1;
+      sequences[i] = {.slot = i,
+                      .first_row = i * rows,
+                      .rows = rows,
+                      .start = context - rows,
+                      .prompt_tokens = context,
+                      .first_page = i * pages_each,
+                      .sampling = settings};
+    }
+    return {.row_count = count * rows,
+            .sequence_count = count,
+            .logit_count = count,
+            .tokens = rig_.put(tokens),
+            .sequence_of_row = rig_.put(sequence_of_row),
+            .logit_rows = rig_.put(logit_rows),
+            .sequences = rig_.put(sequences),
+            .pages = rig_.put(pages)};
+  }
+
+  Backend& gpu_;
+  Sizes sizes_;
+  Rig rig_;
+  SamplerState state_;
+  std::mt19937 random_{0};
+  double bytes_s_ = 0;
+  double flops_s_ = 0;
+};
+
+int run(const std::vector<std::string>& arguments) {
+  const bool small = arguments == std::vector<std::string>{"--small"};
+  if (!small && !arguments.empty())
+    refuse("the only option is --small, for sizes that an emulator can run");
+  const Sizes& sizes = small ? kSmall : kFull;
+  const std::unique_ptr<Backend> gpu = make_cuda_backend(0, DType::kBFloat16);
+  gpu->reserve({.rows = std::max(sizes.prompt, sizes.square),
+                .linear_inputs = std::max(sizes.ffn, sizes.square),
+                .head_dim = sizes.head_dim,
+                .vocab_size = sizes.vocab,
+                .query_heads = sizes.heads});
+  // As the engine does, so that the kernels timed are those that it would use.
+  const std::vector<std::string> warnings = gpu->check_kernels();
+  for (const std::string& line : warnings) fmt::print(stderr, "kernel_limits: error: {}\n", line);
+  Benchmark(*gpu, sizes).run();
+  return warnings.empty() ? 0 : 1;
+}
+
+}  // namespace
+}  // namespace tandem::bench
+
+int main(int argc, char** argv) {
+  try {
+    return tandem::bench::run({argv + 1, argv + argc});
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "kernel_limits: error: {}\n", error.what());
+    return 1;
+  }
+}

@@ -1,0 +1,131 @@
+#include "benchmarks/kernel_rig.hpp"
+
+#include <algorithm>
+#include <random>
+
+#include "base/error.hpp"
+#include "base/poll.hpp"
+#include "base/units.hpp"
+
+namespace tandem::bench {
+namespace {
+
+constexpr int64_t kAlignment = 256;
+constexpr Seconds kPatience{30};
+
+/// Not zeros, on which a GPU draws less power and runs faster.
+std::vector<uint16_t> normal_noise(size_t count) {
+  std::mt19937 random(0);
+  std::normal_distribution<float> normal;
+  std::vector<float> values(count);
+  for (float& value : values) value = normal(random);
+  std::vector<uint16_t> noise(count);
+  convert(values.data(), DType::kFloat32, noise.data(), DType::kBFloat16, count);
+  return noise;
+}
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
+
+}  // namespace
+
+Rig::Rig(Backend& backend, Effort effort)
+    : backend_(backend),
+      effort_(effort),
+      noise_(normal_noise(std::min<size_t>(effort.pool_bytes, 16 * kMiB) / 2)),
+      activations_{backend.allocate(effort.pool_bytes)},
+      floats_{backend.allocate(effort.pool_bytes)},
+      outputs_{backend.allocate(effort.pool_bytes)},
+      evictor_(backend.allocate(effort.pool_bytes)) {
+  const size_t step = 2 * noise_.size();
+  for (std::byte* pool : {activations_.memory.get(), floats_.memory.get(), evictor_.get()}) {
+    for (size_t at = 0; at < effort.pool_bytes; at += step) {
+      backend.write(pool + at, noise_.data(), std::min(step, effort.pool_bytes - at));
+    }
+  }
+}
+
+TensorView Rig::take(Pool& pool, int64_t rows, int64_t cols, DType type) const {
+  const size_t bytes = ceil_div(rows * cols * size_of(type), kAlignment) * kAlignment;
+  if (bytes > effort_.pool_bytes) refuse("an operand of {} exceeds its pool", format_bytes(bytes));
+  if (pool.used + bytes > effort_.pool_bytes) pool.used = 0;
+  pool.used += bytes;
+  return TensorView::dense(pool.memory.get() + pool.used - bytes, type, rows, cols);
+}
+
+TensorView Rig::activations(int64_t rows, int64_t cols) {
+  return take(activations_, rows, cols, DType::kBFloat16);
+}
+
+TensorView Rig::floats(int64_t rows, int64_t cols) {
+  return take(floats_, rows, cols, DType::kFloat32);
+}
+
+TensorView Rig::output(int64_t rows, int64_t cols, DType type) {
+  return take(outputs_, rows, cols, type);
+}
+
+std::function<const Matrix&()> Rig::matrices(int64_t rows, int64_t cols) {
+  const int64_t count =
+      std::min<int64_t>(ceil_div(effort_.pool_bytes / 2, 2 * rows * cols), effort_.calls);
+  const int64_t step = std::ssize(noise_) / cols;
+  const TensorView host = TensorView::dense(noise_.data(), DType::kBFloat16, step, cols);
+  std::vector<std::shared_ptr<Matrix>> copies(count);
+  for (std::shared_ptr<Matrix>& copy : copies) {
+    copy = backend_.create_matrix(rows, cols, host.type);
+    for (int64_t row = 0; row < rows; row += step) {
+      backend_.write_rows(*copy, row, host.first_rows(std::min(step, rows - row)));
+    }
+  }
+  return [copies, turn = size_t{0}]() mutable -> const Matrix& {
+    return *copies[turn++ % copies.size()];
+  };
+}
+
+double Rig::seconds_in_graph(const std::function<void()>& op) {
+  op();
+  wait();
+  const std::unique_ptr<Graph> one = backend_.capture(op);
+  const std::unique_ptr<Graph> all = backend_.capture([&] {
+    for (int call = 0; call < effort_.calls; ++call) op();
+  });
+  if (!one || !all) fail(ErrorKind::kDevice, "this backend records no graphs");
+  return seconds_a_call([&] { one->replay(); }, [&] { all->replay(); });
+}
+
+double Rig::seconds_in_queue(const std::function<void()>& op) {
+  return seconds_a_call(op, [&] {
+    for (int call = 0; call < effort_.calls; ++call) op();
+  });
+}
+
+double Rig::seconds_a_call(const std::function<void()>& one, const std::function<void()>& all) {
+  // The median also drops the first round, which uploads the graphs.
+  std::vector<double> extra(effort_.rounds);
+  for (double& seconds : extra) seconds = cold_seconds(all) - cold_seconds(one);
+  return std::max(median(extra) / (effort_.calls - 1), 1e-9);
+}
+
+double Rig::cold_seconds(const std::function<void()>& enqueue) {
+  // This copy pushes everything else out of the L2 cache.
+  constexpr int64_t kCols = 4096;
+  const auto rows = static_cast<int64_t>(effort_.pool_bytes / 2 / sizeof(float) / kCols);
+  const TensorView both = TensorView::dense(evictor_.get(), DType::kFloat32, 2 * rows, kCols);
+  backend_.copy(both.first_rows(rows), both.slice_rows({rows, 2 * rows}));
+  wait();
+  const Clock::time_point began = Clock::now();
+  enqueue();
+  wait();
+  return Seconds(Clock::now() - began).count();
+}
+
+void Rig::wait() {
+  const Fence fence = backend_.fence();
+  if (!poll_until([&] { return backend_.reached(fence); }, kPatience, kPatience)) {
+    fail(ErrorKind::kDevice, "the GPU did not finish in {} s", kPatience.count());
+  }
+}
+
+}  // namespace tandem::bench
