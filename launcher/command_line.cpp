@@ -142,7 +142,7 @@ void add_engine_options(CLI::App& command, EngineOptions& to) {
                         "Seconds that a step may wait for another rank (default 30)");
   engine.flag("--enable-prefix-caching,!--no-enable-prefix-caching", to.enable_prefix_caching,
               "Reuse the cache of earlier prompts that began alike (default on)");
-  engine.accepted("--enforce-eager", "Use no CUDA graphs, as is always the case");
+  engine.flag("--enforce-eager", to.enforce_eager, "Use no CUDA graphs");
 }
 
 void add_template_options(CLI::App& command, Invocation& to) {

@@ -26,7 +26,7 @@ Json answer_json(const Answer& answer, Engine& engine, Seconds load_time) {
           {"finish_reason", stopped ? "stop" : "length"},
           {"logprobs", std::move(logprobs)},
           {"layout", layout_json(engine.info())},
-          {"graph_replays", 0},
+          {"graph_replays", engine.metrics().graph_replays},
           {"timings",
            {{"load_s", load_time.count()},
             {"ttft_s", answer.first_token_after.count()},

@@ -50,6 +50,8 @@ struct EngineOptions {
 
   /// Whether a prompt reuses the cache of earlier requests that began with the same tokens.
   bool enable_prefix_caching = true;
+  /// Whether a GPU launches each kernel of a decode step itself, in place of one CUDA graph.
+  bool enforce_eager = false;
 
   /// How long a step may wait for another rank or for the GPU. Loading and idling have no limit.
   double stall_timeout_seconds = 30;

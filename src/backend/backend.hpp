@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "base/batch.hpp"
 #include "base/tensor_view.hpp"
@@ -24,12 +25,22 @@ struct Matrix {
   size_t bytes = 0;  // on the device
 };
 
+/// Recorded work, with its arguments frozen. It must not outlive the backend, or a group or memory
+/// that it uses. Destroying it does not wait for a replay.
+struct Graph {
+  virtual ~Graph() = default;
+
+  /// Enqueues the work again, on what device memory then holds.
+  virtual void replay() = 0;
+};
+
 struct DeviceInfo {
   std::string kind;         // "cpu" or "cuda"
   std::string description;  // such as "NVIDIA H100" or "AVX2, 8 threads"
   std::string id;           // the same for the ranks of one host that share this device's memory
   DType activation_type;
-  bool asynchronous;  // whether work may still be running when a call returns
+  bool asynchronous;    // whether work may still be running when a call returns
+  bool graphs = false;  // whether it has `capture`, and its ops take padding sequences
 };
 
 struct DeviceMemory {
@@ -43,6 +54,7 @@ struct OpLimits {
   int64_t linear_inputs = 0;  // columns of a Matrix
   int64_t head_dim = 0;
   int64_t vocab_size = 0;
+  int64_t query_heads = 0;
 };
 
 /// A point in a backend's queue of work.
@@ -66,6 +78,14 @@ class Backend {
 
   /// Refuses shapes that the kernels cannot run, and sets scratch memory aside. Precedes any op.
   virtual void reserve(const OpLimits& limits) = 0;
+  /// Compares fast kernels with plain ones on a small input, and stops using those that differ.
+  /// Returns a warning for each.
+  virtual std::vector<std::string> check_kernels() { return {}; }
+  /// Records the ops and collectives that `enqueue` calls, in place of running them. They must have
+  /// run once with the same shapes. Null unless `info().graphs`.
+  virtual std::unique_ptr<Graph> capture(const std::function<void()>& /*enqueue*/) {
+    return nullptr;
+  }
   /// Uninitialised device memory. On the CPU it becomes resident only where it is touched.
   virtual Buffer allocate(size_t bytes) = 0;
   /// Host memory for `upload` and `download`.
@@ -100,6 +120,14 @@ class Backend {
   /// `weight`, as on a rank that holds no heads, the product is zero.
   virtual void linear(TensorView activation, const Matrix& weight, const float* bias,
                       TensorView sum) = 0;
+
+  /// out = silu(gate) * up, where gate and up are the halves of activation · weightᵀ + bias.
+  /// `scratch` [rows, weight.rows] and `out` are activations.
+  virtual void gated_linear(TensorView activation, const Matrix& weight, const float* bias,
+                            TensorView scratch, TensorView out) {
+    linear(activation, weight, bias, scratch);
+    swiglu(scratch.slice_cols({0, out.cols}), scratch.slice_cols({out.cols, 2 * out.cols}), out);
+  }
 
   /// residual (fp32) += sum + bias; activation = RMSNorm(residual) * weight. `bias` may be null.
   virtual void add_and_norm(TensorView sum, const float* bias, TensorView residual,

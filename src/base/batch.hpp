@@ -27,12 +27,15 @@ struct BatchSequence {
   int32_t first_skipped;  // in Batch::skipped
   int32_t skipped_count;  // `start`, in a penalised sequence's first step; else 0
 
+  /// Padding fills a step up to the size of a graph: one row at position 0, with no pages and
+  /// default sampling. It stores no KV, touches no sampler state, and attention gives it zeros.
+  constexpr bool is_padding() const { return slot < 0; }
   /// Whether its slot's history is still that of an earlier sequence.
   constexpr bool history_is_stale() const { return start == skipped_count; }
   constexpr int32_t position_of(int32_t row) const { return start + row - first_row; }
 };
 
-/// A step's plan as arrays in device memory, at addresses that never change.
+/// A step's plan as arrays in device memory, at addresses that depend only on the three counts.
 struct Batch {
   int32_t row_count;
   int32_t sequence_count;

@@ -56,9 +56,13 @@ Rank::Rank(const EngineOptions& options, std::shared_ptr<Transport> transport,
     backend_->reserve({.rows = limits_.step_tokens,
                        .linear_inputs = weights_->widest_input(),
                        .head_dim = spec_.shape.head_dim,
-                       .vocab_size = spec_.shape.vocab});
+                       .vocab_size = spec_.shape.vocab,
+                       .query_heads = layout_.shards[control_.rank()].query_heads.size()});
+    for (const std::string& warning : backend_->check_kernels()) {
+      reporter.log(LogLevel::kWarning, "{}: {}", control_.describe(control_.rank()), warning);
+    }
     weights_->load(*backend_, reporter);
-    worker_.emplace(parts(), limits_);
+    worker_.emplace(parts(), limits_, options.enforce_eager);
   });
   reporter.log(LogLevel::kDebug, "{} of weights; {} pages of cache, of {} each",
                format_bytes(weight_bytes), limits_.pages, format_bytes(parts().page_bytes()));

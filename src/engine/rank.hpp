@@ -50,7 +50,7 @@ class Rank {
   std::unique_ptr<Group> group_;
   std::optional<Weights> weights_;
   std::unique_ptr<Model> model_;
-  std::optional<Worker> worker_;
+  std::optional<Worker> worker_;  // after the group, whose end waits for the graphs' end
 };
 
 }  // namespace tandem

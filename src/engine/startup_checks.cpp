@@ -47,6 +47,7 @@ void check_ranks_agree(const EngineOptions& options, const ModelShape& shape, in
       {"--device", kDevices[static_cast<int>(options.device)]},
       {"--dtype", std::string(name_of(type))},
       {"--load-format", options.load_format == LoadFormat::kDummy ? "dummy" : "safetensors"},
+      {"--enforce-eager", options.enforce_eager ? "set" : "unset"},
       {"--max-model-len", number(options.max_model_len)},
       {"--max-num-seqs", number(options.max_num_seqs)},
       {"--max-num-batched-tokens", number(options.max_num_batched_tokens)}};

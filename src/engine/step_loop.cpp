@@ -110,6 +110,7 @@ class Leader {
                     .cached_prompt_tokens = counts.cached_tokens,
                     .generated_tokens = counts.generated_tokens,
                     .preemptions = counts.preemptions,
+                    .graph_replays = rank_.worker().graph_replays(),
                     .compute_seconds = compute_time_.count(),
                     .network_seconds = times.network.count(),
                     .waiting_seconds = times.waiting.count()});

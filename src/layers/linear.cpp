@@ -18,6 +18,11 @@ void Linear::project(const Pass& pass, TensorView input, TensorView out) const {
   pass.backend.linear(input, *weight_, data_of(bias_), out);
 }
 
+void Linear::project_gated(const Pass& pass, TensorView input, TensorView scratch,
+                           TensorView out) const {
+  pass.backend.gated_linear(input, *weight_, data_of(bias_), scratch, out);
+}
+
 PartialSum Linear::contribute(const Pass& pass, TensorView input) const {
   pass.backend.linear(input, *weight_, nullptr, pass.sum);
   return {pass.sum, data_of(bias_)};

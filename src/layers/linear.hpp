@@ -14,6 +14,8 @@ class Linear {
 
   /// For a weight split by rows: this rank's outputs, complete.
   void project(const Pass& pass, TensorView input, TensorView out) const;
+  /// For a gate and an up projection: silu(gate) * up. `scratch` has room for both.
+  void project_gated(const Pass& pass, TensorView input, TensorView scratch, TensorView out) const;
   /// For a weight split by columns: this rank's term of every output.
   PartialSum contribute(const Pass& pass, TensorView input) const;
 

@@ -19,11 +19,8 @@ class Mlp {
   int64_t scratch_cols() const { return scratch_.cols(); }
 
   PartialSum operator()(const Pass& pass, TensorView input) const {
-    const TensorView gate_up = scratch_.first(pass);
     const TensorView gated = scratch_.second(pass);
-    gate_up_.project(pass, input, gate_up);
-    pass.backend.swiglu(gate_up.slice_cols({0, width_}), gate_up.slice_cols({width_, 2 * width_}),
-                        gated);
+    gate_up_.project_gated(pass, input, scratch_.first(pass), gated);
     return down_.contribute(pass, gated);
   }
 

@@ -1,33 +1,25 @@
 #pragma once
 
-#include "base/arena.hpp"
+// The arrays of a Batch lie in one block. Staging and device memory lay them out alike, and only as
+// long as the step needs, so that it takes one small copy.
+
+#include <cstddef>
+
 #include "scheduler/step.hpp"
 
 namespace tandem {
 
-/// The arrays of a Batch, in one block. Staging and device memory lay them out alike, so that a
-/// step needs one copy.
-class BatchArrays {
- public:
-  BatchArrays(Arena& arena, const SchedulerLimits& limits);
+/// The size of a block that holds any step.
+size_t batch_block_bytes(const SchedulerLimits& limits);
 
-  void* block() const { return sequences_; }
-
-  struct Filled {
-    Batch batch;
-    size_t bytes;  // from the start of the block
-  };
-  /// Writes `plan` to these host arrays, and describes it as it will be once copied to `device`.
-  Filled fill(const StepPlan& plan, const BatchArrays& device) const;
-
- private:
-  BatchSequence* sequences_;
-  int32_t* tokens_;
-  int32_t* sequence_of_row_;
-  int32_t* logit_rows_;
-  /// Pages, biases and skipped tokens share this last array, so that only what is used is copied.
-  int32_t* lists_;
+struct FilledBatch {
+  Batch batch;
+  size_t bytes;  // from the start of the block
 };
+
+/// Writes `plan` and then `padding` sequences to the block `host`, and describes them as they will
+/// be once copied to the block `device`.
+FilledBatch fill_batch(const StepPlan& plan, int32_t padding, std::byte* host, std::byte* device);
 
 /// The most rows that a step samples.
 inline int32_t max_logit_rows(const SchedulerLimits& limits) {

@@ -11,7 +11,7 @@ KvCache RankParts::cache() const {
 }
 
 Worker::Workspace::Workspace(Arena& arena, const RankParts& parts, const SchedulerLimits& limits)
-    : batch(arena, limits),
+    : batch(arena.take<std::byte>(batch_block_bytes(limits))),
       residual(arena.take(DType::kFloat32, limits.step_tokens, parts.shape.hidden)),
       sum(arena.take(parts.group.sum_type(), limits.step_tokens, parts.shape.hidden)),
       normed(
@@ -25,11 +25,15 @@ size_t Worker::workspace_bytes(const RankParts& parts, const SchedulerLimits& li
   return measure.used();
 }
 
-Worker::Worker(const RankParts& parts, const SchedulerLimits& limits)
+Worker::Worker(const RankParts& parts, const SchedulerLimits& limits, bool eager)
     : parts_(parts),
+      limits_(limits),
+      pads_(parts.backend.info().graphs),
+      eager_(eager),
       workspace_block_(parts.backend.allocate(workspace_bytes(parts, limits))),
       arena_(workspace_block_.get()),
-      workspace_(arena_, parts, limits) {
+      workspace_(arena_, parts, limits),
+      graphs_(parts.backend) {
   Backend& backend = parts.backend;
   for (int64_t layer = 0; layer < parts.shape.layers; ++layer) {
     KvCache& cache = caches_.emplace_back(parts.cache());
@@ -38,11 +42,7 @@ Worker::Worker(const RankParts& parts, const SchedulerLimits& limits)
   }
   // A second stage lets the next step be queued while the device still runs this one.
   for (int i = 0; i < (backend.info().asynchronous ? 2 : 1); ++i) {
-    Arena measure;
-    const BatchArrays unplaced(measure, limits);
-    Buffer block = backend.allocate_staging(measure.used());
-    Arena arena(block.get());
-    stages_.push_back({std::move(block), BatchArrays(arena, limits),
+    stages_.push_back({backend.allocate_staging(batch_block_bytes(limits)),
                        backend.allocate_staging(max_logit_rows(limits) * sizeof(SampledToken))});
   }
 }
@@ -54,13 +54,18 @@ void Worker::start(const StepPlan& plan) {
     flight.logit_rows.push_back(sequence.logit_rows);
     whole_rows |= sequence.logit_rows > 0 && sequence.sampling.needs_whole_row();
   }
+  whole_rows &= parts_.control.size() > 1;  // a lone rank has them anyway, and needs one graph
   Backend& backend = parts_.backend;
   const Stage& stage = stage_of(plan.step);
-  const BatchArrays::Filled filled = stage.batch.fill(plan, workspace_.batch);
-  backend.upload(workspace_.batch.block(), stage.batch.block(), filled.bytes);
-  run(filled.batch, whole_rows);
+  const std::optional<int32_t> bucket = pads_ ? bucket_for(plan, limits_) : std::nullopt;
+  const int32_t padding = bucket ? *bucket - static_cast<int32_t>(plan.sequences.size()) : 0;
+  const FilledBatch filled = fill_batch(plan, padding, stage.batch.get(), workspace_.batch);
+  // The copies stay outside the graph, as their sizes and staging memory change with each step.
+  backend.upload(workspace_.batch, stage.batch.get(), filled.bytes);
+  const auto enqueue = [&] { run(filled.batch, whole_rows); };
+  bucket && !eager_ ? graphs_.run(*bucket, whole_rows, enqueue) : enqueue();
   backend.download(stage.tokens.get(), workspace_.sampler.tokens(),
-                   filled.batch.logit_count * sizeof(SampledToken));
+                   (filled.batch.logit_count - padding) * sizeof(SampledToken));
   flight.done = backend.fence();
   in_flight_.push_back(std::move(flight));
 }

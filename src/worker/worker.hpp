@@ -7,6 +7,7 @@
 #include "models/model.hpp"
 #include "worker/batch_arrays.hpp"
 #include "worker/sharded_sampler.hpp"
+#include "worker/step_graphs.hpp"
 
 namespace tandem {
 
@@ -29,7 +30,8 @@ struct RankParts {
 /// Executes plans on this rank. Every rank starts and collects the same plans in the same order.
 class Worker {
  public:
-  Worker(const RankParts& parts, const SchedulerLimits& limits);
+  /// An `eager` worker uses no graphs. It pads its steps all the same, and so gives the same bits.
+  Worker(const RankParts& parts, const SchedulerLimits& limits, bool eager);
 
   /// The device memory that a worker takes besides its pages.
   static size_t workspace_bytes(const RankParts& parts, const SchedulerLimits& limits);
@@ -37,6 +39,7 @@ class Worker {
   bool busy() const { return !in_flight_.empty(); }
   /// Whether a step must be collected before another is started.
   bool full() const { return in_flight_.size() == stages_.size(); }
+  uint64_t graph_replays() const { return graphs_.replays(); }
 
   /// Enqueues a step, without allocating device memory or waiting for the device.
   void start(const StepPlan& plan);
@@ -47,7 +50,7 @@ class Worker {
   struct Workspace {
     Workspace(Arena& arena, const RankParts& parts, const SchedulerLimits& limits);
 
-    BatchArrays batch;
+    std::byte* batch;
     TensorView residual;
     TensorView sum;
     TensorView normed;
@@ -56,8 +59,7 @@ class Worker {
   };
   /// The host memory that one step in flight uses.
   struct Stage {
-    Buffer block;
-    BatchArrays batch;
+    Buffer batch;
     Buffer tokens;
   };
   struct Flight {
@@ -71,6 +73,9 @@ class Worker {
   void wait_for(Fence fence);
 
   RankParts parts_;
+  SchedulerLimits limits_;
+  bool pads_;
+  bool eager_;
   Buffer workspace_block_;
   Arena arena_;
   Workspace workspace_;
@@ -78,6 +83,9 @@ class Worker {
   std::vector<KvCache> caches_;
   std::vector<Stage> stages_;
   std::deque<Flight> in_flight_;
+  // Last, so that it goes first: freeing memory waits for the stream, and after a fault that waits
+  // for NCCL's abort, which waits until the graphs are gone.
+  StepGraphs graphs_;
 };
 
 }  // namespace tandem

@@ -25,7 +25,11 @@ size_t extent_bytes(TensorView view) {
 }  // namespace
 
 Device::Device(std::unique_ptr<Backend> backend) : backend_(std::move(backend)) {
-  backend_->reserve({.rows = 512, .linear_inputs = 4096, .head_dim = 256, .vocab_size = 160'000});
+  backend_->reserve({.rows = 512,
+                     .linear_inputs = 4096,
+                     .head_dim = 256,
+                     .vocab_size = 160'000,
+                     .query_heads = 128});
 }
 
 void* Device::poisoned(size_t bytes) {

@@ -1,0 +1,36 @@
+#include "worker/step_graphs.hpp"
+
+#include <algorithm>
+#include <bit>
+
+#include "worker/batch_arrays.hpp"
+
+namespace tandem {
+namespace {
+
+/// A larger step takes so long that its launches cost nothing.
+constexpr size_t kMaxGraphRows = 512;
+
+}  // namespace
+
+std::optional<int32_t> bucket_for(const StepPlan& plan, const SchedulerLimits& limits) {
+  const auto decodes = [](const SequenceStep& step) {
+    return step.tokens.size() == 1 && step.logit_rows == 1;
+  };
+  const size_t rows = plan.sequences.size();
+  if (rows > kMaxGraphRows || !std::ranges::all_of(plan.sequences, decodes)) return std::nullopt;
+  const auto power = static_cast<int64_t>(std::bit_ceil(rows));
+  const int64_t bucket = rows <= 8 ? power : round_up(rows, std::max<int64_t>(power / 8, 8));
+  return std::min(static_cast<int32_t>(bucket), max_logit_rows(limits));
+}
+
+void StepGraphs::run(int32_t bucket, bool whole_rows, const std::function<void()>& enqueue) {
+  const auto [entry, is_new] = graphs_.try_emplace({bucket, whole_rows});
+  if (is_new) return enqueue();
+  std::unique_ptr<Graph>& graph = entry->second;
+  if (graph == nullptr) graph = backend_.capture(enqueue);
+  graph->replay();
+  ++replays_;
+}
+
+}  // namespace tandem
