@@ -1,4 +1,6 @@
-tandem_library(cuda_kernels SOURCES attention.cu elementwise.cu norm.cu rotate.cu sampling.cu
+tandem_library(cuda_kernels SOURCES attention.cu elementwise.cu fast_attention.cu norm.cu
+               product.cu rotate.cu sampling.cu
                PUBLIC tandem_base CUDA::cudart_static)
 target_compile_options(tandem_cuda_kernels PRIVATE --expt-relaxed-constexpr -Xcompiler=-Wall
+  -Xptxas=--warn-on-spills
   "$<$<BOOL:${TANDEM_WERROR}>:--Werror=all-warnings>")

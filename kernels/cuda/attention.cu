@@ -171,13 +171,19 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (heads <= 0) return;
 
   const int dim = cache.head_dim;
+  const BatchSequence& sequence = sequence_of(batch, row);
+  T* result = out[row] + first_head * dim;
+  if (sequence.is_padding()) {
+    for (int i = thread; i < heads * dim; i += kThreads) store(0.0F, result[i]);
+    return;
+  }
+
   const T* query = queries[row] + first_head * dim;
   for (int i = thread; i < kHeads * dim; i += kThreads) {
     shared.queries[i % dim].values[i / dim] = i < heads * dim ? widen(query[i]) * scale : 0.0F;
   }
   __syncthreads();
 
-  const BatchSequence& sequence = sequence_of(batch, row);
   const Context<T> context{cache, batch.pages + sequence.first_page, kv_head,
                            sequence.position_of(row) + 1};
   const int busy_warps = min((context.length + kWarpSize - 1) / kWarpSize, kWarps);
@@ -186,7 +192,6 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   __syncthreads();
 
-  T* result = out[row] + first_head * dim;
   for (int i = thread; i < heads * dim; i += kThreads) {
     store(merge(shared.partials, busy_warps, i / dim, i % dim), result[i]);
   }

@@ -4,7 +4,7 @@
 
 #include "kernels/cuda/kernels.hpp"
 #include "kernels/cuda/reduce.cuh"
-#include "kernels/cuda/values.cuh"
+#include "kernels/cuda/runs.cuh"
 
 namespace tandem::cuda {
 namespace {
@@ -68,15 +68,21 @@ struct Embed {
   }
 };
 
-template <typename T>
+/// A column is a run of kCount values.
+template <typename T, int kCount>
 struct Swiglu {
   Rows<const T> gate;
   Rows<const T> up;
   Rows<T> out;
 
   __device__ void operator()(int row, int64_t col) const {
-    const float x = widen(gate[row][col]);
-    store(x / (1 + expf(-x)) * widen(up[row][col]), out[row][col]);
+    const Run<T, kCount> gates = load_run<kCount>(gate[row], col);
+    Run<T, kCount> run = load_run<kCount>(up[row], col);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      store(silu(widen(gates.values[i])) * widen(run.values[i]), run.values[i]);
+    }
+    store_run(run, out[row], col);
   }
 };
 
@@ -155,8 +161,12 @@ cudaError_t embed(cudaStream_t stream, const Batch& batch, const SamplerState& s
 cudaError_t swiglu(cudaStream_t stream, TensorView gate, TensorView up, TensorView out) {
   return with_activation_type(out.type, [&](auto value) {
     using T = decltype(value);
+    if (is_in_runs(gate) && is_in_runs(up) && is_in_runs(out)) {
+      return for_each(stream, out.rows, out.cols / kRunValues,
+                      Swiglu<T, kRunValues>{Rows<const T>(gate), Rows<const T>(up), Rows<T>(out)});
+    }
     return for_each(stream, out.rows, out.cols,
-                    Swiglu<T>{Rows<const T>(gate), Rows<const T>(up), Rows<T>(out)});
+                    Swiglu<T, 1>{Rows<const T>(gate), Rows<const T>(up), Rows<T>(out)});
   });
 }
 

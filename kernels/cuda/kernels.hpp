@@ -40,8 +40,11 @@ cudaError_t attend(cudaStream_t stream, const Batch& batch, TensorView queries,
 
 cudaError_t record_history(cudaStream_t stream, const Batch& batch, const SamplerState& state);
 
+size_t propose_workspace_bytes(int64_t max_rows);
+
 cudaError_t propose(cudaStream_t stream, const Batch& batch, const SamplerState& state,
-                    TensorView logits, int64_t first_id, TensorView scores, Proposal* proposals);
+                    TensorView logits, int64_t first_id, TensorView scores, Proposal* proposals,
+                    void* workspace);
 
 cudaError_t decide(cudaStream_t stream, const Batch& batch, const SamplerState& state,
                    const Proposal* proposals, int shards, SampledToken* tokens);

@@ -1,11 +1,13 @@
+#include "kernels/cuda/fast_dense.hpp"
 #include "kernels/cuda/kernels.hpp"
 #include "kernels/cuda/reduce.cuh"
-#include "kernels/cuda/values.cuh"
+#include "kernels/cuda/runs.cuh"
 
 namespace tandem::cuda {
 namespace {
 
 constexpr int kMaxThreads = 512;
+constexpr int kMaxRuns = 1024;
 
 /// A block per row. A thread reads back only the residual values that it wrote itself.
 template <typename T, typename S>
@@ -26,6 +28,39 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
+/// A block per row and a thread per run, which stays in registers. All loads start together.
+template <typename T, typename S>
+__global__ void __launch_bounds__(kMaxRuns)
+    fast_norm_kernel(Rows<const S> sum, const float* bias, Rows<float> residual,
+                     const float* weight, float epsilon, Rows<T> activation, unsigned cols) {
+  const unsigned row = blockIdx.x;
+  const unsigned run = threadIdx.x;
+  const bool has_run = run * kRunValues < cols;
+  Run<float> total{};
+  Run<float> gain{};
+  float squares = 0;
+  if (has_run) {
+    const Run<S> added = load_run(sum[row], run);
+    const Run<float> offset = bias != nullptr ? load_run(bias, run) : Run<float>{};
+    total = load_run(residual[row], run);
+    gain = load_run(weight, run);
+#pragma unroll
+    for (int i = 0; i < kRunValues; ++i) {
+      total.values[i] += widen(added.values[i]) + offset.values[i];
+      squares += total.values[i] * total.values[i];
+    }
+    store_run(total, residual[row], run);
+  }
+  const float scale = 1 / sqrtf(block_reduce(squares, Sum{}) / cols + epsilon);
+  if (!has_run) return;
+  Run<T> normed;
+#pragma unroll
+  for (int i = 0; i < kRunValues; ++i) {
+    store(total.values[i] * scale * gain.values[i], normed.values[i]);
+  }
+  store_run(normed, activation[row], run);
+}
+
 }  // namespace
 
 cudaError_t add_and_norm(cudaStream_t stream, TensorView sum, const float* bias,
@@ -37,6 +72,27 @@ cudaError_t add_and_norm(cudaStream_t stream, TensorView sum, const float* bias,
     using T = decltype(value);
     using S = decltype(sum_value);
     return launch(add_and_norm_kernel<T, S>, shape, stream, Rows<const S>(sum), bias,
+                  Rows<float>(residual), weight, epsilon, Rows<T>(activation),
+                  static_cast<unsigned>(residual.cols));
+  });
+}
+
+bool fast_norm_serves(TensorView sum, const float* bias, TensorView residual, const float* weight,
+                      TensorView activation) {
+  return !residual.empty() && residual.cols <= kMaxRuns * kRunValues && is_in_runs(sum) &&
+         is_in_runs(residual) && is_in_runs(activation) && starts_a_run(bias) &&
+         starts_a_run(weight);
+}
+
+cudaError_t fast_add_and_norm(cudaStream_t stream, TensorView sum, const float* bias,
+                              TensorView residual, const float* weight, float epsilon,
+                              TensorView activation) {
+  const LaunchShape shape{dim3(residual.rows),
+                          dim3(block_size_for(residual.cols, kRunValues, kMaxRuns))};
+  return with_sum_type(activation.type, sum.type, [&](auto value, auto sum_value) {
+    using T = decltype(value);
+    using S = decltype(sum_value);
+    return launch(fast_norm_kernel<T, S>, shape, stream, Rows<const S>(sum), bias,
                   Rows<float>(residual), weight, epsilon, Rows<T>(activation),
                   static_cast<unsigned>(residual.cols));
   });

@@ -17,6 +17,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   if (head >= query_heads + 2 * cache.kv_heads) return;
 
   const BatchSequence& sequence = sequence_of(batch, row);
+  if (sequence.is_padding()) return;
   const int position = sequence.position_of(row);
   const int32_t page = batch.pages[sequence.first_page + position / kPageTokens];
   T* x = qkv[row] + head * cache.head_dim;

@@ -1,117 +1,50 @@
-// Exact sampling, a block per logit row. Every branch around a barrier depends only on the row's
-// settings or on a reduction's result, so the whole block takes it together.
+// Exact sampling. One block would need half a millisecond to filter 150,000 logits, so a row is cut
+// into slices. A block reports on each as if it were a shard, and another merges the reports.
+//
+// Every branch around a barrier depends only on the row's settings or on a reduction's result, so
+// the whole block takes it together.
 
-#include "kernels/common/sampling_math.hpp"
+#include <algorithm>
+
+#include "kernels/cuda/draw.cuh"
 #include "kernels/cuda/kernels.hpp"
-#include "kernels/cuda/select.cuh"
 #include "kernels/cuda/values.cuh"
 
 namespace tandem::cuda {
 namespace {
 
-/// The tokens of one shard, as entries of a draw.
-struct ShardEntries {
-  const float* scores;
+constexpr int64_t kMaxSlices = 32;
+constexpr int64_t kMinSliceTokens = 256;
+/// With this many blocks, more rows get fewer slices.
+constexpr int64_t kEnoughSlices = 1024;
+
+/// This rank's part of every logit row.
+struct Shard {
+  Rows<const float> logits;
+  Rows<float> scores;
   int first_id;
   int count;
-
-  __device__ bool has(int /*i*/) const { return true; }
-  __device__ int32_t id(int i) const { return first_id + i; }
-  __device__ float score(int i) const { return scores[i]; }
 };
 
-/// The candidates of all shards, as entries of a draw: kMaxCandidates places for each shard.
-struct CandidateEntries {
-  const Proposal* first;
-  int shard_stride;
-  int count;
-
-  __device__ const Proposal& shard(int index) const { return first[index * shard_stride]; }
-  __device__ const Proposal& owner(int i) const { return shard(i / kMaxCandidates); }
-  __device__ bool has(int i) const { return i % kMaxCandidates < owner(i).candidate_count; }
-  __device__ int32_t id(int i) const { return owner(i).ids[i % kMaxCandidates]; }
-  __device__ float score(int i) const { return owner(i).scores[i % kMaxCandidates]; }
-  __device__ float logit(int i) const { return owner(i).logits[i % kMaxCandidates]; }
-};
-
-/// Calls visit(i, score) for this thread's share of the entries.
-template <typename Entries, typename Visit>
-__device__ void for_my_entries(const Entries& entries, Visit visit) {
-  for_my_share(
-      entries.count, [&](int i) { return entries.score(i); },
-      [&](int i, float score) {
-        if (entries.has(i)) visit(i, score);
-      });
+/// Whether the best kMaxCandidates of each part of a row hold all that the filters can keep.
+__device__ bool keeps_few(const SamplingSettings& settings) {
+  return settings.filtered() && !settings.needs_whole_row();
 }
 
-/// Which scores pass top-k, top-p and min-p.
-struct Filter {
-  uint32_t lowest_key = 0;
-  float best = 0;
-  float min_p = 0;
-
-  /// Relative to the best token's. A tiny temperature may have made both scores infinite.
-  __device__ float likelihood(float score) const { return score == best ? 1 : expf(score - best); }
-  __device__ bool keeps(float score) const {
-    return order_key(score) >= lowest_key && (min_p == 0 || likelihood(score) >= min_p);
-  }
-};
-
-template <typename Entries>
-__device__ Filter find_filter(SelectWorkspace& shared, const Entries& entries,
-                              const SamplingSettings& settings) {
-  const auto key_of = [&](int i) { return entries.has(i) ? order_key(entries.score(i)) : 0U; };
-  Filter filter;
-  float best = -INFINITY;
-  for_my_entries(entries, [&](int, float score) { best = fmaxf(best, score); });
-  filter.best = block_reduce(best, Max{});
-
-  if (settings.top_k > 0) {
-    const auto one = [&](int i) { return entries.has(i) ? 1.0F : 0.0F; };
-    const auto limit = static_cast<float>(settings.top_k);
-    filter.lowest_key = find_cut(shared, entries.count, key_of, one, limit).key;
-  }
-  if (settings.top_p < 1) {
-    const auto kept = [&](float score) {
-      return filter.keeps(score) ? filter.likelihood(score) : 0.0F;
-    };
-    const auto mass_of = [&](int i) { return entries.has(i) ? kept(entries.score(i)) : 0.0F; };
-    float mass = 0;
-    for_my_entries(entries, [&](int, float score) { mass += kept(score); });
-    const float limit = settings.top_p * block_reduce(mass, Sum{});
-    filter.lowest_key = find_cut(shared, entries.count, key_of, mass_of, limit).key;
-  }
-  filter.min_p = settings.min_p;
-  return filter;
-}
-
-/// The id of the entry that passes the filters and has the highest score plus noise.
-template <typename Entries>
-__device__ int32_t draw(SelectWorkspace& shared, const Entries& entries,
-                        const SamplingSettings& settings, int32_t position) {
-  const Filter filter = settings.filtered() ? find_filter(shared, entries, settings) : Filter{};
-  const uint64_t key = draw_key(settings.seed, position);
-  // The value's key above the inverted id, so that the maximum breaks ties towards the lowest id.
-  unsigned long long winner = 0;
-  for_my_entries(entries, [&](int i, float score) {
-    if (!filter.keeps(score)) return;
-    const float noise = settings.greedy() ? 0.0F : gumbel(noise_bits(key, entries.id(i)));
-    const unsigned long long value = order_key(score + noise);
-    winner = Max{}(winner, value << 32 | ~static_cast<uint32_t>(entries.id(i)));
-  });
-  return static_cast<int32_t>(~static_cast<uint32_t>(block_reduce(winner, Max{})));
-}
-
+/// The grid is [logit rows, slices], and `reports` is [slices, logit rows]. The candidates are the
+/// slice's top-k if the row keeps few, and else the winner of a draw without filters.
 __global__ void __launch_bounds__(kMaxSelectThreads, 1)
-    propose_kernel(Batch batch, SamplerState state, Rows<const float> all_logits, int first_id,
-                   int count, Rows<float> all_scores, Proposal* proposals) {
+    slice_kernel(Batch batch, SamplerState state, Shard shard, Proposal* reports) {
   SelectWorkspace& shared = *dynamic_shared<SelectWorkspace>();
   const int row = batch.logit_rows[blockIdx.x];
   const BatchSequence& sequence = sequence_of(batch, row);
   const SamplingSettings settings = sequence.sampling;
-  const float* logits = all_logits[blockIdx.x];
-  float* scores = all_scores[blockIdx.x];
-  Proposal& proposal = proposals[blockIdx.x];
+  const auto begin = static_cast<int>(blockIdx.y * shard.count / gridDim.y);
+  const int count = static_cast<int>((blockIdx.y + 1) * shard.count / gridDim.y) - begin;
+  const int first_id = shard.first_id + begin;
+  const float* logits = shard.logits[blockIdx.x] + begin;
+  float* scores = shard.scores[blockIdx.x] + begin;
+  Proposal& proposal = reports[blockIdx.y * gridDim.x + blockIdx.x];
 
   // Only a penalised sequence's history is kept up to date.
   const uint32_t* history =
@@ -151,9 +84,10 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
     exp_sum = block_reduce(exp_sum, Sum{});
 
     if (const int wanted = min(settings.top_logprobs, kMaxTopLogprobs); wanted > 0) {
-      top_count = select_best(shared, logits, count, wanted, wanted, [&](int place, int i) {
-        proposal.top[place] = {first_id + i, logits[i]};
-      });
+      top_count = select_best(shared, ShardEntries{logits, first_id, count}, wanted, wanted,
+                              [&](int place, int i) {
+                                proposal.top[place] = {first_id + i, logits[i]};
+                              });
     }
 
     const auto nominate = [&](int place, int i) {
@@ -161,12 +95,11 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
       proposal.logits[place] = logits[i];
       proposal.scores[place] = scores[i];
     };
-    if (settings.filtered() && count < state.vocab_size) {
-      const int wanted = settings.needs_whole_row() ? kMaxCandidates : settings.top_k;
-      candidate_count = select_best(shared, scores, count, wanted, kMaxCandidates, nominate);
+    const ShardEntries entries{scores, first_id, count};
+    if (keeps_few(settings)) {
+      candidate_count = select_best(shared, entries, settings.top_k, kMaxCandidates, nominate);
     } else {
-      const int32_t id =
-          draw(shared, ShardEntries{scores, first_id, count}, settings, sequence.position_of(row));
+      const int32_t id = draw(shared, entries, settings, false, sequence.position_of(row));
       if (threadIdx.x == 0) nominate(0, id - first_id);
       candidate_count = 1;
     }
@@ -184,43 +117,124 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
 /// The whole row's softmax, from the shards' parts of it.
 struct Softmax {
   float max_logit = -INFINITY;
-  float log_sum = 0;
+  float exp_sum = 0;
+  bool finite = true;
 
-  __device__ Softmax(const CandidateEntries& entries, int shards) {
-    for (int s = 0; s < shards; ++s) max_logit = fmaxf(max_logit, entries.shard(s).max_logit);
-    float sum = 0;
+  __device__ explicit Softmax(const CandidateEntries& entries) {
+    const int shards = entries.shards();
+#pragma unroll 8
     for (int s = 0; s < shards; ++s) {
-      sum += entries.shard(s).exp_sum * expf(entries.shard(s).max_logit - max_logit);
+      max_logit = fmaxf(max_logit, entries.shard(s).max_logit);
+      finite &= entries.shard(s).finite != 0;
     }
-    log_sum = logf(sum);
+    if (max_logit == -INFINITY) return;  // all are empty
+#pragma unroll 8
+    for (int s = 0; s < shards; ++s) {
+      exp_sum += entries.shard(s).exp_sum * expf(entries.shard(s).max_logit - max_logit);
+    }
   }
 
-  __device__ float logprob(float logit) const { return logit - max_logit - log_sum; }
+  __device__ float logprob(float logit) const { return logit - max_logit - logf(exp_sum); }
 };
 
-/// Writes the best `wanted` of the shards' top lists to `top`, and returns their number.
-__device__ int merge_tops(const CandidateEntries& entries, int shards, int wanted,
-                          const Softmax& softmax, RankedToken* top) {
-  int total = 0;
-  for (int s = 0; s < shards; ++s) {
-    const Proposal& mine = entries.shard(s);
-    total += mine.top_count;
-    if (static_cast<int>(threadIdx.x) >= mine.top_count) continue;
-    const RankedToken token = mine.top[threadIdx.x];
+/// Some thread calls emit(place, token) for each of the best `wanted` of the shards' top lists.
+/// Returns their number.
+template <typename Emit>
+__device__ int merge_tops(const CandidateEntries& entries, int wanted, Emit emit) {
+  if (wanted <= 0) return 0;
+  const int shards = entries.shards();
+  const auto threads = static_cast<int>(blockDim.x);
+  for (auto at = static_cast<int>(threadIdx.x); at < shards * wanted; at += threads) {
+    const Proposal& mine = entries.shard(at / wanted);
+    if (at % wanted >= mine.top_count) continue;
+    const RankedToken token = mine.top[at % wanted];
     int place = 0;
-    for (int other = 0; other < shards; ++other) {
-      const Proposal& theirs = entries.shard(other);
-      for (int i = 0; i < theirs.top_count; ++i) place += precedes(theirs.top[i], token) ? 1 : 0;
+    for (int s = 0; s < shards; ++s) {
+      const Proposal& theirs = entries.shard(s);
+      for (int i = 0; i < theirs.top_count && precedes(theirs.top[i], token); ++i) ++place;
     }
-    if (place < wanted) top[place] = {token.id, softmax.logprob(token.value)};
+    if (place < wanted) emit(place, token);
   }
+  int total = 0;
+  for (int s = 0; s < shards; ++s) total += entries.shard(s).top_count;
   return min(total, wanted);
+}
+
+/// Whether a slice may have had no room for some token that ties with the row's k-th best.
+__device__ bool may_lack_ties(const CandidateEntries& slices, int top_k) {
+  float left_out = -INFINITY;  // at most
+  for_my_entries(slices, [&](int i, float score) {
+    if (i % kMaxCandidates == kMaxCandidates - 1) left_out = fmaxf(left_out, score);
+  });
+  left_out = block_reduce(left_out, Max{});
+  if (left_out == -INFINITY) return false;
+  float better = 0;
+  for_my_entries(slices, [&](int, float score) { better += score > left_out ? 1.0F : 0.0F; });
+  return block_reduce(better, Sum{}) < static_cast<float>(top_k);
+}
+
+/// Draws among the slices' candidates, and goes back to all the `tokens` only where it must.
+__device__ int32_t draw_from_slices(SelectWorkspace& shared, const CandidateEntries& slices,
+                                    const ShardEntries& tokens, const SamplingSettings& settings,
+                                    int32_t position) {
+  const int32_t id = draw(shared, slices, settings, keeps_few(settings), position);
+  if (!settings.filtered()) return id;
+  // The winner among all tokens is also the winner among those that pass, if it is one of them.
+  const bool stands =
+      keeps_few(settings)
+          ? !may_lack_ties(slices, settings.top_k)
+          : settings.top_k == 0 &&
+                is_likely_enough(tokens, settings, tokens.score(id - tokens.first_id));
+  return stands ? id : draw(shared, tokens, settings, true, position);
+}
+
+/// A block per logit row.
+__global__ void __launch_bounds__(kMaxSelectThreads, 1)
+    merge_slices_kernel(Batch batch, int vocab_size, Shard shard, const Proposal* reports,
+                        int slice_count, Proposal* proposals) {
+  SelectWorkspace& shared = *dynamic_shared<SelectWorkspace>();
+  const int row = batch.logit_rows[blockIdx.x];
+  const BatchSequence& sequence = sequence_of(batch, row);
+  const SamplingSettings settings = sequence.sampling;
+  const CandidateEntries slices{reports + blockIdx.x, batch.logit_count,
+                                slice_count * kMaxCandidates};
+  const ShardEntries tokens{shard.scores[blockIdx.x], shard.first_id, shard.count};
+  Proposal& proposal = proposals[blockIdx.x];
+  const auto nominate = [&](int place, int32_t id) {
+    proposal.ids[place] = id;
+    proposal.logits[place] = shard.logits[blockIdx.x][id - shard.first_id];
+    proposal.scores[place] = tokens.score(id - shard.first_id);
+  };
+
+  const Softmax softmax(slices);
+  int top_count = 0;
+  int candidate_count = 0;
+  if (softmax.finite && shard.count > 0) {
+    top_count = merge_tops(slices, min(settings.top_logprobs, kMaxTopLogprobs),
+                           [&](int place, RankedToken token) { proposal.top[place] = token; });
+    if (keeps_few(settings) && shard.count < vocab_size) {
+      candidate_count = select_best(shared, slices, settings.top_k, kMaxCandidates,
+                                    [&](int place, int i) { nominate(place, slices.id(i)); });
+    } else {
+      const int32_t id =
+          draw_from_slices(shared, slices, tokens, settings, sequence.position_of(row));
+      if (threadIdx.x == 0) nominate(0, id);
+      candidate_count = 1;
+    }
+  }
+
+  if (threadIdx.x == 0) {
+    proposal.max_logit = softmax.max_logit;
+    proposal.exp_sum = softmax.exp_sum;
+    proposal.finite = softmax.finite ? 1 : 0;
+    proposal.top_count = top_count;
+    proposal.candidate_count = candidate_count;
+  }
 }
 
 __global__ void __launch_bounds__(kMaxSelectThreads, 1)
     decide_kernel(Batch batch, SamplerState state, const Proposal* proposals, int shards,
                   SampledToken* tokens) {
-  static_assert(kMaxTopLogprobs <= kWarpSize, "merge_tops gives a thread to each");
   SelectWorkspace& shared = *dynamic_shared<SelectWorkspace>();
   const int row = batch.logit_rows[blockIdx.x];
   const BatchSequence& sequence = sequence_of(batch, row);
@@ -229,19 +243,22 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
                                  shards * kMaxCandidates};
   SampledToken& token = tokens[blockIdx.x];
 
-  bool finite = true;
-  for (int s = 0; s < shards; ++s) finite = finite && entries.shard(s).finite != 0;
-
+  const Softmax softmax(entries);
+  const bool finite = softmax.finite;
   int32_t id = 0;
   int top_count = 0;
   if (finite) {
-    id = draw(shared, entries, settings, sequence.position_of(row));
-    const Softmax softmax(entries, shards);
+    const bool drawn_already = shards == 1 && entries.shard(0).candidate_count == 1;
+    id = drawn_already
+             ? entries.id(0)
+             : draw(shared, entries, settings, settings.filtered(), sequence.position_of(row));
     for_my_entries(entries, [&](int i, float) {
       if (entries.id(i) == id) token.logprob = softmax.logprob(entries.logit(i));
     });
-    top_count = merge_tops(entries, shards, min(settings.top_logprobs, kMaxTopLogprobs), softmax,
-                           token.top);
+    top_count = merge_tops(entries, min(settings.top_logprobs, kMaxTopLogprobs),
+                           [&](int place, RankedToken top) {
+                             token.top[place] = {top.id, softmax.logprob(top.value)};
+                           });
   }
 
   if (threadIdx.x == 0) {
@@ -249,30 +266,45 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
     if (!finite) token.logprob = 0;
     token.finite = finite ? 1 : 0;
     token.top_count = top_count;
-    if (row == sequence.first_row + sequence.rows - 1) state.last_output[sequence.slot] = id;
+    const bool is_last = row == sequence.first_row + sequence.rows - 1;
+    if (is_last && !sequence.is_padding()) state.last_output[sequence.slot] = id;
   }
 }
 
-LaunchShape shape_for(const Batch& batch, int64_t entries) {
-  return {dim3(batch.logit_count), dim3(block_size_for(entries, 8, kMaxSelectThreads)),
-          sizeof(SelectWorkspace)};
+LaunchShape shape_for(dim3 grid, int64_t entries) {
+  return {grid, dim3(block_size_for(entries, 8, kMaxSelectThreads)), sizeof(SelectWorkspace)};
 }
 
 }  // namespace
 
+size_t propose_workspace_bytes(int64_t max_rows) {
+  return std::max(max_rows, kEnoughSlices) * sizeof(Proposal);
+}
+
 cudaError_t propose(cudaStream_t stream, const Batch& batch, const SamplerState& state,
-                    TensorView logits, int64_t first_id, TensorView scores, Proposal* proposals) {
-  if (batch.logit_count == 0) return cudaSuccess;
-  return launch(propose_kernel, shape_for(batch, logits.cols), stream, batch, state,
-                Rows<const float>(logits), static_cast<int>(first_id),
-                static_cast<int>(logits.cols), Rows<float>(scores), proposals);
+                    TensorView logits, int64_t first_id, TensorView scores, Proposal* proposals,
+                    void* workspace) {
+  const int rows = batch.logit_count;
+  if (rows == 0) return cudaSuccess;
+  // Not by the card's size: ranks that each sample a whole row must add in the same order.
+  const auto slices = static_cast<int>(std::clamp<int64_t>(
+      std::min(logits.cols / kMinSliceTokens, kEnoughSlices / rows), 1, kMaxSlices));
+  const Shard shard{Rows<const float>(logits), Rows<float>(scores), static_cast<int>(first_id),
+                    static_cast<int>(logits.cols)};
+  auto* reports = static_cast<Proposal*>(workspace);
+  const cudaError_t status =
+      launch(slice_kernel, shape_for(dim3(rows, slices), logits.cols / slices), stream, batch,
+             state, shard, reports);
+  if (status != cudaSuccess) return status;
+  return launch(merge_slices_kernel, shape_for(dim3(rows), logits.cols), stream, batch,
+                state.vocab_size, shard, reports, slices, proposals);
 }
 
 cudaError_t decide(cudaStream_t stream, const Batch& batch, const SamplerState& state,
                    const Proposal* proposals, int shards, SampledToken* tokens) {
   if (batch.logit_count == 0) return cudaSuccess;
-  return launch(decide_kernel, shape_for(batch, int64_t{shards} * kMaxCandidates), stream, batch,
-                state, proposals, shards, tokens);
+  return launch(decide_kernel, shape_for(dim3(batch.logit_count), int64_t{shards} * kMaxCandidates),
+                stream, batch, state, proposals, shards, tokens);
 }
 
 }  // namespace tandem::cuda

@@ -75,9 +75,13 @@ __device__ Cut find_cut(SelectWorkspace& shared, int count, KeyOf key_of, Weight
     });
     __syncthreads();
     if (thread < kDigits) {
-      float total = 0;
-      for (unsigned other = 0; other < blockDim.x; ++other) total += shared.bins[thread][other];
-      shared.totals[thread] = total;
+      float parts[4] = {};  // separate, so that an addition need not wait for the one before
+#pragma unroll 4
+      for (unsigned other = 0; other < blockDim.x; other += 4) {
+#pragma unroll
+        for (unsigned i = 0; i < 4; ++i) parts[i] += shared.bins[thread][other + i];
+      }
+      shared.totals[thread] = (parts[0] + parts[1]) + (parts[2] + parts[3]);
     }
     __syncthreads();
 
@@ -98,16 +102,17 @@ __device__ Cut find_cut(SelectWorkspace& shared, int count, KeyOf key_of, Weight
   return cut;
 }
 
-/// Finds the `wanted` highest of `values`, and then those that tie with the last of them, lowest
-/// index first, up to `capacity` in all. Some thread calls emit(place, index) for each, where
-/// place 0 is the best. Returns their number. 0 < wanted <= capacity <= kMaxCandidates.
-template <typename Emit>
-__device__ int select_best(SelectWorkspace& shared, const float* values, int count, int wanted,
+/// Finds the `wanted` highest scores of `entries`, and then those that tie with the last of them,
+/// lowest index first, up to `capacity` in all. Some thread calls emit(place, index) for each,
+/// where place 0 is the best. Returns their number. 0 < wanted <= capacity <= kMaxCandidates.
+template <typename Entries, typename Emit>
+__device__ int select_best(SelectWorkspace& shared, const Entries& entries, int wanted,
                            int capacity, Emit emit) {
   if (threadIdx.x == 0) shared.found_count = 0;
-  const auto key_of = [&](int i) { return order_key(values[i]); };
-  const Cut cut = find_cut(
-      shared, count, key_of, [](int) { return 1.0F; }, static_cast<float>(wanted));
+  const int count = entries.count;
+  const auto key_of = [&](int i) { return entries.has(i) ? order_key(entries.score(i)) : 0U; };
+  const auto one = [&](int i) { return entries.has(i) ? 1.0F : 0.0F; };
+  const Cut cut = find_cut(shared, count, key_of, one, static_cast<float>(wanted));
 
   int last_tie = count;
   const float room = static_cast<float>(capacity) - cut.above;
@@ -120,7 +125,7 @@ __device__ int select_best(SelectWorkspace& shared, const float* values, int cou
 
   for_my_share(count, key_of, [&](int i, uint32_t key) {
     if (key > cut.key || (key == cut.key && i <= last_tie)) {
-      shared.found[atomicAdd(&shared.found_count, 1)] = {i, values[i]};
+      shared.found[atomicAdd(&shared.found_count, 1)] = {i, entries.score(i)};
     }
   });
   __syncthreads();

@@ -7,6 +7,7 @@
 
 #include <cstdint>
 
+#include "base/batch.hpp"
 #include "base/tensor_view.hpp"
 #include "kernels/cuda/launch.cuh"
 
@@ -20,6 +21,8 @@ __device__ inline float widen(__half value) { return __half2float(value); }
 __device__ inline void store(float value, float& to) { to = value; }
 __device__ inline void store(float value, __nv_bfloat16& to) { to = __float2bfloat16_rn(value); }
 __device__ inline void store(float value, __half& to) { to = __float2half_rn(value); }
+
+__device__ inline float silu(float x) { return x / (1 + expf(-x)); }
 
 /// Neighbouring values that move in one instruction. The address must be a multiple of the size.
 template <typename T, int kCount>

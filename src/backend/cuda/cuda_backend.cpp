@@ -1,11 +1,18 @@
 #include "backend/cuda/cuda_backend.hpp"
 
+#include <algorithm>
+#include <cstdlib>
+
 #include "backend/cuda/cublas.hpp"
 #include "backend/cuda/cuda_error.hpp"
 #include "backend/cuda/gpu.hpp"
+#include "backend/cuda/graph.hpp"
 #include "backend/cuda/queue.hpp"
+#include "backend/cuda/self_check.hpp"
 #include "backend/cuda/uploader.hpp"
 #include "base/error.hpp"
+#include "kernels/cuda/fast_attention.hpp"
+#include "kernels/cuda/fast_dense.hpp"
 #include "kernels/cuda/kernels.hpp"
 
 namespace tandem {
@@ -20,11 +27,22 @@ struct DeviceMatrix final : Matrix {
 
 TensorView view_of(const Matrix& matrix) { return static_cast<const DeviceMatrix&>(matrix).view; }
 
+FastKernels kernels_asked_for() {
+  const char* setting = std::getenv("TANDEM_CUDA_KERNELS");
+  const std::string_view choice = setting != nullptr && *setting != '\0' ? setting : "fast";
+  if (choice != "fast" && choice != "plain") {
+    refuse("TANDEM_CUDA_KERNELS is \"{}\"; set it to fast or plain", choice);
+  }
+  const bool fast = choice == "fast";
+  return {.products = fast, .norm = fast, .attention = fast};
+}
+
 class CudaBackend final : public Backend {
  public:
   CudaBackend(Gpu gpu, DType type)
       : gpu_(std::move(gpu)),
         type_(type),
+        fast_(kernels_asked_for()),
         queue_(gpu_.index),
         uploader_(queue_),
         cublas_(queue_, gpu_) {}
@@ -34,7 +52,8 @@ class CudaBackend final : public Backend {
             .description = gpu_.name,
             .id = gpu_.uuid,
             .activation_type = type_,
-            .asynchronous = true};
+            .asynchronous = true,
+            .graphs = true};
   }
 
   DeviceMemory memory() const override {
@@ -53,9 +72,25 @@ class CudaBackend final : public Backend {
           "--device cpu",
           limits.head_dim, kHeadDimStep, kMaxHeadDim);
     }
+    head_dim_ = limits.head_dim;
+    workspace_ = queue_.allocate(
+        std::max(propose_workspace_bytes(limits.rows),
+                 fast_attention_workspace_bytes(std::max(limits.rows, kSelfCheckRows),
+                                                std::max(limits.query_heads, kSelfCheckHeads),
+                                                head_dim_, gpu_.sm_count)));
     // A build that lacks this GPU's architecture should fail now, and not after loading the model.
-    const Buffer word = queue_.allocate(sizeof(float));
-    zero(TensorView::dense(word.get(), DType::kFloat32, 1, 1));
+    zero(TensorView::dense(workspace_.get(), DType::kFloat32, 1, 1));
+    if (fast_.attention) {
+      check(prepare_fast_attention(), "set up attention", "set TANDEM_CUDA_KERNELS=plain");
+    }
+  }
+
+  std::vector<std::string> check_kernels() override {
+    return check_fast_kernels(*this, fast_, head_dim_);
+  }
+
+  std::unique_ptr<Graph> capture(const std::function<void()>& enqueue) override {
+    return capture_graph(queue_, enqueue);
   }
 
   Buffer allocate(size_t bytes) override { return queue_.allocate(bytes); }
@@ -111,6 +146,11 @@ class CudaBackend final : public Backend {
   void linear(TensorView activation, const Matrix& weight, const float* bias,
               TensorView sum) override {
     if (sum.empty()) return;
+    if (fast_.products && fast_product_serves(activation, view_of(weight))) {
+      return check(
+          fast_linear(queue_.stream(), activation, view_of(weight), bias, sum, gpu_.sm_count),
+          "run linear");
+    }
     // cuBLAS adds its fp32 product to the bias, so the result is rounded once. The bias itself is
     // rounded to the sum's type, as the weights were.
     if (bias != nullptr || weight.cols == 0) {
@@ -119,9 +159,20 @@ class CudaBackend final : public Backend {
     if (weight.cols > 0) cublas_.multiply(activation, view_of(weight), bias != nullptr, sum);
   }
 
+  void gated_linear(TensorView activation, const Matrix& weight, const float* bias,
+                    TensorView scratch, TensorView out) override {
+    if (!fast_.products || !fast_product_serves(activation, view_of(weight))) {
+      return Backend::gated_linear(activation, weight, bias, scratch, out);
+    }
+    check(fast_gated_linear(queue_.stream(), activation, view_of(weight), bias, out, gpu_.sm_count),
+          "run gated_linear");
+  }
+
   void add_and_norm(TensorView sum, const float* bias, TensorView residual, const float* weight,
                     float epsilon, TensorView activation) override {
-    check(cuda::add_and_norm(queue_.stream(), sum, bias, residual, weight, epsilon, activation),
+    const bool fast = fast_.norm && fast_norm_serves(sum, bias, residual, weight, activation);
+    const auto run = fast ? fast_add_and_norm : cuda::add_and_norm;
+    check(run(queue_.stream(), sum, bias, residual, weight, epsilon, activation),
           "run add_and_norm");
   }
 
@@ -133,7 +184,13 @@ class CudaBackend final : public Backend {
 
   void attend(const Batch& batch, TensorView queries, const HeadGroups& groups,
               const KvCache& cache, float scale, TensorView out) override {
-    check(cuda::attend(queue_.stream(), batch, queries, groups, cache, scale, out), "run attend");
+    if (out.empty()) return;
+    cudaStream_t stream = queue_.stream();
+    check(fast_.attention && fast_attention_serves(queries, cache, out)
+              ? fast_attend(stream, batch, queries, groups, cache, scale, out, workspace_.get(),
+                            gpu_.sm_count)
+              : cuda::attend(stream, batch, queries, groups, cache, scale, out),
+          "run attend");
   }
 
   void swiglu(TensorView gate, TensorView up, TensorView out) override {
@@ -150,7 +207,8 @@ class CudaBackend final : public Backend {
 
   void propose(const Batch& batch, const SamplerState& state, TensorView logits, int64_t first_id,
                TensorView scores, Proposal* proposals) override {
-    check(cuda::propose(queue_.stream(), batch, state, logits, first_id, scores, proposals),
+    check(cuda::propose(queue_.stream(), batch, state, logits, first_id, scores, proposals,
+                        workspace_.get()),
           "run propose");
   }
 
@@ -162,9 +220,12 @@ class CudaBackend final : public Backend {
  private:
   Gpu gpu_;
   DType type_;
+  FastKernels fast_;
+  int64_t head_dim_ = 0;
   Queue queue_;
   Uploader uploader_;
   Cublas cublas_;
+  Buffer workspace_;  // of one op at a time
 };
 
 }  // namespace

@@ -22,6 +22,7 @@ CudaProbe probe_cuda();
 
 /// Takes the visible GPUs in turn by `local_rank`, so a rank that sees one GPU uses that one.
 /// Activations, weights and the KV cache all have `type`, which is bfloat16 or float16.
+/// TANDEM_CUDA_KERNELS=plain in the environment turns the fast kernels off.
 std::unique_ptr<Backend> make_cuda_backend(int local_rank, DType type);
 
 }  // namespace tandem

@@ -24,11 +24,11 @@ std::string_view remedy_for(cudaError_t status) {
 // The runtime remembers its last error, which cuBLAS, NCCL or the host application would later take
 // for their own. So both functions clear it.
 
-void check(cudaError_t status, std::string_view action) {
+void check(cudaError_t status, std::string_view action, std::string_view remedy) {
   if (status == cudaSuccess) return;
   cudaGetLastError();
   fail(ErrorKind::kDevice, "CUDA could not {}: {}; {}", action, cudaGetErrorString(status),
-       remedy_for(status));
+       remedy.empty() ? remedy_for(status) : remedy);
 }
 
 bool settled(cudaError_t query_status) {

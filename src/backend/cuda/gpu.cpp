@@ -26,7 +26,12 @@ std::string format_uuid(const cudaUUID_t& uuid) {
 Gpu describe_gpu(int index) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "read the GPU's properties");
-  return {index, properties.name, format_uuid(properties.uuid), properties.major, properties.minor};
+  return {index,
+          properties.name,
+          format_uuid(properties.uuid),
+          properties.major,
+          properties.minor,
+          properties.multiProcessorCount};
 }
 
 std::string too_old(const Gpu& gpu) {

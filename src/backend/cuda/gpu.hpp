@@ -10,6 +10,7 @@ struct Gpu {
   std::string uuid;  // as nvidia-smi prints it
   int major;         // of the compute capability
   int minor;
+  int sm_count;
 };
 
 /// The GPU whose turn `local_rank` is. Throws if there is none, or if it is too old.

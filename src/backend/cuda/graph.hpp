@@ -1,0 +1,10 @@
+#pragma once
+
+#include "backend/cuda/queue.hpp"
+
+namespace tandem::cuda {
+
+/// Backend::capture, for the work that `enqueue` puts on `queue`.
+std::unique_ptr<Graph> capture_graph(Queue& queue, const std::function<void()>& enqueue);
+
+}  // namespace tandem::cuda

@@ -1,0 +1,195 @@
+#include "backend/cuda/self_check.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <random>
+
+#include "base/arena.hpp"
+#include "base/error.hpp"
+#include "base/poll.hpp"
+#include "base/units.hpp"
+
+namespace tandem::cuda {
+namespace {
+
+/// As a share of the row's largest value: a few roundings to bfloat16. A misplaced or missing term
+/// changes far more.
+constexpr float kTolerance = 0x1p-5F;
+constexpr Seconds kDeadline{60};
+
+using Results = std::vector<std::vector<float>>;  // the rows of all outputs
+
+/// Device memory for the trials, in one allocation, as each costs a call into the driver.
+class Bench {
+ public:
+  explicit Bench(Backend& backend)
+      : backend_(backend), device_(backend.allocate(kMiB)), host_(backend.allocate_staging(kMiB)) {}
+
+  Backend* operator->() const { return &backend_; }
+  DType type() const { return backend_.info().activation_type; }
+
+  /// Runs `trial`, which gets the same inputs each time, and reads the views that it returns.
+  template <typename Trial>
+  Results run(Trial trial) {
+    arena_ = Arena(device_.get());
+    random_.seed();
+    const std::vector<TensorView> outputs = trial(*this);
+    backend_.download(host_.get(), device_.get(), arena_.used());
+    const Fence fence = backend_.fence();
+    if (!poll_until([&] { return backend_.reached(fence); }, Seconds(0.01), kDeadline)) {
+      fail(ErrorKind::kDevice, "a kernel has not ended in {:g} s; check the GPU with nvidia-smi",
+           kDeadline.count());
+    }
+    Results results;
+    for (const TensorView& view : outputs) {
+      for (int64_t row = 0; row < view.rows; ++row) {
+        convert(host_.get() + (view.row(row) - device_.get()), view.type,
+                results.emplace_back(view.cols).data(), DType::kFloat32, view.cols);
+      }
+    }
+    return results;
+  }
+
+  template <typename T>
+  T* put(const std::vector<T>& values) {
+    T* device = arena_.take<T>(values.size());
+    backend_.write(device, values.data(), values.size() * sizeof(T));
+    return device;
+  }
+
+  /// Outputs start as noise too, so that a value left unwritten shows.
+  TensorView noise(DType type, int64_t rows, int64_t cols) {
+    const std::vector<float> values = host_noise(rows * cols, 1);
+    std::vector<std::byte> bytes(values.size() * size_of(type));
+    convert(values.data(), DType::kFloat32, bytes.data(), type, values.size());
+    return TensorView::dense(put(bytes), type, rows, cols);
+  }
+
+  const float* floats(int64_t count) { return put(host_noise(count, 1)); }
+
+  const Matrix& matrix(int64_t rows, int64_t cols) {
+    std::vector<float> values = host_noise(rows * cols, 0.1F);
+    Matrix& matrix = *matrices_.emplace_back(backend_.create_matrix(rows, cols, DType::kFloat32));
+    backend_.write_rows(matrix, 0, TensorView::dense(values.data(), DType::kFloat32, rows, cols));
+    return matrix;
+  }
+
+ private:
+  std::vector<float> host_noise(int64_t count, float bound) {
+    std::uniform_real_distribution<float> uniform(-bound, bound);
+    std::vector<float> values(count);
+    for (float& value : values) value = uniform(random_);
+    return values;
+  }
+
+  Backend& backend_;
+  Buffer device_;
+  Buffer host_;
+  Arena arena_;
+  std::minstd_rand random_;
+  std::vector<std::unique_ptr<Matrix>> matrices_;
+};
+
+/// The shape leaves a part of a tile over in each direction.
+std::vector<TensorView> try_products(Bench& bench) {
+  constexpr int64_t kRows = 7;
+  const Matrix& weight = bench.matrix(24, 680);
+  const TensorView input = bench.noise(bench.type(), kRows, weight.cols);
+  const float* bias = bench.floats(weight.rows);
+  const TensorView sum = bench.noise(DType::kFloat32, kRows, weight.rows);
+  const TensorView scratch = bench.noise(bench.type(), kRows, weight.rows);
+  const TensorView gated = bench.noise(bench.type(), kRows, weight.rows / 2);
+  bench->linear(input, weight, nullptr, sum);
+  bench->gated_linear(input, weight, bias, scratch, gated);
+  return {sum, gated};
+}
+
+std::vector<TensorView> try_norm(Bench& bench) {
+  constexpr int64_t kCols = 328;
+  const TensorView sum = bench.noise(bench.type(), 2, kCols);
+  const TensorView residual = bench.noise(DType::kFloat32, 2, kCols);
+  const TensorView normed = bench.noise(bench.type(), 2, kCols);
+  const float* bias = bench.floats(kCols);
+  bench->add_and_norm(sum, bias, residual, bench.floats(kCols), 1e-6F, normed);
+  return {residual, normed};
+}
+
+/// A decode step with a context long enough to be split, and a step with part of a prompt. All
+/// sequences read the same pages, whose noise is valid in any arrangement.
+std::vector<TensorView> try_attention(Bench& bench, int64_t head_dim) {
+  constexpr int32_t kContext = 555;
+  constexpr int32_t kDistinctPages = 5;
+  KvCache cache{.type = bench.type(), .kv_heads = 2, .head_dim = static_cast<int32_t>(head_dim)};
+  cache.data =
+      bench.noise(cache.type, kDistinctPages, cache.page_bytes() / size_of(cache.type)).data;
+  std::vector<int32_t> pages(ceil_div(kContext, kPageTokens));
+  for (size_t i = 0; i < pages.size(); ++i) pages[i] = (i * i + i / 3) % kDistinctPages;
+  const HeadGroups groups{bench.put<int32_t>({0, kSelfCheckHeads - 1, kSelfCheckHeads}),
+                          kSelfCheckHeads - 1};
+
+  // A sequence of `rows` that ends at `length`, and then one that decodes its fifth token.
+  const auto step = [&](int32_t rows, int32_t length) {
+    std::vector<int32_t> sequence_of_row(rows + 1);
+    sequence_of_row.back() = 1;
+    const Batch batch{.row_count = rows + 1,
+                      .sequence_count = 2,
+                      .sequence_of_row = bench.put(sequence_of_row),
+                      .sequences = bench.put<BatchSequence>(
+                          {{.rows = rows, .start = length - rows},
+                           {.slot = 1, .first_row = rows, .rows = 1, .start = 4, .first_page = 1}}),
+                      .pages = bench.put(pages)};
+    const TensorView queries = bench.noise(cache.type, rows + 1, kSelfCheckHeads * head_dim);
+    const TensorView out = bench.noise(cache.type, queries.rows, queries.cols);
+    // Scores spread over several units, as an even average would hide a wrong key.
+    bench->attend(batch, queries, groups, cache, 6 / std::sqrt(static_cast<float>(head_dim)), out);
+    return out;
+  };
+  return {step(1, kContext), step(kSelfCheckRows - 1, 75)};
+}
+
+/// Describes the first value that is out of bounds, if there is one.
+std::string find_difference(const Results& fast, const Results& plain) {
+  for (size_t row = 0; row < plain.size(); ++row) {
+    float largest = 0;
+    for (const float value : plain[row]) largest = std::max(largest, std::abs(value));
+    for (size_t col = 0; col < plain[row].size(); ++col) {
+      if (std::abs(fast[row][col] - plain[row][col]) <= kTolerance * largest) continue;
+      return fmt::format("{:g} in place of {:g}", fast[row][col], plain[row][col]);
+    }
+  }
+  return "";
+}
+
+}  // namespace
+
+std::vector<std::string> check_fast_kernels(Backend& backend, FastKernels& fast, int64_t head_dim) {
+  Bench bench(backend);
+  std::vector<std::string> warnings;
+  const auto compare = [&](std::string_view name, bool& enabled, auto trial) {
+    if (!enabled) return;
+    enabled = false;
+    const Results plain = bench.run(trial);
+    enabled = true;
+    std::string difference;
+    try {
+      difference = find_difference(bench.run(trial), plain);
+    } catch (const Error& error) {
+      // After a crash the process cannot use the GPU again.
+      fail(ErrorKind::kDevice,
+           "the fast {} kernel failed its start-up check ({}); set TANDEM_CUDA_KERNELS=plain", name,
+           error.what());
+    }
+    if (difference.empty()) return;
+    enabled = false;
+    warnings.push_back(fmt::format(
+        "the fast {} kernel gave {} at start-up, so the slower plain one is used; please report "
+        "this, and name the GPU ({})",
+        name, difference, backend.info().description));
+  };
+  compare("product", fast.products, try_products);
+  compare("norm", fast.norm, try_norm);
+  compare("attention", fast.attention, [&](Bench& on) { return try_attention(on, head_dim); });
+  return warnings;
+}
+
+}  // namespace tandem::cuda
