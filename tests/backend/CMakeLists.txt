@@ -2,7 +2,7 @@ tandem_library(op_harness SOURCES attention_layer.cpp device.cpp grid.cpp refere
                PUBLIC tandem_backend tandem_test_support)
 
 # Compiled once, and linked whole into a program for each set of backends.
-add_library(tandem_op_suite OBJECT attention_test.cpp dense_test.cpp sampling_test.cpp)
+add_library(tandem_op_suite OBJECT attention_test.cpp dense_test.cpp fused_test.cpp sampling_test.cpp)
 target_link_libraries(tandem_op_suite PUBLIC tandem_op_harness)
 target_compile_options(tandem_op_suite PRIVATE -O0)
 
@@ -15,6 +15,10 @@ if(TANDEM_HAVE_CUDA)
   set_target_properties(backend_test PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})
 
   tandem_test(backend_emulated SOURCES emulated_test.cpp LINK tandem_op_suite tandem_cuda_emulated)
+
+  foreach(program backend_test backend_emulated_test)
+    target_sources(${program} PRIVATE attention_kernels_test.cpp)
+  endforeach()
 endif()
 
 if(TANDEM_HAVE_NCCL)

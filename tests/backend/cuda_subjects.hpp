@@ -4,16 +4,24 @@
 
 #include "backend/cuda/cuda_backend.hpp"
 #include "tests/backend/ops.hpp"
+#include "tests/support/scoped_variable.hpp"
 
 namespace tandem::test {
 
-/// The CUDA backend in both types: real or emulated, according to what the program links.
+inline std::unique_ptr<Backend> make_plain_cuda_backend() {
+  const ScopedVariable plain("TANDEM_CUDA_KERNELS", "plain");
+  return make_cuda_backend(0, DType::kBFloat16);
+}
+
+/// The CUDA backend in both types, and without its fast kernels: real or emulated, according to
+/// what the program links. None checks its kernels, so a wrong one is tested and not replaced.
 inline std::vector<Subject> cuda_subjects(const std::function<std::string()>& obstacle) {
   std::vector<Subject> subjects;
   for (const DType type : {DType::kBFloat16, DType::kFloat16}) {
     subjects.push_back(
         {std::string(name_of(type)), [type] { return make_cuda_backend(0, type); }, obstacle});
   }
+  subjects.push_back({"plain", make_plain_cuda_backend, obstacle});
   return subjects;
 }
 

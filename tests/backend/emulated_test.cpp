@@ -4,6 +4,7 @@
 
 #include "base/units.hpp"
 #include "tests/backend/cuda_subjects.hpp"
+#include "tests/emulator/tally.hpp"
 #include "tests/support/errors.hpp"
 
 namespace tandem::test {
@@ -94,6 +95,53 @@ TEST_F(EmulatedCuda, ExplainsAndOutlivesAFullCard) {
   EXPECT_LT(backend->memory().free, before);
   buffer.reset();
   EXPECT_EQ(backend->memory().free, before);
+}
+
+/// The launches of a gated product with a bias: one if it is fused, and else three.
+int64_t gated_launches(Device& device, int64_t rows) {
+  const Matrix& weight = device.matrix(Grid(16, 8), DType::kBFloat16);
+  const float* bias = device.put_floats(Grid(1, 16));
+  const auto view = [&](int64_t cols) { return device.put(Grid(rows, cols), DType::kBFloat16, 8); };
+  emulator::take_tally();
+  device->gated_linear(view(8), weight, bias, view(16), view(8));
+  return emulator::take_tally().launches;
+}
+
+TEST_F(EmulatedCuda, FusesUpToEightRowsUnlessToldNotTo) {
+  Device fast(make_cuda_backend(0, DType::kBFloat16));
+  EXPECT_EQ(gated_launches(fast, 1), 1);
+  EXPECT_EQ(gated_launches(fast, 8), 1);
+  EXPECT_EQ(gated_launches(fast, 9), 3);
+  Device plain(make_plain_cuda_backend());
+  EXPECT_EQ(gated_launches(plain, 1), 3);
+  set("TANDEM_CUDA_KERNELS", "quick");
+  EXPECT_THAT([] { gpu_of(0); }, Refuses("TANDEM_CUDA_KERNELS", "quick", "fast or plain"));
+}
+
+TEST_F(EmulatedCuda, SoundKernelsPassTheStartUpCheck) {
+  for (const DType type : {DType::kBFloat16, DType::kFloat16}) {
+    for (const int64_t head_dim : {32, 64, 128}) {
+      const auto backend = make_cuda_backend(0, type);
+      backend->reserve({.rows = 1, .head_dim = head_dim});
+      EXPECT_THAT(backend->check_kernels(), testing::IsEmpty());
+    }
+  }
+}
+
+TEST_F(EmulatedCuda, TheStartUpCheckTurnsABrokenKernelOff) {
+  const std::pair<const char*, const char*> kernels[] = {{"product_kernel", "fast product"},
+                                                         {"fast_norm_kernel", "fast norm"},
+                                                         {"prefill::", "fast attention"},
+                                                         {"decode::split", "fast attention"},
+                                                         {"decode::merge", "fast attention"}};
+  for (const auto& [broken, named] : kernels) {
+    SCOPED_TRACE(broken);
+    set("TANDEM_EMULATOR_BROKEN", broken);
+    const auto backend = make_cuda_backend(0, DType::kBFloat16);
+    backend->reserve({.rows = 1, .head_dim = 64});
+    EXPECT_THAT(backend->check_kernels(), testing::ElementsAre(HasSubstr(named)));
+    EXPECT_THAT(backend->check_kernels(), testing::IsEmpty());
+  }
 }
 
 }  // namespace

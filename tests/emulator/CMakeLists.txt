@@ -6,8 +6,10 @@ find_package(Boost CONFIG REQUIRED COMPONENTS context)
 tandem_library(emulator
   SOURCES card.cpp fault.cpp machine.cpp memory.cpp streams.cpp
           device/access_checks.cpp device/block.cpp device/shared_memory.cpp
+          device/async_copies.cpp device/matrix_instructions.cpp
           libraries/cublas.cpp libraries/elements.cpp libraries/shared_library.cpp
-          runtime/devices.cpp runtime/launches.cpp runtime/queues.cpp runtime/transfers.cpp
+          runtime/devices.cpp runtime/graphs.cpp runtime/launches.cpp runtime/queues.cpp
+          runtime/transfers.cpp
   PUBLIC tandem_base
   PRIVATE Boost::context ${CMAKE_DL_LIBS})
 target_include_directories(tandem_emulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})

@@ -1,6 +1,7 @@
 #include "tests/emulator/machine.hpp"
 
 #include "base/poll.hpp"
+#include "tests/emulator/fault.hpp"
 
 namespace tandem::emulator {
 namespace {
@@ -21,6 +22,15 @@ int& Driver::device() {
   return device;
 }
 
+int& Driver::captures() {
+  thread_local int captures = 0;
+  return captures;
+}
+
+void Driver::forbid_in_capture(const char* action) {
+  if (captures() > 0) fault("{} during a stream capture", action);
+}
+
 bool Driver::try_reach(const Marker& marker) const {
   if (marker.reached()) return true;
   const Memory::Access access(machine_.memory);
@@ -28,6 +38,8 @@ bool Driver::try_reach(const Marker& marker) const {
 }
 
 void Driver::wait(const Marker& marker) {
+  forbid_in_capture("a wait");
+  ++machine_.tally.waits;
   if (try_reach(marker)) return;
   lock_.unlock();
   poll_until(
@@ -40,15 +52,19 @@ void Driver::wait(const Marker& marker) {
 }
 
 void Driver::wait_for_device(int device) {
+  wait({});  // counts, and is forbidden, on an idle device too
   for (const Marker& end : machine_.streams.ends_on(device)) wait(end);
 }
 
 bool Driver::poll(const Marker& marker) {
+  forbid_in_capture("a query");
   if (marker.reached() || machine_.random.below(2) == 0) return try_reach(marker);
   const uint64_t finished = marker.stream->finished;
   try_reach({marker.stream, finished + machine_.random.below(marker.tasks - finished)});
   return false;
 }
+
+Tally take_tally() { return std::exchange(Driver()->tally, {}); }
 
 cudaError_t& last_error() {
   thread_local cudaError_t error = cudaSuccess;

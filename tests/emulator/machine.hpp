@@ -11,6 +11,7 @@
 #include "tests/emulator/memory.hpp"
 #include "tests/emulator/random.hpp"
 #include "tests/emulator/streams.hpp"
+#include "tests/emulator/tally.hpp"
 
 namespace tandem::emulator {
 
@@ -25,6 +26,10 @@ struct Machine {
   Streams streams;
   std::map<cudaEvent_t, Event> events;
   uintptr_t events_created = 0;
+  std::map<cudaGraph_t, Graph> graphs;
+  std::map<cudaGraphExec_t, Graph> executables;
+  uintptr_t graphs_created = 0;
+  Tally tally;
   std::map<std::pair<int, const void*>, size_t> shared_bytes_allowed;  // by device and kernel
   Random random{order_seed()};
 };
@@ -40,6 +45,11 @@ class Driver {
 
   /// The calling thread's device.
   static int& device();
+
+  /// How many streams the calling thread is capturing.
+  static int& captures();
+  /// Faults if there is any. The real runtime would fail the call, and the capture with it.
+  static void forbid_in_capture(const char* action);
 
   std::shared_ptr<Stream> stream(cudaStream_t handle) const {
     return machine_.streams.find(handle, device());

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "tests/emulator/fault.hpp"
+
 namespace tandem::emulator {
 
 bool Marker::reached() const { return stream == nullptr || stream->finished >= tasks; }
@@ -39,8 +41,17 @@ std::shared_ptr<Stream> Streams::find(cudaStream_t handle, int device) {
   return found == handles_.end() ? nullptr : found->second;
 }
 
+void submit_node(const std::shared_ptr<Stream>& stream, Node node) {
+  stream->capture ? stream->capture->push_back(std::move(node)) : node(stream);
+}
+
+void Streams::submit(const std::shared_ptr<Stream>& stream, Step step) {
+  submit_node(stream, [this, step = std::move(step)](const auto& on) { enqueue(on, step); });
+}
+
 Marker Streams::enqueue(const std::shared_ptr<Stream>& stream, Step step,
                         std::vector<Marker> after) {
+  if (stream->capture) fault("a wait, an event or a pageable copy on a stream during its capture");
   std::erase_if(busy_, [](const auto& other) { return other->pending.empty(); });
   if (stream->blocking) {
     const std::shared_ptr<Stream> default_stream = find(nullptr, stream->device);

@@ -7,6 +7,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <vector>
 
 namespace tandem::emulator {
@@ -25,6 +26,10 @@ struct Marker {
 /// is to be called again.
 using Step = std::function<bool()>;
 
+/// Enqueues one piece of work, with the arguments that it was first given. It may be called again.
+using Node = std::function<void(const std::shared_ptr<Stream>&)>;
+using Graph = std::vector<Node>;
+
 struct Stream {
   struct Task {
     std::vector<Marker> after;
@@ -36,7 +41,11 @@ struct Stream {
   std::deque<Task> pending;
   uint64_t finished = 0;
   uint64_t last_used = 0;
+  std::optional<Graph> capture;
 };
+
+/// Enqueues `node` on `stream`, or adds it to the graph that the stream is capturing.
+void submit_node(const std::shared_ptr<Stream>& stream, Node node);
 
 inline Marker end_of(const std::shared_ptr<Stream>& stream) {
   return {stream, stream->finished + stream->pending.size()};
@@ -57,6 +66,9 @@ class Streams {
   /// Null for a bad handle. The null handle is the default stream of `device`.
   std::shared_ptr<Stream> find(cudaStream_t handle, int device);
 
+  /// For work that a graph can hold. Each replay runs a copy of `step`.
+  void submit(const std::shared_ptr<Stream>& stream, Step step);
+  /// For work that it cannot.
   Marker enqueue(const std::shared_ptr<Stream>& stream, Step step, std::vector<Marker> after = {});
 
   /// The ends of the busy streams of `device`. The last used comes first, as that order is the

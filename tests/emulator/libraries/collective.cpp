@@ -54,7 +54,8 @@ bool mpi_is_running() {
 size_t CollectiveCall::input_bytes() const { return count * info_of(type).bytes; }
 
 std::string CollectiveCall::text() const {
-  const std::string values = fmt::format("{} {}", count, info_of(type).name);
+  const std::string values =
+      fmt::format("{} {}{}", count, info_of(type).name, captured ? " in a graph" : "");
   if (kind == Kind::kAllGather) return fmt::format("ncclAllGather of {}", values);
   if (kind == Kind::kBroadcast) return fmt::format("ncclBroadcast of {} from {}", values, root);
   return fmt::format("ncclAllReduce of {} with operation {}", values, int{op});

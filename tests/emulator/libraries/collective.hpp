@@ -31,6 +31,7 @@ struct CollectiveCall {
   ncclDataType_t type = ncclFloat32;
   ncclRedOp_t op = ncclSum;
   int root = 0;
+  bool captured = false;
 
   bool operator==(const CollectiveCall&) const = default;
   size_t input_bytes() const;

@@ -131,7 +131,11 @@ cublasStatus_t enqueue(const cublasContext& context, const Gemm& gemm) {
   if (gemm.c.overlaps(gemm.a) || gemm.c.overlaps(gemm.b)) {
     fault("matrix C of cublasGemmEx overlaps an input");
   }
-  driver->streams.enqueue(stream, [gemm] {
+  if (stream->capture && context.workspace == nullptr) {
+    fault("cublasGemmEx would allocate during a stream capture; give it a workspace");
+  }
+  ++driver->tally.launches;
+  driver->streams.submit(stream, [gemm] {
     gemm.run();
     return true;
   });

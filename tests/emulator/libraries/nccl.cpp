@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "base/poll.hpp"
 #include "tests/emulator/fault.hpp"
 #include "tests/emulator/libraries/collective.hpp"
 #include "tests/emulator/libraries/exports.hpp"
@@ -22,6 +23,7 @@ struct ncclComm {
   int device = 0;
   uint64_t collectives = 0;
   tandem::emulator::Marker last_collective;
+  std::shared_ptr<int> graph_token = std::make_shared<int>();  // each captured call holds a copy
 };
 
 namespace tandem::emulator {
@@ -153,11 +155,16 @@ ncclResult_t enqueue(ncclComm_t comm, cudaStream_t handle, const CollectiveCall&
     fault("the input and output of {} overlap, but it is not in place", call.text());
   }
 
-  // A communicator's collectives run in order, whichever streams they are on.
-  auto collective =
-      std::make_shared<Collective>(comm->ring, ++comm->collectives, call, input, output);
-  comm->last_collective = driver->streams.enqueue(
-      stream, [collective] { return collective->step(); }, {comm->last_collective});
+  ++driver->tally.collectives;
+  CollectiveCall made = call;
+  made.captured = stream->capture.has_value();
+  submit_node(stream, [=, token = comm->graph_token, &streams = driver->streams](const auto& on) {
+    // A communicator's collectives run in order, whichever streams they are on.
+    auto collective =
+        std::make_shared<Collective>(comm->ring, ++comm->collectives, made, input, output);
+    comm->last_collective =
+        streams.enqueue(on, [collective] { return collective->step(); }, {comm->last_collective});
+  });
   return ncclSuccess;
 }
 
@@ -251,6 +258,10 @@ ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
 
 ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   if (comm == nullptr) return ncclSuccess;
+  if (comm->graph_token.use_count() > 1) {
+    fault(
+        "ncclCommDestroy would wait for a graph that captured the communicator; destroy it first");
+  }
   Driver().wait(comm->last_collective);
   if (comm->ring->mpi != MPI_COMM_NULL && mpi_is_running()) MPI_Comm_free(&comm->ring->mpi);
   delete comm;
@@ -260,6 +271,11 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
   if (comm == nullptr) return ncclSuccess;
   comm->ring->aborted = true;
+  const auto graphs_are_gone = [&] {
+    const Driver driver;
+    return comm->graph_token.use_count() == 1;
+  };
+  tandem::poll_until(graphs_are_gone, tandem::Seconds(0));  // as the real one waits
   delete comm;
   return ncclSuccess;
 }

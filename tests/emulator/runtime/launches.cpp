@@ -42,6 +42,15 @@ cudaError_t check_limits(const Launch& launch, size_t shared_bytes_allowed) {
   return cudaSuccess;
 }
 
+/// Whether a test has planted a fault in `kernel`. The caller holds the Driver.
+bool is_broken(const void* kernel) {
+  const std::string wanted = broken_kernel();
+  if (wanted.empty()) return false;
+  static std::map<const void*, std::string> sources;
+  if (!sources.contains(kernel)) sources[kernel] = source_of(kernel);
+  return sources[kernel].find(wanted) != std::string::npos;
+}
+
 }  // namespace
 
 cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, const KernelCall& call) {
@@ -58,9 +67,11 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, const KernelCall& c
   }
 
   const auto* bytes = static_cast<const std::byte*>(call.closure);
-  std::vector<std::byte> closure(bytes, bytes + call.closure_bytes);
-  launch.call.closure = closure.data();
-  driver->streams.enqueue(stream, [launch, closure = std::move(closure), &machine = *driver] {
+  const auto closure = std::make_shared<std::vector<std::byte>>(bytes, bytes + call.closure_bytes);
+  launch.call.closure = closure->data();
+  ++driver->tally.launches;
+  if (is_broken(call.kernel)) return cudaSuccess;
+  driver->streams.submit(stream, [launch, closure, &machine = *driver] {
     run_kernel(launch, machine.memory, machine.random);
     return true;
   });

@@ -14,6 +14,8 @@ namespace {
 
 cudaError_t allocate(void** pointer, size_t bytes, int device) {
   if (const cudaError_t status = start_up_status(); status != cudaSuccess) return remember(status);
+  Driver::forbid_in_capture("an allocation");
+  ++Driver()->tally.allocations;
   *pointer = bytes == 0 ? nullptr : Driver()->memory.allocate(bytes, device);
   return remember(bytes != 0 && *pointer == nullptr ? cudaErrorMemoryAllocation : cudaSuccess);
 }
@@ -21,6 +23,7 @@ cudaError_t allocate(void** pointer, size_t bytes, int device) {
 cudaError_t release(const char* call, void* pointer, bool pinned) {
   if (pointer == nullptr) return remember(start_up_status());
   Driver driver;
+  ++driver->tally.allocations;
   const Allocation* allocation = driver->memory.find(pointer);
   // Destructors ignore the status, so this cannot be left to it.
   if (allocation == nullptr || allocation->freed || allocation->start != pointer ||
@@ -96,6 +99,16 @@ cudaError_t copy(const char* call, Copy copy, cudaMemcpyKind kind, cudaStream_t 
   }
   if (copy.overlaps()) fault("the source and target of {} overlap", call);
 
+  ++driver->tally.copies;
+  driver->tally.copied_bytes += static_cast<int64_t>(copy.width * copy.rows);
+  if (asynchronous && source != nullptr && target != nullptr && stream->capture) {
+    driver->streams.submit(stream, [copy] {
+      copy.run();
+      return true;
+    });
+    return cudaSuccess;
+  }
+
   std::vector<std::byte> staged;
   if (source == nullptr) {
     if (!asynchronous) driver.wait(driver->streams.enqueue(stream, nullptr));
@@ -168,7 +181,8 @@ cudaError_t cudaMemsetAsync(void* target, int value, size_t bytes, cudaStream_t 
   if (queue == nullptr) return cudaErrorInvalidResourceHandle;
   if (bytes == 0) return cudaSuccess;
   driver->memory.require_reachable("the target of a fill", target, bytes, queue->device);
-  driver->streams.enqueue(queue, [=] {
+  ++driver->tally.launches;
+  driver->streams.submit(queue, [=] {
     std::memset(target, value, bytes);
     return true;
   });

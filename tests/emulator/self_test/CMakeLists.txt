@@ -1,7 +1,8 @@
-tandem_library(planted_kernels SOURCES planted.cu PUBLIC tandem_emulator)
-tandem_emulate_kernels(planted.cu)
+tandem_library(planted_kernels SOURCES planted.cu planted_ptx.cu PUBLIC tandem_emulator)
+tandem_emulate_kernels(planted.cu planted_ptx.cu)
 
-tandem_test(emulator SOURCES cublas_test.cpp kernel_test.cpp memory_test.cpp runtime_test.cpp
+tandem_test(emulator SOURCES cublas_test.cpp graph_test.cpp kernel_test.cpp memory_test.cpp runtime_test.cpp
+                             ptx_test.cpp
             LINK tandem_planted_kernels)
 
 if(NOT TANDEM_HAVE_NCCL)

@@ -115,5 +115,15 @@ TEST_F(Cublas, CanBeMissingAndExportsOnlyTheRealNames) {
               Fails(ErrorKind::kDevice, "libcublas.so.13", "install it"));
 }
 
+TEST_F(Cublas, NeedsItsOwnWorkspaceInACapture) {
+  const OwnedStream stream;
+  cublasSetStream(handle, stream);
+  const auto capture = [&] {
+    cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal);
+    gemm(2, 2, 3, {six.get(), 2}, {six.get(), 3}, {out.get(), 2});
+  };
+  EXPECT_DEATH(capture(), "give it a workspace");
+}
+
 }  // namespace
 }  // namespace tandem::test

@@ -3,11 +3,11 @@
 #include <cuda_runtime.h>
 #include <gmock/gmock.h>
 
-#include <cstdlib>
-#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
+
+#include "tests/support/scoped_variable.hpp"
 
 namespace tandem::test {
 
@@ -62,26 +62,6 @@ class OwnedStream {
 
  private:
   cudaStream_t stream_ = nullptr;
-};
-
-/// Sets an environment variable, or with null removes it, until the end of the scope.
-class ScopedVariable {
- public:
-  ScopedVariable(const char* name, const char* value) : name_(name) {
-    if (const char* earlier = std::getenv(name)) earlier_ = earlier;
-    set(value);
-  }
-  ScopedVariable(const ScopedVariable&) = delete;
-  ScopedVariable& operator=(const ScopedVariable&) = delete;
-  ~ScopedVariable() { set(earlier_ ? earlier_->c_str() : nullptr); }
-
- private:
-  void set(const char* value) const {
-    value != nullptr ? setenv(name_, value, 1) : unsetenv(name_);
-  }
-
-  const char* name_;
-  std::optional<std::string> earlier_;
 };
 
 }  // namespace tandem::test
