@@ -107,7 +107,7 @@ def transformers(session: Session, shape: Path, name: str) -> Iterator[Row]:
     all_loads = loads(session.emulated)
     triples = [f"{load.batch_size},{load.input_len},{load.output_len}" for load in all_loads]
     device = "cpu" if session.emulated else "cuda"
-    result = session.run([sys.executable, "-P", PEER, shape, device, *triples])
+    result = session.run([sys.executable, PEER, shape, device, *triples])
     if result.status == PEER_UNAVAILABLE:
         raise Skipped(result.stdout.strip())
     for load, figures in zip(all_loads, json_lines(result), strict=False):

@@ -47,13 +47,14 @@ def script(path: Path, body: str) -> Path:
 
 
 def test_every_item_passes_and_is_called_emulated(emulate):
-    # This Python has transformers.
-    result, rows = emulate(env={"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"})
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # this Python has transformers
+    result, rows = emulate(env={"PATH": path, "TANDEM_EMULATOR_DEVICES": "2"})
     assert result.status == 0, result
     skipped = [name for name, row in rows.items() if row["status"] == "skipped"]
     assert skipped == ["op suite under memcheck", "op suite under racecheck"]
     for name in ("op suite", "Llama in float16 against the CPU", "NCCL on 3 ranks against the CPU"):
         assert rows[name]["status"] == "ok"
+    assert rows["NCCL on 3 ranks against the CPU"]["figures"]["gpus"] == 2
     assert rows["graphs against eager, on 2 ranks"]["figures"]["replays"] > 0
     for name in ("decode, batch 1", "decode, batch 8", "decode, batch 64", "prefill, 24 tokens"):
         assert rows[name]["figures"]["tok_s"] > 0 and "share" in rows[name]["figures"]
