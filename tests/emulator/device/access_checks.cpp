@@ -49,7 +49,7 @@ bool is_constant(const void* address) {
       within(address, thread.launch->call.closure, thread.launch->call.closure_bytes)) {
     return;
   }
-  thread.instruction = static_cast<const std::byte*>(__builtin_return_address(0)) - 1;
+  thread.instruction = call_before(__builtin_return_address(0));
   if (thread.shared->contains(address)) {
     thread.shared->check(address, bytes, kind, thread.index);
   } else {
@@ -88,6 +88,25 @@ struct BadIndex {
 
 void check_atomic(const void* address, size_t bytes) { check(address, bytes, AccessKind::kAtomic); }
 
+void check_run(const char* name, const void* address, Space space, AccessKind kind,
+               const void* instruction) {
+  constexpr size_t kBytes = 16;
+  running.instruction = instruction;
+  if (reinterpret_cast<uintptr_t>(address) % kBytes != 0) {
+    kernel_fault("gives {} the misaligned address {}, which needs a multiple of {}", name, address,
+                 kBytes);
+  }
+  if (running.shared->contains(address) != (space == Space::kShared)) {
+    kernel_fault("gives {} an address that is not in {} memory", name,
+                 space == Space::kShared ? "shared" : "global");
+  }
+  if (space == Space::kShared) {
+    running.shared->check(address, kBytes, kind, running.index);
+  } else if (!running.memory->reachable(address, kBytes, running.launch->device)) {
+    check_unusual(address, kBytes, kind);
+  }
+}
+
 extern "C" {
 
 void tandem_emulator_read1(const void* address) { check(address, 1, AccessKind::kRead); }
@@ -125,7 +144,7 @@ void* tandem_emulator_memset(void* target, int value, size_t bytes) {
 
 [[noreturn]] void tandem_emulator_misaligned(const void* record, const void* address) {
   const auto& finding = *static_cast<const Misalignment*>(record);
-  running.instruction = static_cast<const std::byte*>(__builtin_return_address(0)) - 1;
+  running.instruction = call_before(__builtin_return_address(0));
   kernel_fault("uses the misaligned address {} for {}, which needs a multiple of {}", address,
                finding.type->name(), 1U << finding.log2_alignment);
 }
@@ -133,7 +152,7 @@ void* tandem_emulator_memset(void* target, int value, size_t bytes) {
 [[noreturn]] void tandem_emulator_bad_index(const void* record, int64_t index) {
   const auto& finding = *static_cast<const BadIndex*>(record);
   const bool is_int = finding.index_type->info == (5 << 1 | 1);
-  running.instruction = static_cast<const std::byte*>(__builtin_return_address(0)) - 1;
+  running.instruction = call_before(__builtin_return_address(0));
   kernel_fault("uses index {} of {}, out of bounds", is_int ? static_cast<int32_t>(index) : index,
                finding.array_type->name());
 }

@@ -38,6 +38,10 @@ std::string text_of(Site site) {
   return fmt::format("{}:{}", slash != nullptr ? slash + 1 : site.file, site.line);
 }
 
+bool same_site(Site a, Site b) {
+  return a.line == b.line && (a.file == b.file || std::strcmp(a.file, b.file) == 0);
+}
+
 struct Thread {
   enum class State { kReady, kAtBarrier, kInWarpOperation, kExited };
 
@@ -46,6 +50,7 @@ struct Thread {
   unsigned index = 0;
   uint3 position{};
   State state = State::kExited;
+  AsyncCopies copies;
 
   // What it waits in.
   Site site{};
@@ -54,11 +59,12 @@ struct Thread {
   unsigned source_lane = 0;
   uint64_t value = 0;
   uint64_t result = 0;
+  WarpInstruction instruction = nullptr;  // of a kMatrix, whose `value` points to the operands
 };
 
 /// The result of a warp operation for one of the `lanes` in it.
 uint64_t result_for(const Thread& thread, const Thread* lanes) {
-  if (thread.op == WarpOp::kSync) return 0;
+  if (thread.op == WarpOp::kSync || thread.op == WarpOp::kMatrix) return 0;
   if (thread.op == WarpOp::kShuffle) {
     // CUDA leaves the value of a lane outside the mask undefined, so it is NaN.
     const bool takes_part = (thread.mask >> thread.source_lane & 1) != 0;
@@ -120,9 +126,7 @@ class BlockRunner {
     if (at_barrier_ == 0) {
       barrier_site_ = site;
       votes_ = 0;
-    } else if (site.line != barrier_site_.line ||
-               (site.file != barrier_site_.file &&
-                std::strcmp(site.file, barrier_site_.file) != 0)) {
+    } else if (!same_site(site, barrier_site_)) {
       running.instruction = nullptr;
       kernel_fault("reaches a divergent barrier: it is at {}, while others wait at {}",
                    text_of(site), text_of(barrier_site_));
@@ -160,6 +164,11 @@ class BlockRunner {
     return self.result;
   }
 
+  void matrix_collective(WarpInstruction instruction, void* operands, Site site) {
+    current_->instruction = instruction;
+    collective(WarpOp::kMatrix, ~0U, reinterpret_cast<uintptr_t>(operands), 0, site);
+  }
+
  private:
   void start_fibre(Thread& thread) {
     const auto body = [this, &thread](boost::context::fiber&& from) {
@@ -171,6 +180,7 @@ class BlockRunner {
       running.stack = thread.stack;
       while (launch_ != nullptr) {
         launch_->call.run(launch_->call.closure);
+        thread.copies.exit_thread();
         thread.state = Thread::State::kExited;
         ++exited_;
         run_next();
@@ -188,6 +198,7 @@ class BlockRunner {
     threadIdx = next.position;
     running.index = next.index;
     running.stack = next.stack;
+    running.copies = &next.copies;
     boost::context::fiber from = std::move(next.fibre).resume();
     previous_->fibre = std::move(from);
   }
@@ -213,6 +224,7 @@ class BlockRunner {
       const Thread& other = lanes[std::countr_zero(rest)];
       if (other.op != op || other.mask != mask) return;  // it may come here later
     }
+    if (op == WarpOp::kMatrix) run_instruction(lanes);
     waiting_lanes_[warp] &= ~mask;
     shared_.pass_warp_operation(warp, op == WarpOp::kSync);
     const unsigned stride = random_->below(kWarpSize) | 1;  // odd, so it visits every lane
@@ -223,6 +235,20 @@ class BlockRunner {
       lanes[lane].result = result_for(lanes[lane], lanes);
       make_ready(lanes[lane]);
     }
+  }
+
+  void run_instruction(const Thread* lanes) const {
+    LaneOperands operands;
+    for (unsigned lane = 0; lane < kWarpSize; ++lane) {
+      const Thread& other = lanes[lane];
+      if (other.instruction != current_->instruction || !same_site(other.site, current_->site)) {
+        running.instruction = nullptr;
+        kernel_fault("reaches a divergent matrix instruction: it is at {}, and lane {} at {}",
+                     text_of(current_->site), lane, text_of(other.site));
+      }
+      operands[lane] = reinterpret_cast<void*>(other.value);
+    }
+    current_->instruction(operands);
   }
 
   [[noreturn]] void report_deadlock() const {
@@ -279,6 +305,10 @@ int block_barrier(bool vote, Site site) { return runner->barrier(vote, site); }
 uint64_t warp_collective(WarpOp op, unsigned mask, uint64_t value, unsigned source_lane,
                          Site site) {
   return runner->collective(op, mask, value, source_lane, site);
+}
+
+void whole_warp_instruction(WarpInstruction instruction, void* operands, Site site) {
+  runner->matrix_collective(instruction, operands, site);
 }
 
 unsigned lane_index() { return running.index % kWarpSize; }

@@ -2,11 +2,13 @@
 
 #include <fmt/core.h>
 
+#include <array>
 #include <cstddef>
 #include <span>
 #include <string>
 #include <utility>
 
+#include "tests/emulator/device/async_copies.hpp"
 #include "tests/emulator/device/calls.hpp"
 #include "tests/emulator/device/shared_memory.hpp"
 #include "tests/emulator/memory.hpp"
@@ -32,10 +34,30 @@ struct RunningThread {
   SharedMemory* shared = nullptr;
   unsigned index = 0;  // within the block
   std::span<const std::byte> stack;
+  AsyncCopies* copies = nullptr;
   const void* instruction = nullptr;  // of the access being checked
 };
 
 extern constinit thread_local RunningThread running;
+
+/// What each lane brings to an instruction of the whole warp.
+using LaneOperands = std::array<void*, kWarpSize>;
+using WarpInstruction = void (*)(const LaneOperands& lanes);
+
+/// Waits for all 32 lanes, which must be at the same instruction, and runs it once for them all.
+void whole_warp_instruction(WarpInstruction instruction, void* operands, Site site);
+
+enum class Space { kShared, kGlobal };
+
+/// Checks the access of the instruction called `name` to 16 aligned bytes, which must be in
+/// `space`.
+void check_run(const char* name, const void* address, Space space, AccessKind kind,
+               const void* instruction);
+
+/// An address within the call that returns to `return_address`.
+inline const void* call_before(const void* return_address) {
+  return static_cast<const std::byte*>(return_address) - 1;
+}
 
 /// Whether `address` lies in threadIdx or its like, which are thread-local but not shared memory.
 bool is_built_in_variable(const void* address);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cuda_runtime_api.h>
+#include <library_types.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -32,7 +33,7 @@ struct Site {
 /// Waits for the whole block, and returns how many of its threads passed true.
 int block_barrier(bool vote, Site site);
 
-enum class WarpOp { kSync, kShuffle, kBallot, kMatch };
+enum class WarpOp { kSync, kShuffle, kBallot, kMatch, kMatrix };
 
 /// Waits for the lanes in `mask`, and returns this lane's result. A shuffle reads `value` from
 /// `source_lane`.
@@ -42,5 +43,14 @@ uint64_t warp_collective(WarpOp op, unsigned mask, uint64_t value, unsigned sour
 [[gnu::const]] unsigned lane_index();
 
 void check_atomic(const void* address, size_t bytes);
+
+// The instructions behind ptx_twins.hpp.
+
+void multiply_matrices(cudaDataType type, float (&sum)[4], const uint32_t (&a)[4], uint32_t b0,
+                       uint32_t b1, Site site);
+void load_matrices(uint32_t (&to)[4], const void* row, bool transposed, Site site);
+void start_copy(void* to, const void* from, bool wanted);
+void commit_copies();
+void wait_for_copies(int pending);
 
 }  // namespace tandem::emulator

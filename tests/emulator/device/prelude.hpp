@@ -71,4 +71,5 @@ cudaError_t cudaFuncSetAttribute(void (*kernel)(Params...), cudaFuncAttribute at
 #define cudaLaunchKernelEx ::tandem::emulator::launch_kernel
 
 #include "tests/emulator/device/math_intrinsics.hpp"
+#include "tests/emulator/device/ptx_twins.hpp"
 #include "tests/emulator/device/sync_intrinsics.hpp"

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <math.h>  // NOLINT(modernize-deprecated-headers): as in math_intrinsics.hpp
+
+#include <cstdint>
+#include <type_traits>
+
+#include "tests/emulator/device/calls.hpp"
+
+// Part of the prelude: a twin of each function in kernels/cuda/ptx.cuh, which says what they do.
+
+struct __half;
+
+namespace tandem::cuda::ptx {
+
+template <typename T>
+void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1,
+         emulator::Site site = emulator::Site::here()) {
+  emulator::multiply_matrices(std::is_same_v<T, __half> ? CUDA_R_16F : CUDA_R_16BF, sum, a, b0, b1,
+                              site);
+}
+
+inline void load_matrices(uint32_t (&to)[4], const void* row,
+                          emulator::Site site = emulator::Site::here()) {
+  emulator::load_matrices(to, row, false, site);
+}
+
+inline void load_matrices_transposed(uint32_t (&to)[4], const void* row,
+                                     emulator::Site site = emulator::Site::here()) {
+  emulator::load_matrices(to, row, true, site);
+}
+
+inline void copy_async(void* to, const void* from, bool wanted) {
+  emulator::start_copy(to, from, wanted);
+}
+
+inline void commit_copies() { emulator::commit_copies(); }
+
+template <int kPending>
+void wait_for_copies() {
+  emulator::wait_for_copies(kPending);
+}
+
+inline float exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
+}  // namespace tandem::cuda::ptx
