@@ -13,7 +13,8 @@ inline constexpr int kKeyRun = 8;
 /// The arrangement inside a page. For each KV head it holds
 ///   keys   [head_dim / kKeyRun][kPageTokens][kKeyRun], as attention gives a lane to each token,
 ///   values [kPageTokens][head_dim], as it then gives a lane to each pair of columns,
-/// so that the loads of a warp are contiguous in both.
+/// so that the loads of a warp are contiguous in both. page_tiles.cuh copies whole heads of a page
+/// and relies on this arrangement.
 template <typename T>
 struct KvPages {
   explicit KvPages(const KvCache& cache)

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "tests/backend/reference.hpp"
 
@@ -10,6 +11,7 @@ namespace tandem::test {
 namespace {
 
 constexpr float kNormEpsilon = 0.01F;  // large enough to show if it is left out
+constexpr int kAlignedMargin = 8;
 
 }  // namespace
 
@@ -19,7 +21,8 @@ AttentionLayer::AttentionLayer(Device& device, AttentionShape shape, std::vector
       shape_(std::move(shape)),
       sequences_(std::move(sequences)),
       turning_(std::move(turning)),
-      scale_(1 / std::sqrt(static_cast<float>(shape_.head_dim))) {
+      scale_(1 / std::sqrt(static_cast<float>(shape_.head_dim))),
+      attend_([&device](const auto&... arguments) { device->attend(arguments...); }) {
   int64_t count = 3;  // some that nobody owns
   for (const Grid& sequence : sequences_) count += ceil_div(sequence.rows, kPageTokens);
   std::vector<int32_t> pool(count);
@@ -30,27 +33,35 @@ AttentionLayer::AttentionLayer(Device& device, AttentionShape shape, std::vector
     pages_.emplace_back(next, next + ceil_div(sequence.rows, kPageTokens));
     next += std::ssize(pages_.back());
   }
-  cache_ = {.type = shape_.kv_type,
+  cache_ = {.type = shape_.storage.kv_type,
             .kv_heads = static_cast<int32_t>(shape_.first_query.size()) - 1,
             .head_dim = shape_.head_dim};
   cache_.data = device.poisoned(count * cache_.page_bytes());
+}
+
+void AttentionLayer::store(const std::vector<Part>& parts) {
+  Attend attend = std::exchange(attend_, [](const auto&...) {});
+  step(parts);
+  attend_ = std::move(attend);
 }
 
 std::vector<AttentionLayer::Result> AttentionLayer::step(const std::vector<Part>& parts) {
   std::vector<Chunk> chunks;
   std::vector<Range> rows;
   for (const Part& part : parts) {
-    const std::vector<int32_t>& pages = pages_[part.sequence];
-    chunks.push_back(
-        {.slot = part.sequence,
-         .start = static_cast<int32_t>(part.positions.begin),
-         .tokens = std::vector<int32_t>(part.positions.size()),
-         .pages = {pages.begin(), pages.begin() + ceil_div(part.positions.end, kPageTokens)}});
+    chunks.push_back({.slot = part.sequence,
+                      .start = static_cast<int32_t>(part.positions.begin),
+                      .tokens = std::vector<int32_t>(part.positions.size())});
+    if (part.sequence != kPadding.sequence) {
+      chunks.back().pages = pages_[part.sequence];
+      chunks.back().pages.resize(ceil_div(part.positions.end, kPageTokens));
+    }
     const int64_t first_row = rows.empty() ? 0 : rows.back().end;
     rows.push_back({first_row, first_row + part.positions.size()});
   }
-  Grid input(rows.back().end, sequences_[0].cols);
+  Grid input(rows.back().end, sequences_[0].cols, NAN);
   for (size_t i = 0; i < parts.size(); ++i) {
+    if (parts[i].sequence == kPadding.sequence) continue;
     input.paste(rows[i].begin, 0, sequences_[parts[i].sequence].slice_rows(parts[i].positions));
   }
 
@@ -71,11 +82,14 @@ std::vector<AttentionLayer::Result> AttentionLayer::step(const std::vector<Part>
   }
 
   const Batch batch = device_.batch(chunks);
-  const TensorView qkv = device_.put(input, device_.activation_type());
+  const bool aligned = shape_.storage.aligned;
+  const TensorView qkv =
+      device_.put(input, device_.activation_type(), aligned ? kAlignedMargin : Device::kOddMargin);
   const TensorView queries = qkv.slice_cols({0, shape_.query_cols()});
-  const TensorView out = device_.blank(queries.rows, queries.cols, queries.type, 1);
+  const TensorView out =
+      device_.blank(queries.rows, queries.cols, queries.type, aligned ? kAlignedMargin : 1);
   device_->rotate_and_store(batch, qkv, rotation, cache_);
-  device_->attend(batch, queries, groups, cache_, scale_, out);
+  attend_(batch, queries, groups, cache_, scale_, out);
 
   const Result all{device_.get(queries), device_.get(out)};
   std::vector<Result> results;
@@ -84,6 +98,12 @@ std::vector<AttentionLayer::Result> AttentionLayer::step(const std::vector<Part>
     results.push_back({all.queries.slice_rows(range), all.out.slice_rows(range)});
   }
   return results;
+}
+
+/// Only the tensor-core kernels round the softmax's weights, so the others keep the tighter bound.
+DType AttentionLayer::weight_type() const {
+  const bool rounds = shape_.storage.aligned && (shape_.head_dim == 64 || shape_.head_dim == 128);
+  return rounds ? device_.activation_type() : DType::kFloat32;
 }
 
 Bounded AttentionLayer::turned(const Grid& heads, int start, const Grid& norm) const {
@@ -101,22 +121,22 @@ testing::AssertionResult AttentionLayer::step_matches(const std::vector<Part>& p
     const Range context{0, parts[i].positions.end};
     const auto start = static_cast<int>(parts[i].positions.begin);
     const Grid values =
-        rounded_to(shape_.kv_type, sequence.slice(context, {key_cols.end, sequence.cols}));
+        rounded_to(shape_.storage.kv_type, sequence.slice(context, {key_cols.end, sequence.cols}));
     Bounded queries = exactly(sequence.slice(parts[i].positions, {0, key_cols.begin}));
     Bounded keys = exactly(sequence.slice(context, key_cols));
     // With no turn the cache's contents are known exactly, which makes the bounds tight.
     if (turning_.frequencies.cols > 0) {
       queries = stored_as(activation, turned(queries.value, start, turning_.query_norm));
-      keys = stored_as(shape_.kv_type, turned(keys.value, 0, turning_.key_norm));
+      keys = stored_as(shape_.storage.kv_type, turned(keys.value, 0, turning_.key_norm));
     } else {
-      keys.value = rounded_to(shape_.kv_type, keys.value);
+      keys.value = rounded_to(shape_.storage.kv_type, keys.value);
     }
 
     if (auto match = within(results[i].queries, queries); !match) {
       return match << " in the queries of part " << i;
     }
-    const Bounded out =
-        reference::attend(results[i].queries, start, keys, values, shape_.first_query, scale_);
+    const Bounded out = reference::attend(results[i].queries, start, keys, values,
+                                          shape_.first_query, scale_, weight_type());
     if (auto match = within(results[i].out, stored_as(activation, out)); !match) {
       return match << " in the attention of part " << i;
     }

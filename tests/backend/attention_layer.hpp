@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <random>
 #include <vector>
 
@@ -7,10 +8,16 @@
 
 namespace tandem::test {
 
+struct AttentionStorage {
+  DType kv_type;
+  /// Whether rows start on 16 bytes. Only then does a GPU use tensor cores, where it can.
+  bool aligned = false;
+};
+
 struct AttentionShape {
   int32_t head_dim;
   std::vector<int32_t> first_query;  // as in HeadGroups
-  DType kv_type;
+  AttentionStorage storage;
 
   int64_t query_cols() const { return int64_t{first_query.back()} * head_dim; }
   int64_t kv_cols() const { return (std::ssize(first_query) - 1) * head_dim; }
@@ -33,6 +40,12 @@ class AttentionLayer {
     Range positions;
   };
 
+  static constexpr Part kPadding{-1, {0, 1}};
+
+  /// Takes the arguments of Backend::attend.
+  using Attend = std::function<void(const Batch&, TensorView, const HeadGroups&, const KvCache&,
+                                    float, TensorView)>;
+
   struct Result {
     Grid queries;  // as turned
     Grid out;
@@ -42,6 +55,12 @@ class AttentionLayer {
   AttentionLayer(Device& device, AttentionShape shape, std::vector<Grid> sequences,
                  Turning turning = {});
 
+  /// Calls `attend` from now on, in place of the backend's op.
+  void attend_with(Attend attend) { attend_ = std::move(attend); }
+
+  /// Puts these parts into the cache, and skips their attention.
+  void store(const std::vector<Part>& parts);
+
   /// Runs one step, and returns the rows of each part.
   std::vector<Result> step(const std::vector<Part>& parts);
 
@@ -49,6 +68,7 @@ class AttentionLayer {
   testing::AssertionResult step_matches(const std::vector<Part>& parts);
 
  private:
+  DType weight_type() const;
   Bounded turned(const Grid& heads, int start, const Grid& norm) const;
 
   Device& device_;
@@ -56,6 +76,7 @@ class AttentionLayer {
   std::vector<Grid> sequences_;
   Turning turning_;
   float scale_;
+  Attend attend_;
   std::vector<std::vector<int32_t>> pages_;  // of each sequence
   KvCache cache_{};
 };

@@ -8,10 +8,11 @@
 namespace tandem::test {
 namespace {
 
-/// The CPU keeps its cache in any type, and a GPU in its activation type.
-std::vector<DType> kv_types(DType activation) {
-  if (activation != DType::kFloat32) return {activation};
-  return {kAllTypes.begin(), kAllTypes.end()};
+/// The CPU keeps its cache in any type. A GPU keeps it in its activation type, and has two sets of
+/// kernels.
+std::vector<AttentionStorage> storages(DType activation) {
+  if (activation != DType::kFloat32) return {{activation, false}, {activation, true}};
+  return {{DType::kFloat32}, {DType::kBFloat16}, {DType::kFloat16}};
 }
 
 std::vector<int> head_sizes(bool on_cpu) {
@@ -21,14 +22,14 @@ std::vector<int> head_sizes(bool on_cpu) {
 int64_t qkv_cols(const AttentionShape& shape) { return shape.query_cols() + 2 * shape.kv_cols(); }
 
 std::string describe(const AttentionShape& shape) {
-  return fmt::format("{} heads of size {}, {} cache", shape.first_query.back(), shape.head_dim,
-                     name_of(shape.kv_type));
+  return fmt::format("{} heads of size {}, {} cache, aligned {}", shape.first_query.back(),
+                     shape.head_dim, name_of(shape.storage.kv_type), shape.storage.aligned);
 }
 
 TEST_P(Ops, AttendsAtEveryHeadSize) {
-  for (const DType kv_type : kv_types(activation())) {
+  for (const AttentionStorage storage : storages(activation())) {
     for (const int head_dim : head_sizes(on_cpu())) {
-      const AttentionShape shape{head_dim, {0, 2, 3}, kv_type};
+      const AttentionShape shape{head_dim, {0, 2, 3}, storage};
       AttentionLayer layer(device(), shape, {random(37, qkv_cols(shape), activation())});
       EXPECT_TRUE(layer.step_matches({{0, {0, 37}}})) << describe(shape);
     }
@@ -38,17 +39,19 @@ TEST_P(Ops, AttendsAtEveryHeadSize) {
 TEST_P(Ops, AttendsWithAnyGrouping) {
   const std::vector<std::vector<int32_t>> groupings{{0, 1},        {0, 1, 2, 3}, {0, 7}, {0, 7, 10},
                                                     {0, 1, 8, 10}, {0, 4, 8},    {0, 17}};
-  for (const std::vector<int32_t>& first_query : groupings) {
-    const AttentionShape shape{64, first_query, kv_types(activation()).back()};
-    AttentionLayer layer(device(), shape, {random(19, qkv_cols(shape), activation())});
-    EXPECT_TRUE(layer.step_matches({{0, {0, 18}}})) << describe(shape);
-    EXPECT_TRUE(layer.step_matches({{0, {18, 19}}})) << describe(shape);
+  for (const AttentionStorage storage : storages(activation())) {
+    for (const std::vector<int32_t>& first_query : groupings) {
+      const AttentionShape shape{64, first_query, storage};
+      AttentionLayer layer(device(), shape, {random(19, qkv_cols(shape), activation())});
+      EXPECT_TRUE(layer.step_matches({{0, {0, 18}}})) << describe(shape);
+      EXPECT_TRUE(layer.step_matches({{0, {18, 19}}})) << describe(shape);
+    }
   }
 }
 
 TEST_P(Ops, MixesChunkedPrefillWithDecode) {
-  for (const DType kv_type : kv_types(activation())) {
-    const AttentionShape shape{64, {0, 3, 4}, kv_type};
+  for (const AttentionStorage storage : storages(activation())) {
+    const AttentionShape shape{64, {0, 3, 4}, storage};
     SCOPED_TRACE(describe(shape));
     std::vector<Grid> sequences;
     for (const int length : {140, 18, 34, 2}) {
@@ -62,8 +65,8 @@ TEST_P(Ops, MixesChunkedPrefillWithDecode) {
 }
 
 TEST_P(Ops, AttendsOverALongContext) {
-  for (const DType kv_type : kv_types(activation())) {
-    const AttentionShape shape{128, {0, 2}, kv_type};
+  for (const AttentionStorage storage : storages(activation())) {
+    const AttentionShape shape{128, {0, 2}, storage};
     SCOPED_TRACE(describe(shape));
     // Scores of spread 4 keep moving the running maximum, and leave several tokens in play.
     AttentionLayer layer(device(), shape, {random(611, qkv_cols(shape), activation(), 2)});
@@ -74,30 +77,36 @@ TEST_P(Ops, AttendsOverALongContext) {
 }
 
 TEST_P(Ops, KeepsScoresPastTheRangeOfFloat16) {
-  const AttentionShape shape{64, {0, 1}, on_cpu() ? DType::kFloat16 : activation()};
-  // Token t scores 131072 + 32 t, so each row must pick out its own value.
-  Grid qkv = random(40, qkv_cols(shape), shape.kv_type);
-  qkv.paste(0, 0, Grid(qkv.rows, 128, 128));
-  for (int token = 0; token < qkv.rows; ++token) qkv.at(token, 64) += 2 * token;
-  AttentionLayer layer(device(), shape, {qkv});
-  Bounded own_values = exactly(qkv.slice_cols({128, 192}));
-  own_values.error = Grid(qkv.rows, 64, 10 * std::exp(-32.0));  // the pull of the token before
-  EXPECT_TRUE(within(layer.step({{0, {0, 40}}})[0].out, stored_as(activation(), own_values)));
+  for (const AttentionStorage storage : storages(activation())) {
+    const AttentionShape shape{64, {0, 1}, storage};
+    if (on_cpu() && storage.kv_type != DType::kFloat16) continue;
+    // Token t scores 131072 + 32 t, so each row must pick out its own value.
+    Grid qkv = random(40, qkv_cols(shape), on_cpu() ? DType::kFloat16 : activation());
+    qkv.paste(0, 0, Grid(qkv.rows, 128, 128));
+    for (int token = 0; token < qkv.rows; ++token) qkv.at(token, 64) += 2 * token;
+    AttentionLayer layer(device(), shape, {qkv});
+    Bounded own_values = exactly(qkv.slice_cols({128, 192}));
+    own_values.error = Grid(qkv.rows, 64, 10 * std::exp(-32.0));  // the pull of the token before
+    EXPECT_TRUE(within(layer.step({{0, {0, 40}}})[0].out, stored_as(activation(), own_values)))
+        << describe(shape);
+  }
 }
 
 TEST_P(Ops, PassesOnANaNKey) {
-  const AttentionShape shape{64, {0, 1}, kv_types(activation()).back()};
-  Grid qkv = random(40, qkv_cols(shape), activation());
-  qkv.at(5, 70) = NAN;
-  const Grid out = AttentionLayer(device(), shape, {qkv}).step({{0, {0, 40}}})[0].out;
-  for (int row = 0; row < out.rows; ++row) EXPECT_EQ(std::isnan(out.at(row, 0)), row >= 5) << row;
+  for (const AttentionStorage storage : storages(activation())) {
+    const AttentionShape shape{64, {0, 1}, storage};
+    Grid qkv = random(40, qkv_cols(shape), activation());
+    qkv.at(5, 70) = NAN;
+    const Grid out = AttentionLayer(device(), shape, {qkv}).step({{0, {0, 40}}})[0].out;
+    for (int row = 0; row < out.rows; ++row) EXPECT_EQ(std::isnan(out.at(row, 0)), row >= 5) << row;
+  }
 }
 
 TEST_P(Ops, TurnsQueriesAndKeys) {
-  for (const DType kv_type : kv_types(activation())) {
+  for (const AttentionStorage storage : storages(activation())) {
     for (const int head_dim : head_sizes(on_cpu())) {
       for (const bool normed : {false, true}) {
-        const AttentionShape shape{head_dim, {0, 2, 3}, kv_type};
+        const AttentionShape shape{head_dim, {0, 2, 3}, storage};
         Turning turning{rotary_frequencies(head_dim)};
         if (normed) {
           turning.amplitude = 1.14F;
@@ -116,7 +125,7 @@ TEST_P(Ops, TurnsQueriesAndKeys) {
 
 TEST_P(Ops, TurnsAccuratelyAtDistantPositions) {
   constexpr int kStart = 131'060;
-  KvCache cache{.type = kv_types(activation()).back(), .kv_heads = 1, .head_dim = 128};
+  KvCache cache{.type = storages(activation()).back().kv_type, .kv_heads = 1, .head_dim = 128};
   cache.data = device().poisoned(cache.page_bytes());
   const Grid input = random(7, 3 * 128, activation());
   const Grid frequencies = rotary_frequencies(128);
@@ -131,7 +140,7 @@ TEST_P(Ops, TurnsAccuratelyAtDistantPositions) {
 }
 
 TEST_P(Ops, RunsOnARankWithNoHeads) {
-  const AttentionShape shape{64, {0}, kv_types(activation()).back()};
+  const AttentionShape shape{64, {0}, storages(activation()).back()};
   AttentionLayer layer(device(), shape, {Grid(7, 0)});
   EXPECT_TRUE(identical(layer.step({{0, {0, 7}}})[0].out, Grid(7, 0)));
 }

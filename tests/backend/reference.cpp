@@ -101,7 +101,7 @@ Bounded rotate(const Bounded& heads, int start, const Grid& frequencies, double 
 }
 
 Bounded attend(const Grid& queries, int start, const Bounded& keys, const Grid& values,
-               const std::vector<int32_t>& first_query, double scale) {
+               const std::vector<int32_t>& first_query, double scale, DType weight_type) {
   const int64_t dim = queries.cols / first_query.back();
   Bounded out = blank(queries.rows, queries.cols);
   for (int64_t row = 0; row < queries.rows; ++row) {
@@ -132,6 +132,11 @@ Bounded attend(const Grid& queries, int start, const Bounded& keys, const Grid& 
         total += scores[token];
         least_total += std::exp(exponent - slack[token]);
       }
+      // A kernel rounds a weight when it is no smaller than here, as the maximum only grows. So the
+      // floor under subnormal numbers holds too.
+      Bounded weights = blank(1, length);
+      weights.value.values = scores;
+      if (weight_type != DType::kFloat32) weights = stored_as(weight_type, weights);
       for (int64_t i = 0; i < dim; ++i) {
         double mean = 0;
         double magnitude = 0;
@@ -141,7 +146,8 @@ Bounded attend(const Grid& queries, int start, const Bounded& keys, const Grid& 
         }
         double pull = 0;
         for (int64_t token = 0; token < length; ++token) {
-          pull += excess[token] * std::abs(values.at(token, kv_head * dim + i) - mean);
+          pull += excess[token] * std::abs(values.at(token, kv_head * dim + i) - mean) +
+                  weights.error.at(0, token) * std::abs(values.at(token, kv_head * dim + i));
         }
         out.value.at(row, head * dim + i) = mean;
         out.error.at(row, head * dim + i) =

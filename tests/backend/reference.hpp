@@ -23,9 +23,10 @@ Bounded swiglu(const Grid& gate, const Grid& up);
 /// Turns each head of rows at the positions from `start` on. `frequencies` is one row.
 Bounded rotate(const Bounded& heads, int start, const Grid& frequencies, double amplitude);
 
-/// `queries` are at the positions from `start` on, and `keys` and `values` from 0.
+/// `queries` are at the positions from `start` on, and `keys` and `values` from 0. The softmax's
+/// weights, of which the largest is 1, may be rounded to `weight_type` before they meet the values.
 Bounded attend(const Grid& queries, int start, const Bounded& keys, const Grid& values,
-               const std::vector<int32_t>& first_query, double scale);
+               const std::vector<int32_t>& first_query, double scale, DType weight_type);
 
 struct History {
   std::vector<int32_t> prompt;

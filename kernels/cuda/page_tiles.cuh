@@ -1,0 +1,118 @@
+#pragma once
+
+// KV pages on their way through shared memory and the tensor cores, for prefill and decode alike.
+
+#include "kernels/cuda/kv_pages.cuh"
+#include "kernels/cuda/online_softmax.cuh"
+#include "kernels/cuda/tiles.cuh"
+
+namespace tandem::cuda {
+
+static_assert(kPageTokens == kSquare && kKeyRun == kRunValues);
+
+template <typename T>
+struct AttentionArguments {
+  Batch batch;
+  Rows<const T> queries;
+  const int32_t* first_query;  // as in HeadGroups
+  KvPages<T> cache;
+  float scale;  // times log2(e)
+  Rows<T> out;
+};
+
+/// One KV head of one page.
+template <typename T, int kDim>
+struct PageTile {
+  ColumnTile<T, kPageTokens, kDim> keys;
+  SwizzledTile<T, kPageTokens, kDim> values;
+};
+
+/// Lets a team of `kTeam` neighbouring threads fetch every `kStep`-th page of a context.
+template <typename T, int kDim, int kTeam, int kStep>
+class PageFetcher {
+ public:
+  /// `pages` lists the context's pages. It has `length` tokens, and at least one.
+  __device__ PageFetcher(const KvPages<T>& cache, int kv_head, const int32_t* pages, int length,
+                         int first_page)
+      : cache_(cache), kv_head_(kv_head), pages_(pages), length_(length), index_(first_page) {
+    look_up();
+  }
+
+  /// Starts to copy the next page. Slots past the context's end are not read and become zeros, as
+  /// a weight of zero would not hide a stale NaN.
+  __device__ void fetch(PageTile<T, kDim>& tile) {
+    constexpr int kRowRuns = kDim / kRunValues;
+    constexpr int kRuns = kPageTokens * kRowRuns;
+    const auto* keys = reinterpret_cast<const ValueRun<T>*>(cache_.keys_of(page_, kv_head_));
+    const ValueRun<T>* values = keys + kRuns;
+    const int tokens = length_ - index_ * kPageTokens;
+    const auto member = static_cast<int>(threadIdx.x % kTeam);
+#pragma unroll
+    for (int first = 0; first < kRuns; first += kTeam) {
+      const int i = first + member;
+      const int key_token = member % kPageTokens;
+      const int value_token = first / kRowRuns + member / kRowRuns;
+      ptx::copy_async(&tile.keys.at(key_token, i / kPageTokens), keys + i, key_token < tokens);
+      ptx::copy_async(&tile.values.at(value_token, member % kRowRuns), values + i,
+                      value_token < tokens);
+    }
+    index_ += kStep;
+    look_up();
+  }
+
+ private:
+  /// Runs a fetch ahead, so that no copy waits for the page table.
+  __device__ void look_up() { page_ = pages_[min(index_, (length_ - 1) / kPageTokens)]; }
+
+  KvPages<T> cache_;
+  int kv_head_;
+  const int32_t* pages_;
+  int length_;
+  int index_;
+  int32_t page_ = 0;
+};
+
+/// scores += queries · keys, for `kBands` bands of 16 rows, which share each load of a key.
+/// `query(band, k)` gives the LeftSquare that starts at column k.
+template <typename T, int kDim, int kBands, int kPages, typename Query>
+__device__ void score_pages(Query query, PageTile<T, kDim>* pages,
+                            SumSquare (&scores)[kBands][kPages]) {
+#pragma unroll
+  for (int k = 0; k < kDim; k += kSquare) {
+    LeftSquare queries[kBands];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) queries[band] = query(band, k);
+#pragma unroll
+    for (int page = 0; page < kPages; ++page) {
+      const RightSquare keys = load_right(pages[page].keys, 0, k);
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        multiply_add<T>(queries[band], keys, scores[band][page]);
+      }
+    }
+  }
+}
+
+/// Takes masked scores into each band's softmax, and adds the values that they weigh.
+template <typename T, int kDim, int kBands, int kPages>
+__device__ void absorb_pages(SumSquare (&scores)[kBands][kPages], PageTile<T, kDim>* pages,
+                             OnlineSoftmax<kDim> (&softmax)[kBands]) {
+#pragma unroll
+  for (int band = 0; band < kBands; ++band) softmax[band].weigh(scores[band]);
+#pragma unroll
+  for (int page = 0; page < kPages; ++page) {
+    LeftSquare weights[kBands];
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) weights[band] = round_square<T>(scores[band][page]);
+#pragma unroll
+    for (int n = 0; n < kDim; n += kSquare) {
+      const RightSquare values = load_right_transposed(pages[page].values, 0, n);
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        multiply_add<T>(weights[band], values, softmax[band].sums[n / kSquare]);
+      }
+    }
+  }
+}
+
+}  // namespace tandem::cuda

@@ -1,0 +1,184 @@
+#pragma once
+
+// Flash attention for the sequences that have several rows in a step.
+//
+// A query is one head of one row. Those of a sequence and a KV head are numbered row by row and
+// cut into tiles, so any group size fills the tensor cores and shares each load of a key. A block
+// takes one tile, and streams the context past it through a ring of stages.
+
+#include "kernels/cuda/page_tiles.cuh"
+
+namespace tandem::cuda::prefill {
+
+inline constexpr int kWarps = 4;
+inline constexpr int kThreads = kWarps * kWarpSize;
+/// With one band of 16 queries a warp, loads from shared memory would outlast the products.
+inline constexpr int kBands = 2;
+inline constexpr int kWarpQueries = kBands * kSquare;
+inline constexpr int kTileQueries = kWarps * kWarpQueries;
+inline constexpr int kStages = 3;
+
+/// At most 80 KiB, so that two blocks fit on an SM of an A100.
+template <typename T, int kDim>
+struct Shared {
+  static constexpr int kStagePages = 256 / kDim;
+
+  ColumnTile<T, kTileQueries, kDim> queries;  // and in the end the results
+  PageTile<T, kDim> stages[kStages][kStagePages];
+};
+
+/// Tiles are numbered so that no prefix sum is needed: sequence `index` starts at this number,
+/// which leaves at most one unused before the next. The end of the batch gives the tile count.
+constexpr int first_tile(int index, int first_row, int group) {
+  return first_row * group / kTileQueries + index;
+}
+
+/// The queries of one block.
+struct Tile {
+  __device__ Tile(const Batch& batch, int number, int first_head, int group)
+      : first_head(first_head), group(group) {
+    int index = 0;
+    for (int end = batch.sequence_count; end - index > 1;) {
+      const int middle = (index + end) / 2;
+      if (first_tile(middle, batch.sequences[middle].first_row, group) <= number) {
+        index = middle;
+      } else {
+        end = middle;
+      }
+    }
+    const BatchSequence& sequence = batch.sequences[index];
+    pages = batch.pages + sequence.first_page;
+    first_row = sequence.first_row;
+    start = sequence.start;
+    first = (number - first_tile(index, first_row, group)) * kTileQueries;
+    count = sequence.rows > 1 ? min(sequence.rows * group - first, kTileQueries) : 0;
+  }
+
+  /// The tokens that a query sees. The tile's unused places repeat its last query.
+  __device__ int length_of(int query) const {
+    return start + (first + min(query, count - 1)) / group + 1;
+  }
+
+  template <int kDim, typename T>
+  __device__ T* head_in(const Rows<T>& rows, int query) const {
+    const int number = first + min(query, count - 1);
+    return rows[first_row + number / group] + (first_head + number % group) * kDim;
+  }
+
+  int first_head;
+  int group;
+  const int32_t* pages;
+  int first_row;  // of the sequence
+  int start;      // of the sequence
+  int first;      // among the sequence's queries
+  int count;      // not positive if the block has no work
+};
+
+/// Deals out the runs of this warp's queries, calling `visit(query, run)` for this lane's. Taking
+/// 8 queries by 4 runs at a time avoids bank conflicts, and moves whole sectors of global memory.
+template <int kDim, typename Visit>
+__device__ void for_warp_runs(Visit visit) {
+#pragma unroll
+  for (int query = 0; query < kWarpQueries; query += 8) {
+#pragma unroll
+    for (int run = 0; run < kDim / kRunValues; run += 4) {
+      visit(this_warp() * kWarpQueries + query + this_lane() % 8, run + this_lane() / 8);
+    }
+  }
+}
+
+template <typename T, int kDim>
+__device__ void attend_context(const AttentionArguments<T>& arguments, const Tile& tile,
+                               int kv_head, Shared<T, kDim>& shared,
+                               OnlineSoftmax<kDim> (&softmax)[kBands]) {
+  constexpr int kPages = Shared<T, kDim>::kStagePages;
+  constexpr int kStageTokens = kPages * kPageTokens;
+  constexpr int kTeam = kThreads / kPages;
+  const int length = tile.length_of(kTileQueries - 1);
+  const auto team = static_cast<int>(threadIdx.x / kTeam);
+  PageFetcher<T, kDim, kTeam, kPages> fetcher(arguments.cache, kv_head, tile.pages, length, team);
+  const auto fetch = [&](int step) {
+    if (step * kStageTokens < length) fetcher.fetch(shared.stages[step % kStages][team]);
+    ptx::commit_copies();
+  };
+#pragma unroll
+  for (int step = 0; step < kStages - 1; ++step) fetch(step);
+
+  const int first_query = this_warp() * kWarpQueries;
+  const int seen_by_all = tile.length_of(first_query);
+  const int seen_by_any =
+      first_query < tile.count ? tile.length_of(first_query + kWarpQueries - 1) : 0;
+  int lengths[kBands][2];
+#pragma unroll
+  for (int i = 0; i < 2 * kBands; ++i) {
+    lengths[i / 2][i % 2] = tile.length_of(first_query + i / 2 * kSquare + row_of_pair(i % 2));
+  }
+
+  for (int step = 0; step * kStageTokens < length; ++step) {
+    ptx::wait_for_copies<kStages - 2>();
+    __syncthreads();  // this step's stage is whole, and the last one's is free
+    fetch(step + kStages - 1);
+    const int first_token = step * kStageTokens;
+    if (first_token >= seen_by_any) continue;
+
+    PageTile<T, kDim>* pages = shared.stages[step % kStages];
+    SumSquare scores[kBands][kPages] = {};
+    const auto query = [&](int band, int k) {
+      return load_left(shared.queries, first_query + band * kSquare, k);
+    };
+    score_pages(query, pages, scores);
+#pragma unroll
+    for (int i = 0; i < kBands * kPages; ++i) {
+      scale_scores(scores[i / kPages][i % kPages], arguments.scale);
+    }
+    if (first_token + kStageTokens > seen_by_all) {
+#pragma unroll
+      for (int i = 0; i < kBands * kPages; ++i) {
+        const int band = i / kPages;
+        const int before = first_token + i % kPages * kPageTokens;
+        mask_scores(scores[band][i % kPages], lengths[band][0] - before, lengths[band][1] - before);
+      }
+    }
+    absorb_pages(scores, pages, softmax);
+  }
+}
+
+/// The grid is [KV heads, tiles]. The last tiles, whose contexts are the longest, start first.
+template <typename T, int kDim>
+__global__ void __launch_bounds__(kThreads) attention_kernel(AttentionArguments<T> arguments) {
+  Shared<T, kDim>& shared = *dynamic_shared<Shared<T, kDim>>();
+  const auto kv_head = static_cast<int>(blockIdx.x);
+  const int first_head = arguments.first_query[kv_head];
+  const Tile tile(arguments.batch, static_cast<int>(gridDim.y - 1 - blockIdx.y), first_head,
+                  arguments.first_query[kv_head + 1] - first_head);
+  if (tile.count <= 0) return;
+
+  // These copies join the group of the first stage.
+  for_warp_runs<kDim>([&](int query, int run) {
+    ptx::copy_async(&shared.queries.at(query, run),
+                    tile.head_in<kDim>(arguments.queries, query) + run * kRunValues, true);
+  });
+  OnlineSoftmax<kDim> softmax[kBands];
+  attend_context(arguments, tile, kv_head, shared, softmax);
+  if (this_warp() * kWarpQueries >= tile.count) return;
+
+  // By way of the warp's own queries, so that whole runs go to global memory.
+  __syncwarp();
+#pragma unroll
+  for (int band = 0; band < kBands; ++band) {
+    softmax[band].normalise();
+#pragma unroll
+    for (int n = 0; n < kDim; n += kSquare) {
+      store_square(round_square<T>(softmax[band].sums[n / kSquare]), shared.queries,
+                   this_warp() * kWarpQueries + band * kSquare, n);
+    }
+  }
+  __syncwarp();
+  for_warp_runs<kDim>([&](int query, int run) {
+    if (query >= tile.count) return;
+    reinterpret_cast<uint4*>(tile.head_in<kDim>(arguments.out, query))[run] =
+        reinterpret_cast<const uint4&>(shared.queries.at(query, run));
+  });
+}
+
+}  // namespace tandem::cuda::prefill
