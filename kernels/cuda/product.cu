@@ -21,7 +21,7 @@ constexpr int kLanesPerRow = kWarpSize / kHalfTile;
 constexpr int kInFlight = 4;
 constexpr int kChunkRuns = kInFlight * kLanesPerRow;
 constexpr int kMinWarps = 4;
-constexpr int kMaxWarps = 16;
+constexpr int kMaxWarps = 12;
 /// An H100 needs about 20 KiB in flight on each SM to keep its memory busy. This is over twice
 /// that.
 constexpr int kWarpsPerSm = 12;
@@ -52,6 +52,7 @@ struct LaneRows {
   const uint4* lower;
   const uint4* input;
 
+  __device__ LaneRows from(int run) const { return {upper + run, lower + run, input + run}; }
   __device__ Operands load(int run) const {
     return {load_once(upper + run), load_once(lower + run), __ldg(input + run)};
   }
@@ -73,9 +74,10 @@ __device__ void accumulate_chunks(const LaneRows& rows, int runs, float (&sums)[
   auto first = static_cast<int>(threadIdx.x / kWarpSize * kChunkRuns);
 #pragma unroll 1
   for (; first + kChunkRuns <= runs; first += step) {
+    const LaneRows chunk = rows.from(first + offset);
     Operands loaded[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) loaded[i] = rows.load(first + offset + i * kLanesPerRow);
+    for (int i = 0; i < kInFlight; ++i) loaded[i] = chunk.load(i * kLanesPerRow);
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) accumulate<T>(loaded[i], sums);
   }
@@ -100,7 +102,7 @@ struct Product {
 
 /// In a gated product the tile's halves are gate rows and their up rows, which so meet in one lane.
 template <typename T, typename S>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1) product_kernel(Product<T, S> p) {
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2) product_kernel(Product<T, S> p) {
   __shared__ float4 of_warp[kMaxWarps][kWarpSize];
   const auto warp = static_cast<int>(threadIdx.x / kWarpSize);
   const auto lane = static_cast<int>(threadIdx.x % kWarpSize);

@@ -144,5 +144,13 @@ TEST_F(EmulatedCuda, TheStartUpCheckTurnsABrokenKernelOff) {
   }
 }
 
+TEST_F(EmulatedCuda, TheStartUpCheckOutlivesARefusedLaunch) {
+  set("TANDEM_EMULATOR_REFUSED", "product_kernel");
+  Device device(make_cuda_backend(0, DType::kBFloat16));
+  EXPECT_THAT(device->check_kernels(),
+              testing::ElementsAre(HasSubstr("fast product kernel failed (CUDA could not run")));
+  EXPECT_EQ(gated_launches(device, 1), 3);
+}
+
 }  // namespace
 }  // namespace tandem::test

@@ -37,12 +37,6 @@ std::optional<int> parse_device(std::string_view entry) {
 size_t memory_bytes() { return static_cast<size_t>(setting("TANDEM_EMULATOR_MIB", 512)) << 20; }
 int compute_capability() { return setting("TANDEM_EMULATOR_SM", 80); }
 int driver_version() { return setting("TANDEM_EMULATOR_DRIVER", CUDART_VERSION); }
-
-std::string broken_kernel() {
-  const char* name = std::getenv("TANDEM_EMULATOR_BROKEN");
-  return name != nullptr ? name : "";
-}
-
 bool protection_keys_allowed() { return setting("TANDEM_EMULATOR_PKEYS", 1) != 0; }
 uint64_t order_seed() { return setting("TANDEM_EMULATOR_SEED", 1); }
 

@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string>
 #include <vector>
 
 // The emulated hardware. The functions read the environment at each call, so that a test can
@@ -25,8 +24,6 @@ int compute_capability();  // 80 for sm_80
 int driver_version();      // 12040 for CUDA 12.4; 0 where there is no driver
 bool protection_keys_allowed();
 uint64_t order_seed();
-/// Kernels with this in their function's or file's name do nothing. Empty for none.
-std::string broken_kernel();
 
 /// The physical number of each device that CUDA_VISIBLE_DEVICES leaves, by ordinal.
 std::vector<int> visible_devices();

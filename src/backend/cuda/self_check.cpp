@@ -154,7 +154,7 @@ std::string find_difference(const Results& fast, const Results& plain) {
     for (const float value : plain[row]) largest = std::max(largest, std::abs(value));
     for (size_t col = 0; col < plain[row].size(); ++col) {
       if (std::abs(fast[row][col] - plain[row][col]) <= kTolerance * largest) continue;
-      return fmt::format("{:g} in place of {:g}", fast[row][col], plain[row][col]);
+      return fmt::format("gave {:g} in place of {:g}", fast[row][col], plain[row][col]);
     }
   }
   return "";
@@ -170,21 +170,25 @@ std::vector<std::string> check_fast_kernels(Backend& backend, FastKernels& fast,
     enabled = false;
     const Results plain = bench.run(trial);
     enabled = true;
-    std::string difference;
+    std::string problem;
     try {
-      difference = find_difference(bench.run(trial), plain);
+      problem = find_difference(bench.run(trial), plain);
     } catch (const Error& error) {
-      // After a crash the process cannot use the GPU again.
-      fail(ErrorKind::kDevice,
-           "the fast {} kernel failed its start-up check ({}); set TANDEM_CUDA_KERNELS=plain", name,
-           error.what());
+      const std::string_view message = error.what();
+      problem = fmt::format("failed ({})", message.substr(0, message.find(';')));
     }
-    if (difference.empty()) return;
+    if (problem.empty()) return;
     enabled = false;
+    try {
+      bench.run(trial);  // the GPU outlives a refused launch, but not a crash
+    } catch (const Error&) {
+      fail(ErrorKind::kDevice, "the fast {} kernel {} at start-up; set TANDEM_CUDA_KERNELS=plain",
+           name, problem);
+    }
     warnings.push_back(fmt::format(
-        "the fast {} kernel gave {} at start-up, so the slower plain one is used; please report "
-        "this, and name the GPU ({})",
-        name, difference, backend.info().description));
+        "the fast {} kernel {} at start-up, so the slower plain one is used; please report this, "
+        "and name the GPU ({})",
+        name, problem, backend.info().description));
   };
   compare("product", fast.products, try_products);
   compare("norm", fast.norm, try_norm);

@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstdlib>
 #include <cstring>
 #include <vector>
 
@@ -42,10 +43,10 @@ cudaError_t check_limits(const Launch& launch, size_t shared_bytes_allowed) {
   return cudaSuccess;
 }
 
-/// Whether a test has planted a fault in `kernel`. The caller holds the Driver.
-bool is_broken(const void* kernel) {
-  const std::string wanted = broken_kernel();
-  if (wanted.empty()) return false;
+/// Whether `variable` holds a part of the name of `kernel`. The caller holds the Driver.
+bool is_named_in(const char* variable, const void* kernel) {
+  const char* wanted = std::getenv(variable);
+  if (wanted == nullptr || *wanted == '\0') return false;
   static std::map<const void*, std::string> sources;
   if (!sources.contains(kernel)) sources[kernel] = source_of(kernel);
   return sources[kernel].find(wanted) != std::string::npos;
@@ -70,7 +71,10 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, const KernelCall& c
   const auto closure = std::make_shared<std::vector<std::byte>>(bytes, bytes + call.closure_bytes);
   launch.call.closure = closure->data();
   ++driver->tally.launches;
-  if (is_broken(call.kernel)) return cudaSuccess;
+  if (is_named_in("TANDEM_EMULATOR_BROKEN", call.kernel)) return cudaSuccess;
+  if (is_named_in("TANDEM_EMULATOR_REFUSED", call.kernel)) {
+    return remember(cudaErrorInvalidConfiguration);
+  }
   driver->streams.submit(stream, [launch, closure, &machine = *driver] {
     run_kernel(launch, machine.memory, machine.random);
     return true;
