@@ -102,7 +102,7 @@ struct Product {
 
 /// In a gated product the tile's halves are gate rows and their up rows, which so meet in one lane.
 template <typename T, typename S>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 2) product_kernel(Product<T, S> p) {
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1) product_kernel(Product<T, S> p) {
   __shared__ float4 of_warp[kMaxWarps][kWarpSize];
   const auto warp = static_cast<int>(threadIdx.x / kWarpSize);
   const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
