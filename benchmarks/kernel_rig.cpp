@@ -74,7 +74,7 @@ std::function<const Matrix&()> Rig::matrices(int64_t rows, int64_t cols) {
   const TensorView host = TensorView::dense(noise_.data(), DType::kBFloat16, step, cols);
   std::vector<std::shared_ptr<Matrix>> copies(count);
   for (std::shared_ptr<Matrix>& copy : copies) {
-    copy = backend_.create_matrix(rows, cols, host.type);
+    copy = backend_.create_matrix({rows, cols, host.type});
     for (int64_t row = 0; row < rows; row += step) {
       backend_.write_rows(*copy, row, host.first_rows(std::min(step, rows - row)));
     }

@@ -17,9 +17,12 @@ struct KvCache {
   DType type;
   int32_t kv_heads;
   int32_t head_dim;
+  /// Above 0 in a latent cache. That has at most one head, and stores only keys: a token's value
+  /// is the first `latent_dim` elements of its key, and the rest is its rotary part.
+  int32_t latent_dim = 0;
 
   constexpr size_t page_bytes() const {
-    return size_t{2} * kv_heads * kPageTokens * head_dim * size_of(type);
+    return size_t{latent_dim > 0 ? 1U : 2U} * kv_heads * kPageTokens * head_dim * size_of(type);
   }
 };
 
@@ -30,6 +33,39 @@ struct Rotation {
   const float* query_norm;   // [head_dim] or null: an RMSNorm of each head, before turning
   const float* key_norm;     // [head_dim] or null
   float norm_epsilon;
+};
+
+/// Latent attention's turn of a key's rotary part and of each query's, and the latent's RMSNorm.
+struct LatentRotation {
+  const float* frequencies;  // [rotary / 2]
+  float amplitude;
+  bool neighbours;           // element 2i turns with 2i + 1, and not i with i + rotary / 2
+  const float* latent_norm;  // [latent_dim]
+  float norm_epsilon;
+};
+
+/// How a token's experts follow from its router logits. The lowest index wins every tie.
+///
+/// A score is the softmax of the logits, or each one's sigmoid. Experts are ranked by score plus
+/// `bias`, within the `kept_groups` best of `groups` runs of consecutive experts. A weight is the
+/// score alone, over the chosen scores' sum plus 1e-20 if `normalise`, times `scale`.
+struct Router {
+  int32_t chosen;  // experts for each token; the kept groups hold at least as many
+  bool sigmoid = false;
+  const float* bias = nullptr;  // [experts] or null
+  int32_t groups = 1;           // divides the experts
+  int32_t kept_groups = 1;
+  int32_t group_leaders = 1;  // a group ranks by the sum of its best 1 or 2
+  bool normalise = false;
+  float scale = 1;
+};
+
+inline constexpr int kMaxExperts = 1024;
+inline constexpr int kMaxChosenExperts = 32;
+
+struct ExpertChoice {
+  int32_t expert;  // -1 in a padding row
+  float weight;
 };
 
 /// Which query heads read which KV head. Uneven shards mix group sizes on one rank.

@@ -137,7 +137,7 @@ void attend(const AttentionTile& tile, const KvCache& cache) {
       return attend_as<hwy::bfloat16_t>(tile, cache);
     case DType::kFloat16:
       return attend_as<hwy::float16_t>(tile, cache);
-    case DType::kFloat32:
+    default:
       return attend_as<float>(tile, cache);
   }
 }

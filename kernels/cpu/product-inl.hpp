@@ -177,7 +177,7 @@ void multiply(TensorView x, const PackedMatrix& weight, Range blocks, const floa
       return multiply_as<hwy::bfloat16_t>(product, blocks);
     case DType::kFloat16:
       return multiply_as<hwy::float16_t>(product, blocks);
-    case DType::kFloat32:
+    default:
       return multiply_as<float>(product, blocks);
   }
 }

@@ -16,13 +16,41 @@ namespace tandem {
 /// Owned memory, aligned to 256 bytes. It must not outlive its backend.
 using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 
-/// A weight of shape [rows, cols], packed as its backend likes. It must not outlive the backend.
-struct Matrix {
-  virtual ~Matrix() = default;
-
+/// A stack of weights of one shape and type: one, or one for each head or expert.
+struct MatrixFormat {
   int64_t rows = 0;
   int64_t cols = 0;
-  size_t bytes = 0;  // on the device
+  DType stored = DType::kFloat32;  // in the checkpoint
+  int64_t count = 1;               // in the stack; it may be 0
+  /// Under kFloat8, each block of this size is multiplied by a scale of its own, and the last
+  /// blocks may be short. Both are powers of two, and 128 unless a shard begins within a block.
+  int64_t scale_rows = 0;
+  int64_t scale_cols = 0;
+
+  int64_t scale_count() const {
+    if (stored != DType::kFloat8) return 0;
+    return count * ceil_div(rows, scale_rows) * ceil_div(cols, scale_cols);
+  }
+};
+
+/// Weights packed as their backend likes. They must not outlive the backend.
+struct Matrix : MatrixFormat {
+  virtual ~Matrix() = default;
+
+  size_t bytes = 0;  // on the device, scales included
+};
+
+/// This rank's experts of one layer, or its columns of them.
+struct Experts {
+  const Matrix& gate_up;  // [experts, 2 × width, hidden], gate rows first; the width may be 0
+  const Matrix& down;     // [experts, hidden, width]
+  int32_t first;          // the number that the router gives the first of them
+};
+
+/// The halves of latent attention's up projection, for this rank's heads.
+struct LatentWeights {
+  const Matrix& keys;    // [heads, latent, plain]: transposed, to take a query into the latent
+  const Matrix& values;  // [heads, value, latent]
 };
 
 /// Recorded work, with its arguments frozen. It must not outlive the backend, or a group or memory
@@ -55,6 +83,13 @@ struct OpLimits {
   int64_t head_dim = 0;
   int64_t vocab_size = 0;
   int64_t query_heads = 0;
+  int64_t latent_dim = 0;     // as in KvCache; `head_dim` is then the cache's too
+  int64_t float8_values = 0;  // in one weight of any kFloat8 Matrix
+  // Of add_experts.
+  int64_t experts = 0;  // on this rank
+  int64_t chosen_experts = 0;
+  int64_t expert_width = 0;
+  int64_t hidden = 0;
 };
 
 /// A point in a backend's queue of work.
@@ -78,6 +113,8 @@ class Backend {
 
   /// Refuses shapes that the kernels cannot run, and sets scratch memory aside. Precedes any op.
   virtual void reserve(const OpLimits& limits) = 0;
+  /// The device memory that `reserve` takes.
+  virtual size_t reserved_bytes(const OpLimits& limits) const = 0;
   /// Compares fast kernels with plain ones on a small input, and stops using those that differ.
   /// Returns a warning for each.
   virtual std::vector<std::string> check_kernels() { return {}; }
@@ -90,11 +127,14 @@ class Backend {
   virtual Buffer allocate(size_t bytes) = 0;
   /// Host memory for `upload` and `download`.
   virtual Buffer allocate_staging(size_t bytes) = 0;
-  /// The type that a matrix keeps, given the type that it has in the checkpoint.
+  /// The type that a matrix keeps, given the type that it has in the checkpoint. kFloat8 stays.
   virtual DType matrix_type(DType stored) const = 0;
-  virtual std::unique_ptr<Matrix> create_matrix(int64_t rows, int64_t cols, DType stored) = 0;
-  /// Fills rows of `matrix` from a host view of any type and alignment, which is free on return.
+  virtual std::unique_ptr<Matrix> create_matrix(const MatrixFormat& format) = 0;
+  /// Fills rows of one weight of `matrix`, counted through the stack, from a host view of any
+  /// alignment, which is free on return. The view is kFloat8 if and only if the matrix is.
   virtual void write_rows(Matrix& matrix, int64_t first_row, TensorView host_rows) = 0;
+  /// Sets a kFloat8 matrix's scales, [count, row blocks, column blocks], from any host memory.
+  virtual void write_scales(Matrix& matrix, const float* host_scales) = 0;
   /// Copies from any host memory, which is free on return.
   virtual void write(void* device, const void* host, size_t bytes) = 0;
 
@@ -112,7 +152,7 @@ class Backend {
   // Ops.
 
   /// sum[row] = the row of `table` for that row's token. `table` begins at `first_id`, and a
-  /// token outside it gives zeros.
+  /// token outside it gives zeros. The table is never kFloat8.
   virtual void embed(const Batch& batch, const SamplerState& state, const Matrix& table,
                      int64_t first_id, TensorView sum) = 0;
 
@@ -141,6 +181,50 @@ class Backend {
   /// Causal attention of each row over its sequence's pages. Both views are activations.
   virtual void attend(const Batch& batch, TensorView queries, const HeadGroups& groups,
                       const KvCache& cache, float scale, TensorView out) = 0;
+
+  /// Replaces each row of an activation with RMSNorm(row) * weight.
+  virtual void norm(TensorView activation, const float* weight, float epsilon) = 0;
+
+  /// Both activations are cut into `weights.count` equal heads. Each head of `out` is the first
+  /// `weights.cols` elements of that head of `input`, times that weightᵀ.
+  virtual void per_head_linear(TensorView input, const Matrix& weights, TensorView out) = 0;
+
+  /// Normalises the latent of each row of `keys` [cache.head_dim], turns its rotary part, and
+  /// stores both in `cache`; `keys` may be overwritten. Turns in place the rotary part that ends
+  /// each of the `heads` heads of `queries`. Both are activations.
+  virtual void rotate_and_store_latent(const Batch& batch, TensorView queries, int32_t heads,
+                                       TensorView keys, const LatentRotation& rotation,
+                                       const KvCache& cache) = 0;
+
+  /// Causal attention over a latent cache. A head's query is its part of `absorbed`
+  /// [heads × latent], followed by the rotary part that ends its part of `queries`. `out` is
+  /// [heads × latent]. All are activations.
+  virtual void attend_absorbed(const Batch& batch, TensorView absorbed, TensorView queries,
+                               const KvCache& cache, float scale, TensorView out) = 0;
+
+  /// All of latent attention, from turned `queries` [heads × (plain + rotary)] to `out`
+  /// [heads × value]. `scratch` is [2 × heads × latent]. A backend may expand the cache instead.
+  virtual void attend_latent(const Batch& batch, TensorView queries, const LatentWeights& weights,
+                             const KvCache& cache, float scale, TensorView scratch,
+                             TensorView out) {
+    if (out.empty()) return;
+    const TensorView absorbed = scratch.slice_cols({0, scratch.cols / 2});
+    const TensorView mixed = scratch.slice_cols({scratch.cols / 2, scratch.cols});
+    per_head_linear(queries, weights.keys, absorbed);
+    attend_absorbed(batch, absorbed, queries, cache, scale, mixed);
+    per_head_linear(mixed, weights.values, out);
+  }
+
+  /// Fills `choices` [rows, router.chosen], best first, from fp32 `logits` [rows, experts]. A row
+  /// with a NaN gets distinct, valid experts, and NaN weights.
+  virtual void route(const Batch& batch, TensorView logits, const Router& router,
+                     ExpertChoice* choices) = 0;
+
+  /// sum[row] += weight * down(silu(gate(x)) * up(x)), where x is that row of `activation`, for
+  /// each of its `chosen` choices that is among `experts`. It reads each expert once, and an
+  /// unchosen one never. The order of a row's additions depends on no other row.
+  virtual void add_experts(TensorView activation, const ExpertChoice* choices, int32_t chosen,
+                           const Experts& experts, TensorView sum) = 0;
 
   /// out = silu(gate) * up, all activations.
   virtual void swiglu(TensorView gate, TensorView up, TensorView out) = 0;

@@ -37,6 +37,14 @@ uint16_t narrow_float16(uint32_t bits) {
   return sign | ((magnitude - (112U << 23) + 0xfff + ((magnitude >> 13) & 1)) >> 13);
 }
 
+/// Its bits are those of a float16 that is 256 times smaller.
+uint32_t widen_float8(uint8_t byte) {
+  const uint16_t sign = (byte & 0x80) << 8;
+  if ((byte & 0x7f) == 0x7f) return widen_float16(sign | 0x7e00);
+  return std::bit_cast<uint32_t>(std::bit_cast<float>(widen_float16(sign | (byte & 0x7f) << 7)) *
+                                 256);
+}
+
 template <typename From, typename To>
 void map_values(const void* from, void* to, size_t count, auto function) {
   for (size_t i = 0; i < count; ++i) {
@@ -68,6 +76,8 @@ void convert(const void* from, DType from_type, void* to, DType to_type, size_t 
     convert_from<uint32_t>(from, to, to_type, count, [](uint32_t x) { return x; });
   } else if (from_type == DType::kBFloat16) {
     convert_from<uint16_t>(from, to, to_type, count, [](uint16_t x) { return widen_bfloat16(x); });
+  } else if (from_type == DType::kFloat8) {
+    convert_from<uint8_t>(from, to, to_type, count, [](uint8_t x) { return widen_float8(x); });
   } else {
     convert_from<uint16_t>(from, to, to_type, count, [](uint16_t x) { return widen_float16(x); });
   }

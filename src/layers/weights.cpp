@@ -117,7 +117,7 @@ void Weights::load(Backend& backend, const Reporter& reporter) {
   reporter.progress(progress);
   for (StackedMatrix& matrix : matrices_) {
     const Range cols = range_of(matrix.cols);
-    matrix.loaded = backend.create_matrix(rows_of(matrix.parts), cols.size(), matrix.stored);
+    matrix.loaded = backend.create_matrix({rows_of(matrix.parts), cols.size(), matrix.stored});
     const size_t row_bytes = cols.size() * size_of(backend.matrix_type(matrix.stored));
     int64_t part_begin = 0;
     for (const Part& part : matrix.parts) {

@@ -70,7 +70,7 @@ TEST_P(Ops, LoadsMatrixLargerThanItStages) {
   constexpr int64_t kCols = 1001;
   const Grid line = rounded_to(activation(), random(1, kRows + kCols, DType::kBFloat16));
   std::vector<float> source(line.values.begin(), line.values.end());
-  const auto table = device()->create_matrix(kRows, kCols, DType::kFloat32);
+  const auto table = device()->create_matrix({kRows, kCols, DType::kFloat32});
   device()->write_rows(*table, 0, {source.data(), DType::kFloat32, kRows, kCols, 1});
   EXPECT_GE(table->bytes, kRows * kCols * size_of(device()->matrix_type(DType::kFloat32)));
 

@@ -76,7 +76,7 @@ const Matrix& Device::matrix(const Grid& weight, DType stored) {
   host.data = bytes.data() + 1;
   write_values(weight, host);
 
-  Matrix& matrix = *matrices_.emplace_back(backend_->create_matrix(host.rows, host.cols, stored));
+  Matrix& matrix = *matrices_.emplace_back(backend_->create_matrix({host.rows, host.cols, stored}));
   for (int64_t end = host.rows, size = 1; end > 0; size = 3 * size + 2) {
     const int64_t begin = std::max<int64_t>(end - size, 0);
     backend_->write_rows(matrix, begin, host.slice_rows({begin, end}));

@@ -75,11 +75,10 @@ class CpuBackend final : public Backend {
   Buffer allocate_staging(size_t bytes) override { return map_lazily(bytes); }
   DType matrix_type(DType stored) const override { return stored; }
 
-  std::unique_ptr<Matrix> create_matrix(int64_t rows, int64_t cols, DType stored) override {
+  std::unique_ptr<Matrix> create_matrix(const MatrixFormat& format) override {
     auto matrix = std::make_unique<CpuMatrix>();
-    matrix->packed = {nullptr, stored, rows, cols, kernels_.block_rows};
-    matrix->rows = rows;
-    matrix->cols = cols;
+    matrix->packed = {nullptr, format.stored, format.rows, format.cols, kernels_.block_rows};
+    static_cast<MatrixFormat&>(*matrix) = format;
     matrix->bytes = matrix->packed.bytes();
     matrix->packed.data = weights_.take(matrix->bytes);
     return matrix;
@@ -184,6 +183,17 @@ class CpuBackend final : public Backend {
       }
     });
   }
+
+  // TRANSITIONAL: replace each with the real op.
+  size_t reserved_bytes(const OpLimits&) const override { return 0; }
+  void write_scales(Matrix&, const float*) override { throw 0; }
+  void norm(TensorView, const float*, float) override { throw 0; }
+  void per_head_linear(TensorView, const Matrix&, TensorView) override { throw 0; }
+  void rotate_and_store_latent(const Batch&, TensorView, int32_t, TensorView, const LatentRotation&,
+                               const KvCache&) override { throw 0; }
+  void attend_absorbed(const Batch&, TensorView, TensorView, const KvCache&, float, TensorView) override { throw 0; }
+  void route(const Batch&, TensorView, const Router&, ExpertChoice*) override { throw 0; }
+  void add_experts(TensorView, const ExpertChoice*, int32_t, const Experts&, TensorView) override { throw 0; }
 
   void swiglu(TensorView gate, TensorView up, TensorView out) override {
     for_rows(out, [&](int64_t row) {

@@ -97,13 +97,12 @@ class CudaBackend final : public Backend {
   Buffer allocate_staging(size_t bytes) override { return queue_.allocate_pinned(bytes); }
   DType matrix_type(DType /*stored*/) const override { return type_; }
 
-  std::unique_ptr<Matrix> create_matrix(int64_t rows, int64_t cols, DType /*stored*/) override {
+  std::unique_ptr<Matrix> create_matrix(const MatrixFormat& format) override {
     auto matrix = std::make_unique<DeviceMatrix>();
-    matrix->rows = rows;
-    matrix->cols = cols;
-    matrix->bytes = rows * cols * size_of(type_);
+    static_cast<MatrixFormat&>(*matrix) = format;
+    matrix->bytes = format.rows * format.cols * size_of(type_);
     matrix->memory = queue_.allocate(matrix->bytes);
-    matrix->view = TensorView::dense(matrix->memory.get(), type_, rows, cols);
+    matrix->view = TensorView::dense(matrix->memory.get(), type_, format.rows, format.cols);
     return matrix;
   }
 
@@ -192,6 +191,16 @@ class CudaBackend final : public Backend {
               : cuda::attend(stream, batch, queries, groups, cache, scale, out),
           "run attend");
   }
+
+  // TRANSITIONAL: replace each with the real op.
+  size_t reserved_bytes(const OpLimits&) const override { return 0; }
+  void write_scales(Matrix&, const float*) override { throw 0; }
+  void norm(TensorView, const float*, float) override { throw 0; }
+  void per_head_linear(TensorView, const Matrix&, TensorView) override { throw 0; }
+  void rotate_and_store_latent(const Batch&, TensorView, int32_t, TensorView, const LatentRotation&, const KvCache&) override { throw 0; }
+  void attend_absorbed(const Batch&, TensorView, TensorView, const KvCache&, float, TensorView) override { throw 0; }
+  void route(const Batch&, TensorView, const Router&, ExpertChoice*) override { throw 0; }
+  void add_experts(TensorView, const ExpertChoice*, int32_t, const Experts&, TensorView) override { throw 0; }
 
   void swiglu(TensorView gate, TensorView up, TensorView out) override {
     check(cuda::swiglu(queue_.stream(), gate, up, out), "run swiglu");

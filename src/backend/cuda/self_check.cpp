@@ -69,7 +69,7 @@ class Bench {
 
   const Matrix& matrix(int64_t rows, int64_t cols) {
     std::vector<float> values = host_noise(rows * cols, 0.1F);
-    Matrix& matrix = *matrices_.emplace_back(backend_.create_matrix(rows, cols, DType::kFloat32));
+    Matrix& matrix = *matrices_.emplace_back(backend_.create_matrix({rows, cols, DType::kFloat32}));
     backend_.write_rows(matrix, 0, TensorView::dense(values.data(), DType::kFloat32, rows, cols));
     return matrix;
   }
