@@ -6,21 +6,19 @@
 #include <cuda_runtime_api.h>
 
 #include "base/tensor_view.hpp"
+#include "kernels/cuda/weight_stack.hpp"
 
 namespace tandem::cuda {
 
 /// Up to here a product is bound by reading its weights, and costs the same for any row count.
-inline constexpr int kMaxFastProductRows = 8;
+inline constexpr int kFastProductRows = 8;
 
-bool fast_product_serves(TensorView activation, TensorView weight);
+bool fast_product_serves(TensorView activation, const WeightStack& weights);
 
-/// Backend::linear, in one launch.
-cudaError_t fast_linear(cudaStream_t stream, TensorView activation, TensorView weight,
-                        const float* bias, TensorView sum, int sm_count);
-
-/// Backend::gated_linear, in one launch and with one rounding.
-cudaError_t fast_gated_linear(cudaStream_t stream, TensorView activation, TensorView weight,
-                              const float* bias, TensorView out, int sm_count);
+/// Backend::linear, gated_linear or per_head_linear, in one launch and with one rounding. It passes
+/// over the weights once for each kFastProductRows rows.
+cudaError_t fast_product(cudaStream_t stream, TensorView activation, const WeightStack& weights,
+                         const float* bias, bool gated, TensorView out, int sm_count);
 
 bool fast_norm_serves(TensorView sum, const float* bias, TensorView residual, const float* weight,
                       TensorView activation);

@@ -10,6 +10,7 @@
 #include "base/batch.hpp"
 #include "base/tensor_view.hpp"
 #include "kernels/common/op_arguments.hpp"
+#include "kernels/cuda/weight_stack.hpp"
 
 namespace tandem::cuda {
 
@@ -22,6 +23,10 @@ cudaError_t copy_rows(cudaStream_t stream, TensorView from, const int32_t* rows,
 
 /// Sets every row of `to` to `values`, or to zero if that is null.
 cudaError_t fill_rows(cudaStream_t stream, const float* values, TensorView to);
+
+/// to = rows of an FP8 weight times their scales, from `first_row` on.
+cudaError_t widen_rows(cudaStream_t stream, const WeightStack& weight, int64_t first_row,
+                       TensorView to);
 
 cudaError_t embed(cudaStream_t stream, const Batch& batch, const SamplerState& state,
                   TensorView table, int64_t first_id, TensorView sum);

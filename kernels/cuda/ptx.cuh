@@ -71,6 +71,36 @@ __device__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
 }
 
+/// Bypasses L1, which then keeps the activations for the SM's other blocks. A warp takes only half
+/// of a cache line in one load, so L2 is told to fetch the whole line.
+__device__ inline uint4 load_once(const uint4* address) {
+  uint4 run;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(run.x), "=r"(run.y), "=r"(run.z), "=r"(run.w)
+               : "l"(address));
+  return run;
+}
+
+/// Hex digit i of `selector` names the byte of `bytes` that becomes byte i. With 8 added, it stands
+/// for that byte's top bit, eight times.
+__device__ inline uint32_t permute_bytes(uint32_t bytes, uint32_t selector) {
+  uint32_t permuted;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(permuted) : "r"(bytes), "r"(selector));
+  return permuted;
+}
+
+/// The products of two pairs of T. Subnormals are kept.
+template <typename T>
+__device__ uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  uint32_t products;
+  if constexpr (std::is_same_v<T, __half>) {
+    asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(products) : "r"(a), "r"(b));
+  } else {  // sm_80 has no multiplication of bfloat16, so this adds -0
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(products) : "r"(a), "r"(b), "r"(0x8000'8000U));
+  }
+  return products;
+}
+
 /// 2^x in one instruction, within 2 units in the last place. Subnormal results become zero.
 __device__ inline float exp2(float x) {
   float power;

@@ -12,7 +12,7 @@
 
 #include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/reduce.cuh"
-#include "kernels/cuda/values.cuh"
+#include "kernels/cuda/runs.cuh"
 
 namespace tandem::cuda {
 
@@ -20,8 +20,7 @@ inline constexpr int kSquare = 16;
 inline constexpr int kPairs = 4;
 inline constexpr unsigned kWholeWarp = 0xffff'ffffU;
 
-/// The values in 16 bytes, which is the unit of both asynchronous copies and matrix loads.
-inline constexpr int kRunValues = 8;
+/// 16 bytes, which is the unit of both asynchronous copies and matrix loads.
 template <typename T>
 using ValueRun = Packed<T, kRunValues>;
 

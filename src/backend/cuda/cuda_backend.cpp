@@ -3,14 +3,16 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "backend/cuda/cublas.hpp"
 #include "backend/cuda/cuda_error.hpp"
+#include "backend/cuda/device_matrix.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/graph.hpp"
+#include "backend/cuda/products.hpp"
 #include "backend/cuda/queue.hpp"
 #include "backend/cuda/self_check.hpp"
 #include "backend/cuda/uploader.hpp"
 #include "base/error.hpp"
+#include "kernels/cuda/experts.hpp"
 #include "kernels/cuda/fast_attention.hpp"
 #include "kernels/cuda/fast_dense.hpp"
 #include "kernels/cuda/kernels.hpp"
@@ -19,14 +21,6 @@ namespace tandem {
 namespace cuda {
 namespace {
 
-/// Dense rows in the activation type, which is what both cuBLAS and `embed` read.
-struct DeviceMatrix final : Matrix {
-  Buffer memory;
-  TensorView view;
-};
-
-TensorView view_of(const Matrix& matrix) { return static_cast<const DeviceMatrix&>(matrix).view; }
-
 FastKernels kernels_asked_for() {
   const char* setting = std::getenv("TANDEM_CUDA_KERNELS");
   const std::string_view choice = setting != nullptr && *setting != '\0' ? setting : "fast";
@@ -34,7 +28,7 @@ FastKernels kernels_asked_for() {
     refuse("TANDEM_CUDA_KERNELS is \"{}\"; set it to fast or plain", choice);
   }
   const bool fast = choice == "fast";
-  return {.products = fast, .norm = fast, .attention = fast};
+  return {.products = fast, .norm = fast, .attention = fast, .grouped = fast, .experts = fast};
 }
 
 class CudaBackend final : public Backend {
@@ -45,7 +39,7 @@ class CudaBackend final : public Backend {
         fast_(kernels_asked_for()),
         queue_(gpu_.index),
         uploader_(queue_),
-        cublas_(queue_, gpu_) {}
+        products_(queue_, gpu_, fast_) {}
 
   DeviceInfo info() const override {
     return {.kind = "cuda",
@@ -72,21 +66,20 @@ class CudaBackend final : public Backend {
           "--device cpu",
           limits.head_dim, kHeadDimStep, kMaxHeadDim);
     }
-    head_dim_ = limits.head_dim;
-    workspace_ = queue_.allocate(
-        std::max(propose_workspace_bytes(limits.rows),
-                 fast_attention_workspace_bytes(std::max(limits.rows, kSelfCheckRows),
-                                                std::max(limits.query_heads, kSelfCheckHeads),
-                                                head_dim_, gpu_.sm_count)));
+    limits_ = limits;
+    workspace_ = queue_.allocate(workspace_bytes(limits));
     // A build that lacks this GPU's architecture should fail now, and not after loading the model.
     zero(TensorView::dense(workspace_.get(), DType::kFloat32, 1, 1));
+    products_.prepare({workspace_.get(), workspace_bytes(limits)});
     if (fast_.attention) {
       check(prepare_fast_attention(), "set up attention", "set TANDEM_CUDA_KERNELS=plain");
     }
   }
 
+  size_t reserved_bytes(const OpLimits& limits) const override { return workspace_bytes(limits); }
+
   std::vector<std::string> check_kernels() override {
-    return check_fast_kernels(*this, fast_, head_dim_);
+    return check_fast_kernels(*this, fast_, limits_);
   }
 
   std::unique_ptr<Graph> capture(const std::function<void()>& enqueue) override {
@@ -95,19 +88,19 @@ class CudaBackend final : public Backend {
 
   Buffer allocate(size_t bytes) override { return queue_.allocate(bytes); }
   Buffer allocate_staging(size_t bytes) override { return queue_.allocate_pinned(bytes); }
-  DType matrix_type(DType /*stored*/) const override { return type_; }
+  DType matrix_type(DType stored) const override { return stored == DType::kFloat8 ? stored : type_; }
 
   std::unique_ptr<Matrix> create_matrix(const MatrixFormat& format) override {
-    auto matrix = std::make_unique<DeviceMatrix>();
-    static_cast<MatrixFormat&>(*matrix) = format;
-    matrix->bytes = format.rows * format.cols * size_of(type_);
-    matrix->memory = queue_.allocate(matrix->bytes);
-    matrix->view = TensorView::dense(matrix->memory.get(), type_, format.rows, format.cols);
-    return matrix;
+    return make_device_matrix(queue_, format, matrix_type(format.stored));
   }
 
   void write_rows(Matrix& matrix, int64_t first_row, TensorView host_rows) override {
-    uploader_.write(view_of(matrix).row(first_row), type_, host_rows);
+    const TensorView rows = stack_of(matrix).view();
+    uploader_.write(rows.row(first_row), rows.type, host_rows);
+  }
+
+  void write_scales(Matrix& matrix, const float* host_scales) override {
+    write(stack_of(matrix).scales, host_scales, matrix.scale_count() * sizeof(float));
   }
 
   void write(void* device, const void* host, size_t bytes) override {
@@ -139,32 +132,31 @@ class CudaBackend final : public Backend {
 
   void embed(const Batch& batch, const SamplerState& state, const Matrix& table, int64_t first_id,
              TensorView sum) override {
-    check(cuda::embed(queue_.stream(), batch, state, view_of(table), first_id, sum), "run embed");
+    check(cuda::embed(queue_.stream(), batch, state, stack_of(table).view(), first_id, sum), "run embed");
   }
 
   void linear(TensorView activation, const Matrix& weight, const float* bias,
               TensorView sum) override {
-    if (sum.empty()) return;
-    if (fast_.products && fast_product_serves(activation, view_of(weight))) {
-      return check(
-          fast_linear(queue_.stream(), activation, view_of(weight), bias, sum, gpu_.sm_count),
-          "run linear");
-    }
-    // cuBLAS adds its fp32 product to the bias, so the result is rounded once. The bias itself is
-    // rounded to the sum's type, as the weights were.
-    if (bias != nullptr || weight.cols == 0) {
-      check(fill_rows(queue_.stream(), bias, sum), "run linear");
-    }
-    if (weight.cols > 0) cublas_.multiply(activation, view_of(weight), bias != nullptr, sum);
+    products_.linear(activation, weight, bias, sum);
   }
 
   void gated_linear(TensorView activation, const Matrix& weight, const float* bias,
                     TensorView scratch, TensorView out) override {
-    if (!fast_.products || !fast_product_serves(activation, view_of(weight))) {
-      return Backend::gated_linear(activation, weight, bias, scratch, out);
-    }
-    check(fast_gated_linear(queue_.stream(), activation, view_of(weight), bias, out, gpu_.sm_count),
-          "run gated_linear");
+    products_.gated_linear(activation, weight, bias, scratch, out);
+  }
+
+  void per_head_linear(TensorView input, const Matrix& weights, TensorView out) override {
+    products_.per_head_linear(input, weights, out);
+  }
+
+  void route(const Batch& batch, TensorView logits, const Router& router,
+             ExpertChoice* choices) override {
+    check(cuda::route(queue_.stream(), batch, logits, router, choices), "run route");
+  }
+
+  void add_experts(TensorView activation, const ExpertChoice* choices, int32_t chosen,
+                   const Experts& experts, TensorView sum) override {
+    products_.add_experts(activation, choices, chosen, experts, sum);
   }
 
   void add_and_norm(TensorView sum, const float* bias, TensorView residual, const float* weight,
@@ -193,14 +185,9 @@ class CudaBackend final : public Backend {
   }
 
   // TRANSITIONAL: replace each with the real op.
-  size_t reserved_bytes(const OpLimits&) const override { return 0; }
-  void write_scales(Matrix&, const float*) override { throw 0; }
   void norm(TensorView, const float*, float) override { throw 0; }
-  void per_head_linear(TensorView, const Matrix&, TensorView) override { throw 0; }
   void rotate_and_store_latent(const Batch&, TensorView, int32_t, TensorView, const LatentRotation&, const KvCache&) override { throw 0; }
   void attend_absorbed(const Batch&, TensorView, TensorView, const KvCache&, float, TensorView) override { throw 0; }
-  void route(const Batch&, TensorView, const Router&, ExpertChoice*) override { throw 0; }
-  void add_experts(TensorView, const ExpertChoice*, int32_t, const Experts&, TensorView) override { throw 0; }
 
   void swiglu(TensorView gate, TensorView up, TensorView out) override {
     check(cuda::swiglu(queue_.stream(), gate, up, out), "run swiglu");
@@ -227,13 +214,21 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  size_t workspace_bytes(const OpLimits& limits) const {
+    return std::max({kSelfCheckWorkspaceBytes, propose_workspace_bytes(limits.rows),
+                     Products::workspace_bytes(limits),
+                     fast_attention_workspace_bytes(std::max(limits.rows, kSelfCheckRows),
+                                                    std::max(limits.query_heads, kSelfCheckHeads),
+                                                    limits.head_dim, gpu_.sm_count)});
+  }
+
   Gpu gpu_;
   DType type_;
   FastKernels fast_;
-  int64_t head_dim_ = 0;
+  OpLimits limits_;
   Queue queue_;
   Uploader uploader_;
-  Cublas cublas_;
+  Products products_;
   Buffer workspace_;  // of one op at a time
 };
 

@@ -67,10 +67,19 @@ class Bench {
 
   const float* floats(int64_t count) { return put(host_noise(count, 1)); }
 
-  const Matrix& matrix(int64_t rows, int64_t cols) {
-    std::vector<float> values = host_noise(rows * cols, 0.1F);
-    Matrix& matrix = *matrices_.emplace_back(backend_.create_matrix({rows, cols, DType::kFloat32}));
-    backend_.write_rows(matrix, 0, TensorView::dense(values.data(), DType::kFloat32, rows, cols));
+  const Matrix& matrix(DType stored, int64_t rows, int64_t cols, int64_t count = 1) {
+    // Small scale blocks, so that a small matrix has several.
+    Matrix& matrix =
+        *matrices_.emplace_back(backend_.create_matrix({rows, cols, stored, count, 8, 64}));
+    if (stored == DType::kFloat8) {
+      std::vector<uint8_t> codes(count * rows * cols);
+      for (uint8_t& code : codes) code = random_() >> 8 & 0xbf;  // below 2, subnormals included
+      backend_.write_rows(matrix, 0, TensorView::dense(codes.data(), stored, count * rows, cols));
+      backend_.write_scales(matrix, host_noise(matrix.scale_count(), 0.2F).data());
+    } else {
+      std::vector<float> values = host_noise(count * rows * cols, 0.1F);
+      backend_.write_rows(matrix, 0, TensorView::dense(values.data(), stored, count * rows, cols));
+    }
     return matrix;
   }
 
@@ -91,9 +100,9 @@ class Bench {
 };
 
 /// The shape leaves a part of a tile over in each direction.
-std::vector<TensorView> try_products(Bench& bench) {
+std::vector<TensorView> try_products(Bench& bench, DType stored) {
   constexpr int64_t kRows = 7;
-  const Matrix& weight = bench.matrix(24, 680);
+  const Matrix& weight = bench.matrix(stored, 24, 688);
   const TensorView input = bench.noise(bench.type(), kRows, weight.cols);
   const float* bias = bench.floats(weight.rows);
   const TensorView sum = bench.noise(DType::kFloat32, kRows, weight.rows);
@@ -102,6 +111,28 @@ std::vector<TensorView> try_products(Bench& bench) {
   bench->linear(input, weight, nullptr, sum);
   bench->gated_linear(input, weight, bias, scratch, gated);
   return {sum, gated};
+}
+
+std::vector<TensorView> try_heads(Bench& bench, DType stored, int64_t rows) {
+  const Matrix& weights = bench.matrix(stored, 24, 80, 2);
+  const TensorView out = bench.noise(bench.type(), rows, weights.count * weights.rows);
+  bench->per_head_linear(bench.noise(bench.type(), rows, weights.count * 96), weights, out);
+  return {out};
+}
+
+/// Each row chooses two of three experts, of which the first is on another rank.
+std::vector<TensorView> try_experts(Bench& bench, DType stored, int32_t rows, int64_t width) {
+  constexpr int64_t kHidden = 272;
+  std::vector<ExpertChoice> choices;
+  for (int32_t row = 0; row < rows; ++row) {
+    choices.insert(choices.end(), {{row % 3, 2.0F}, {(row + 1) % 3, 3.0F}});
+  }
+  const Experts experts{bench.matrix(stored, 2 * width, kHidden, 2),
+                        bench.matrix(stored, kHidden, width, 2), 1};
+  const TensorView input = bench.noise(bench.type(), rows, kHidden);
+  const TensorView sum = bench.noise(DType::kFloat32, rows, kHidden);
+  bench->add_experts(input, bench.put(choices), 2, experts, sum);
+  return {sum};
 }
 
 std::vector<TensorView> try_norm(Bench& bench) {
@@ -162,7 +193,7 @@ std::string find_difference(const Results& fast, const Results& plain) {
 
 }  // namespace
 
-std::vector<std::string> check_fast_kernels(Backend& backend, FastKernels& fast, int64_t head_dim) {
+std::vector<std::string> check_fast_kernels(Backend& backend, FastKernels& fast, const OpLimits& limits) {
   Bench bench(backend);
   std::vector<std::string> warnings;
   const auto compare = [&](std::string_view name, bool& enabled, auto trial) {
@@ -190,9 +221,24 @@ std::vector<std::string> check_fast_kernels(Backend& backend, FastKernels& fast,
         "and name the GPU ({})",
         name, problem, backend.info().description));
   };
-  compare("product", fast.products, try_products);
+  std::vector<DType> weight_types{DType::kFloat32};
+  if (limits.float8_values > 0) weight_types.push_back(DType::kFloat8);
+  // The grouped product comes first, as the others fall back on it.
+  for (const DType type : weight_types) {
+    if (limits.latent_dim > 0) {
+      compare("grouped", fast.grouped, [&](Bench& on) { return try_heads(on, type, 70); });
+    }
+    if (limits.experts > 0) {
+      compare("grouped", fast.grouped, [&](Bench& on) { return try_experts(on, type, 70, 16); });
+      compare("expert", fast.experts, [&](Bench& on) { return try_experts(on, type, 3, 144); });
+    }
+    if (limits.latent_dim > 0) {
+      compare("product", fast.products, [&](Bench& on) { return try_heads(on, type, 11); });
+    }
+    compare("product", fast.products, [&](Bench& on) { return try_products(on, type); });
+  }
   compare("norm", fast.norm, try_norm);
-  compare("attention", fast.attention, [&](Bench& on) { return try_attention(on, head_dim); });
+  compare("attention", fast.attention, [&](Bench& on) { return try_attention(on, limits.head_dim); });
   return warnings;
 }
 

@@ -12,14 +12,19 @@ struct FastKernels {
   bool products;
   bool norm;
   bool attention;
+  bool grouped;  // products of many rows, by experts or by heads
+  bool experts;  // at few rows
 };
 
 /// The most that the check gives to attention.
 inline constexpr int64_t kSelfCheckRows = 20;
 inline constexpr int64_t kSelfCheckHeads = 4;
+/// The most that its products need.
+inline constexpr size_t kSelfCheckWorkspaceBytes = size_t{256} << 10;
 
 /// Runs small ops on `backend` with each of its switches, `fast`, off and then on. A switch that
-/// changes a result by more than rounding is left off, and gets a warning.
-std::vector<std::string> check_fast_kernels(Backend& backend, FastKernels& fast, int64_t head_dim);
+/// changes a result by more than rounding is left off, and gets a warning. Kernels that `limits`
+/// show the model not to use are skipped.
+std::vector<std::string> check_fast_kernels(Backend& backend, FastKernels& fast, const OpLimits& limits);
 
 }  // namespace tandem::cuda

@@ -81,6 +81,16 @@ void multiply_matrices(cudaDataType type, float (&sum)[4], const uint32_t (&a)[4
   whole_warp_instruction(multiply, &operands, site);
 }
 
+uint32_t multiply_pairs(cudaDataType type, uint32_t a, uint32_t b) {
+  const uint32_t pairs[2] = {a, b};
+  float values[4];
+  widen(pairs, type, 1, 4, values);
+  const float products[2] = {values[0] * values[2], values[1] * values[3]};
+  uint16_t rounded[2];
+  narrow(products, 2, type, rounded);
+  return rounded[0] | uint32_t{rounded[1]} << 16;
+}
+
 void load_matrices(uint32_t (&to)[4], const void* row, bool transposed, Site site) {
   check_run("ldmatrix", row, Space::kShared, AccessKind::kRead,
             call_before(__builtin_return_address(0)));

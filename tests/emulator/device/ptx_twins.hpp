@@ -41,6 +41,23 @@ void wait_for_copies() {
   emulator::wait_for_copies(kPending);
 }
 
+inline uint4 load_once(const uint4* address) { return *address; }
+
+inline uint32_t permute_bytes(uint32_t bytes, uint32_t selector) {
+  uint32_t permuted = 0;
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t digit = selector >> 4 * i;
+    const uint32_t byte = uint64_t{bytes} >> 8 * (digit & 7) & 0xff;
+    permuted |= ((digit & 8) != 0 ? (byte >> 7) * 0xff : byte) << 8 * i;
+  }
+  return permuted;
+}
+
+template <typename T>
+uint32_t multiply_pairs(uint32_t a, uint32_t b) {
+  return emulator::multiply_pairs(std::is_same_v<T, __half> ? CUDA_R_16F : CUDA_R_16BF, a, b);
+}
+
 inline float exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
 }  // namespace tandem::cuda::ptx

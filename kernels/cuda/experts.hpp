@@ -1,0 +1,59 @@
+#pragma once
+
+// Routing and the experts' products. No launch shape depends on the routing, so a graph can replay
+// them on any other.
+
+#include <cuda_runtime_api.h>
+
+#include <cstddef>
+#include <span>
+
+#include "kernels/common/op_arguments.hpp"
+#include "kernels/cuda/weight_stack.hpp"
+
+namespace tandem::cuda {
+
+cudaError_t route(cudaStream_t stream, const Batch& batch, TensorView logits, const Router& router,
+                  ExpertChoice* choices);
+
+/// A step's choices. A *slot* is one of them: row * chosen + its rank in the row.
+struct Slots {
+  const ExpertChoice* choices;
+  int32_t count;
+  int32_t chosen;
+  int32_t first_expert;  // of this rank
+  int32_t experts;
+
+  /// The slot's expert among this rank's, or -1.
+  constexpr int expert_of(int slot) const {
+    const int expert = choices[slot].expert - first_expert;
+    return expert >= 0 && expert < experts ? expert : -1;
+  }
+};
+
+/// The arguments of Backend::add_experts. No view or stack is empty.
+struct ExpertStep {
+  TensorView activation;
+  Slots slots;
+  WeightStack gate_up;
+  WeightStack down;
+  TensorView sum;
+};
+
+/// The workspace of either form below. At most `slab_bytes` of it hold the experts' results, unless
+/// the narrowest slab needs more.
+size_t experts_workspace_bytes(int64_t slots, int64_t experts, int64_t width, int64_t hidden,
+                               size_t slab_bytes);
+
+/// Sorts the slots by expert and runs grouped products, on tensor cores if `fast`. It takes four
+/// launches, and two more for each further slab of the hidden columns that `workspace` calls for.
+cudaError_t add_sorted_experts(cudaStream_t stream, const ExpertStep& step,
+                               std::span<std::byte> workspace, bool fast);
+
+bool streamed_experts_serve(const ExpertStep& step);
+
+/// Two launches for a step of few slots, which is bound by reading the chosen experts.
+cudaError_t add_streamed_experts(cudaStream_t stream, const ExpertStep& step,
+                                 std::span<std::byte> workspace, int sm_count);
+
+}  // namespace tandem::cuda
