@@ -7,18 +7,10 @@ import re
 import pytest
 
 from tests.support.checkpoints import edit_json, random_weights, small_config, write_model
-from tests.support.command import DEMO, TANDEM, id_list, mpirun, run, tandem
+from tests.support.command import DEMO, TANDEM, assert_refused, id_list, mpirun, run, tandem
 
 HI = ("-p", "Hi")
 on_one_and_two_ranks = pytest.mark.parametrize("ranks", [1, 2])
-
-
-def assert_refused(result, *mentions, plain_mpirun=False):
-    assert (result.status, result.stdout, len(result.errors())) == (2, "", 1), result
-    for mention in mentions:
-        assert str(mention) in result.errors()[0], result
-    if not plain_mpirun:
-        assert "-----" not in result.stderr, f"mpirun's banner buries the message:\n{result}"
 
 
 def cut_last_byte(file):

@@ -9,15 +9,17 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from tests.support.shapes import Config, tensor_shapes
+from tests.support.shapes import FP8_BLOCK, ROUTER_BIAS, Config, stored_tensors, tensor_shapes
 
 Weights = dict[str, torch.Tensor]
 
 ARCHITECTURES = {
     "qwen2": "Qwen2ForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
     "llama": "LlamaForCausalLM",
 }
+TORCH_TYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F8_E4M3": torch.float8_e4m3fn}
 
 
 def small_config(family: str = "qwen2", heads: tuple[int, int] = (4, 2), **changes) -> Config:
@@ -50,6 +52,11 @@ def random_weights(config: Config) -> Weights:
             weights[name] = 1 + 0.3 * noise
         elif name.endswith(".bias"):
             weights[name] = 0.3 * noise
+        elif name.endswith(ROUTER_BIAS):
+            weights[name] = 0.1 * noise
+        elif name.endswith("q_b_proj.weight"):
+            # YaRN nearly doubles V3's scores, and attention that sharp magnifies all rounding.
+            weights[name] = 0.5 * noise / math.sqrt(shape[1])
         else:
             weights[name] = noise / math.sqrt(shape[1])
     return weights
@@ -60,13 +67,17 @@ def write_model(
     config: Config,
     weights: Weights | None = None,
     *,
-    dtype: torch.dtype = torch.bfloat16,
+    dtype: torch.dtype | None = torch.bfloat16,
     files: int = 1,
 ) -> Path:
-    """With several `files`, tensors are dealt out in turn, so that each layer spans them."""
+    """With several `files`, tensors are dealt out in turn, so that each layer spans them.
+
+    With no `dtype`, each keeps its own.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    tensors = {name: value.to(dtype) for name, value in (weights or random_weights(config)).items()}
+    tensors = weights or random_weights(config)
+    tensors = {name: value.to(dtype or value.dtype) for name, value in tensors.items()}
     if files == 1:
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
         return folder
@@ -80,6 +91,38 @@ def write_model(
     index_file = folder / "model.safetensors.index.json"
     index_file.write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
     return folder
+
+
+def _block_scales(scales: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    spread = scales.repeat_interleave(FP8_BLOCK, 0).repeat_interleave(FP8_BLOCK, 1)
+    return spread[: shape[0], : shape[1]]
+
+
+def published_tensors(config: Config) -> Weights:
+    """`random_weights` as they are published. An MTP layer is all NaN, so that any use shows."""
+    generator = torch.Generator().manual_seed(1)
+    weights, layout = random_weights(config), stored_tensors(config)
+    for name, weight in list(weights.items()):
+        if blocks := layout.get(f"{name}_scale_inv"):
+            # Up to 16 times the least that would do, so that no block's scale fits its neighbour.
+            slack = 16 ** torch.rand(blocks.shape, generator=generator)
+            scales = slack * weight.abs().max() / torch.finfo(torch.float8_e4m3fn).max
+            weights[f"{name}_scale_inv"] = scales
+            weights[name] = weight / _block_scales(scales, weight.shape)
+    return {
+        name: weights.get(name, torch.full(shape, math.nan)).to(TORCH_TYPES[dtype])
+        for name, (dtype, shape) in layout.items()
+    }
+
+
+def write_reference(folder: Path, config: Config, published: Weights) -> Path:
+    """The same model for transformers: in float32, with scales multiplied in, and with no MTP."""
+    weights = {name: published[name].float() for name in tensor_shapes(config)}
+    for name, weight in weights.items():
+        if (scales := published.get(f"{name}_scale_inv")) is not None:
+            weights[name] = weight * _block_scales(scales, weight.shape)
+    plain = {key: value for key, value in config.items() if key != "quantization_config"}
+    return write_model(folder, plain, weights, dtype=None)
 
 
 def write_scripted_model(folder: Path, config: Config, script: Sequence[int]) -> Path:

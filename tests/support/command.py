@@ -99,5 +99,13 @@ def mpirun(*words: object) -> Result:
     return run(["mpirun", *words], env=MPIRUN_AS_ROOT)
 
 
+def assert_refused(result: Result, *mentions: object, plain_mpirun: bool = False) -> None:
+    assert (result.status, result.stdout, len(result.errors())) == (2, "", 1), result
+    for mention in mentions:
+        assert str(mention) in result.errors()[0], result
+    if not plain_mpirun:
+        assert "-----" not in result.stderr, f"mpirun's banner buries the message:\n{result}"
+
+
 def id_list(ids: Sequence[int]) -> str:
     return ",".join(map(str, ids))

@@ -1,39 +1,135 @@
-"""The tensors that a Qwen2, Qwen3 or Llama checkpoint holds."""
+"""The tensors that a checkpoint holds, under the names and in the types that its makers publish."""
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 Config = dict[str, Any]
 Shape = tuple[int, ...]
+Shapes = dict[str, Shape]
+
+FP8_BLOCK = 128
+VALUE_BYTES = {"F32": 4, "BF16": 2, "F8_E4M3": 1}
+ROUTER_BIAS = "mlp.gate.e_score_correction_bias"
 
 
-def tensor_shapes(config: Config) -> dict[str, Shape]:
-    family, hidden, ffn = config["model_type"], config["hidden_size"], config["intermediate_size"]
+class Stored(NamedTuple):
+    dtype: str  # as safetensors spells it
+    shape: Shape
+
+    @property
+    def size(self) -> int:
+        return VALUE_BYTES[self.dtype] * math.prod(self.shape)
+
+
+def expert_count(config: Config) -> int:
+    return int(config.get("n_routed_experts") or config.get("num_experts") or 0)
+
+
+def _under(prefix: str, shapes: Shapes) -> Shapes:
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+def _linear(name: str, rows: int, columns: int, bias: bool = False) -> Shapes:
+    weight: Shapes = {f"{name}.weight": (rows, columns)}
+    return weight | {f"{name}.bias": (rows,)} if bias else weight
+
+
+def _attention(config: Config) -> Shapes:
+    family, hidden = config["model_type"], config["hidden_size"]
     head = config.get("head_dim") or hidden // config["num_attention_heads"]
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    attention_bias, mlp_bias = config.get("attention_bias", False), config.get("mlp_bias", False)
-    qkv_bias = attention_bias or family == "qwen2"
-    products = [
-        ("self_attn.q_proj", queries, hidden, qkv_bias),
-        ("self_attn.k_proj", keys, hidden, qkv_bias),
-        ("self_attn.v_proj", keys, hidden, qkv_bias),
-        ("self_attn.o_proj", hidden, queries, attention_bias),
-        ("mlp.gate_proj", ffn, hidden, mlp_bias),
-        ("mlp.up_proj", ffn, hidden, mlp_bias),
-        ("mlp.down_proj", hidden, ffn, mlp_bias),
-    ]
-    norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-    if family == "qwen3":
-        norms |= {"self_attn.q_norm": head, "self_attn.k_norm": head}
+    bias = config.get("attention_bias", False)
+    shapes: Shapes = {}
+    if family.startswith("qwen3"):
+        shapes |= {"q_norm.weight": (head,), "k_norm.weight": (head,)}
+    for name, rows in (("q_proj", queries), ("k_proj", keys), ("v_proj", keys)):
+        shapes |= _linear(name, rows, hidden, bias or family == "qwen2")
+    return shapes | _linear("o_proj", hidden, queries, bias)
 
-    shapes: dict[str, Shape] = {"model.embed_tokens.weight": (config["vocab_size"], hidden)}
-    for layer in range(config["num_hidden_layers"]):
-        for name, width in norms.items():
-            shapes[f"model.layers.{layer}.{name}.weight"] = (width,)
-        for name, rows, columns, has_bias in products:
-            shapes[f"model.layers.{layer}.{name}.weight"] = (rows, columns)
-            if has_bias:
-                shapes[f"model.layers.{layer}.{name}.bias"] = (rows,)
-    shapes["model.norm.weight"] = (hidden,)
-    if not config.get("tie_word_embeddings", False):
-        shapes["lm_head.weight"] = (config["vocab_size"], hidden)
+
+def _latent_attention(config: Config) -> Shapes:
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    plain, rotary = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
+    latent, value = config["kv_lora_rank"], config["v_head_dim"]
+    if rank := config["q_lora_rank"]:
+        shapes = _linear("q_a_proj", rank, hidden) | {"q_a_layernorm.weight": (rank,)}
+        shapes |= _linear("q_b_proj", heads * (plain + rotary), rank)
+    else:
+        shapes = _linear("q_proj", heads * (plain + rotary), hidden)
+    shapes |= _linear("kv_a_proj_with_mqa", latent + rotary, hidden)
+    shapes["kv_a_layernorm.weight"] = (latent,)
+    shapes |= _linear("kv_b_proj", heads * (plain + value), latent)
+    return shapes | _linear("o_proj", hidden, heads * value)
+
+
+def _mlp(config: Config, width: int) -> Shapes:
+    hidden, bias = config["hidden_size"], config.get("mlp_bias", False)
+    shapes = _linear("gate_proj", width, hidden, bias) | _linear("up_proj", width, hidden, bias)
+    return shapes | _linear("down_proj", hidden, width, bias)
+
+
+def _has_experts(config: Config, layer: int) -> bool:
+    return (
+        expert_count(config) > 0
+        and layer >= config.get("first_k_dense_replace", 0)
+        and layer not in config.get("mlp_only_layers", [])
+        and (layer + 1) % config.get("decoder_sparse_step", 1) == 0
+    )
+
+
+def _layer(config: Config, layer: int) -> Shapes:
+    hidden = config["hidden_size"]
+    shapes: Shapes = {f"{at}_layernorm.weight": (hidden,) for at in ("input", "post_attention")}
+    attention = _latent_attention if "kv_lora_rank" in config else _attention
+    shapes |= _under("self_attn", attention(config))
+    if not _has_experts(config, layer):
+        return shapes | _under("mlp", _mlp(config, config["intermediate_size"]))
+
+    experts, width = expert_count(config), config["moe_intermediate_size"]
+    shapes |= _linear("mlp.gate", experts, hidden)
+    if config.get("topk_method") == "noaux_tc":
+        shapes[ROUTER_BIAS] = (experts,)
+    if shared := config.get("n_shared_experts"):
+        shapes |= _under("mlp.shared_experts", _mlp(config, shared * width))
+    for expert in range(experts):
+        shapes |= _under(f"mlp.experts.{expert}", _mlp(config, width))
     return shapes
+
+
+def tensor_shapes(config: Config) -> Shapes:
+    """What the model runs on."""
+    table = (config["vocab_size"], config["hidden_size"])
+    shapes: Shapes = {"model.embed_tokens.weight": table}
+    for layer in range(config["num_hidden_layers"]):
+        shapes |= _under(f"model.layers.{layer}", _layer(config, layer))
+    shapes["model.norm.weight"] = (config["hidden_size"],)
+    if not config.get("tie_word_embeddings", False):
+        shapes["lm_head.weight"] = table
+    return shapes
+
+
+def mtp_shapes(config: Config) -> Shapes:
+    """V3's multi-token prediction layer, which is stored as one layer more than the config has."""
+    if not config.get("num_nextn_predict_layers"):
+        return {}
+    hidden, layer = config["hidden_size"], config["num_hidden_layers"]
+    shapes = _layer(config, layer) | _linear("eh_proj", hidden, 2 * hidden)
+    for name in ("enorm", "hnorm", "shared_head.norm"):
+        shapes[f"{name}.weight"] = (hidden,)
+    for name in ("embed_tokens", "shared_head.head"):
+        shapes |= _linear(name, config["vocab_size"], hidden)
+    return _under(f"model.layers.{layer}", shapes)
+
+
+def stored_tensors(config: Config) -> dict[str, Stored]:
+    """All that the files hold, FP8 scales and any MTP layer included."""
+    stored = {}
+    for name, shape in (tensor_shapes(config) | mtp_shapes(config)).items():
+        is_product = name.endswith(("_proj.weight", "_mqa.weight")) and "eh_proj" not in name
+        if is_product and "quantization_config" in config:
+            blocks = tuple(math.ceil(extent / FP8_BLOCK) for extent in shape)
+            stored[name] = Stored("F8_E4M3", shape)
+            stored[f"{name}_scale_inv"] = Stored("F32", blocks)
+        else:
+            stored[name] = Stored("F32" if name.endswith(ROUTER_BIAS) else "BF16", shape)
+    return stored
