@@ -10,6 +10,7 @@ import torch
 
 from tests.support.checkpoints import published_tensors, write_model, write_reference
 from tests.support.families import (
+    FP8,
     QWEN3_FP8,
     QWEN3_MOE,
     QWEN3_MOE_FP8,
@@ -87,6 +88,7 @@ FEW |= {"first_k_dense_replace": 1, "num_hidden_layers": 3}
 FEW_GROUPED = FEW | {"n_group": 4, "topk_group": 2}
 FEW_QWEN = {"num_experts": 12, "num_experts_per_tok": 3}
 SOME_DENSE = {"num_hidden_layers": 6, "decoder_sparse_step": 2, "mlp_only_layers": [3]}
+SMALL_BLOCKS = {"quantization_config": FP8["quantization_config"] | {"weight_block_size": [32, 64]}}
 UNEQUAL_MSCALES = V3["rope_scaling"] | {"mscale": 1.0, "mscale_all_dim": 0.5}
 
 
@@ -100,6 +102,8 @@ UNEQUAL_MSCALES = V3["rope_scaling"] | {"mscale": 1.0, "mscale_all_dim": 0.5}
         pytest.param(V3 | FEW_GROUPED | {"rope_interleave": False}, id="v3-split-halves"),
         pytest.param(V3 | FEW_GROUPED | {"rope_scaling": UNEQUAL_MSCALES}, id="v3-two-mscales"),
         pytest.param(V3 | FEW_GROUPED | {"rope_scaling": None}, id="v3-no-yarn"),
+        pytest.param(V3 | FEW_GROUPED | SMALL_BLOCKS, id="v3-fp8-small-blocks"),
+        pytest.param(V2_LITE | FEW | FP8, id="v2-lite-fp8"),
         # The two norms within latent attention keep 1e-6.
         pytest.param(V2 | FEW_GROUPED | {"rms_norm_eps": 0.1}, id="v2-large-epsilon"),
         pytest.param(V2_LITE | FEW | {"first_k_dense_replace": 0}, id="v2-no-dense-layer"),
@@ -118,6 +122,19 @@ def test_saved_again_by_transformers(tmp_path, model_of, config):
     reference = model_of(config).reference
     reference_model(reference).save_pretrained(tmp_path)
     Model(tmp_path, reference).check_exact(SHORT_PROMPT, ranks=1)
+
+
+def test_v2_normalises_in_place_of_scaling_as_its_makers_do(model_of):
+    # transformers ignores this key in V2, and no published config sets it.
+    model = model_of(V2 | FEW_GROUPED | {"norm_topk_prob": True})
+
+    def normalise(_router, _inputs, outputs):
+        logits, weights, experts = outputs
+        return logits, weights / weights.sum(-1, keepdim=True), experts
+
+    for layer in reference_model(model.reference, torch.float32).model.layers[1:]:
+        layer.mlp.gate.register_forward_hook(normalise)
+    model.check_exact(SHORT_PROMPT, ranks=1)
 
 
 def without_softmax_scale(config):

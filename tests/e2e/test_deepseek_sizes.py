@@ -79,7 +79,7 @@ BLOCKS = FP8["quantization_config"]
         (BLOCKS | {"fmt": "e5m2"}, "e5m2"),
         ({"quant_method": "fp8", "activation_scheme": "static"}, "weight_block_size"),
         (BLOCKS | {"weight_block_size": None}, "weight_block_size"),
-        (BLOCKS | {"weight_block_size": [1, 32]}, "weight_block_size"),
+        (BLOCKS | {"weight_block_size": [96, 128]}, "weight_block_size"),
     ],
     ids=["awq", "gptq", "bnb", "compressed", "e5m2", "per-tensor", "null-blocks", "other-blocks"],
 )

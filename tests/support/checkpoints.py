@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from tests.support.shapes import FP8_BLOCK, ROUTER_BIAS, Config, stored_tensors, tensor_shapes
+from tests.support.shapes import ROUTER_BIAS, Config, stored_tensors, tensor_shapes
 
 Weights = dict[str, torch.Tensor]
 
@@ -93,8 +93,9 @@ def write_model(
     return folder
 
 
-def _block_scales(scales: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-    spread = scales.repeat_interleave(FP8_BLOCK, 0).repeat_interleave(FP8_BLOCK, 1)
+def _block_scales(scales: torch.Tensor, shape: torch.Size, config: Config) -> torch.Tensor:
+    rows, columns = config["quantization_config"]["weight_block_size"]
+    spread = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)
     return spread[: shape[0], : shape[1]]
 
 
@@ -108,7 +109,7 @@ def published_tensors(config: Config) -> Weights:
             slack = 16 ** torch.rand(blocks.shape, generator=generator)
             scales = slack * weight.abs().max() / torch.finfo(torch.float8_e4m3fn).max
             weights[f"{name}_scale_inv"] = scales
-            weights[name] = weight / _block_scales(scales, weight.shape)
+            weights[name] = weight / _block_scales(scales, weight.shape, config)
     return {
         name: weights.get(name, torch.full(shape, math.nan)).to(TORCH_TYPES[dtype])
         for name, (dtype, shape) in layout.items()
@@ -120,7 +121,7 @@ def write_reference(folder: Path, config: Config, published: Weights) -> Path:
     weights = {name: published[name].float() for name in tensor_shapes(config)}
     for name, weight in weights.items():
         if (scales := published.get(f"{name}_scale_inv")) is not None:
-            weights[name] = weight * _block_scales(scales, weight.shape)
+            weights[name] = weight * _block_scales(scales, weight.shape, config)
     plain = {key: value for key, value in config.items() if key != "quantization_config"}
     return write_model(folder, plain, weights, dtype=None)
 

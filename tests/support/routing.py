@@ -42,7 +42,7 @@ def _steady_logits(model, ids: list[int]) -> torch.Tensor | None:
 @functools.cache
 def steady_tokens(folder: Path, length: int, count: int) -> tuple[list[int], list[int]]:
     """A prompt of `length` tokens and its greedy answer of `count`, with no near tie in either."""
-    model, rng = reference_model(folder), random.Random(0)
+    model, rng = reference_model(folder, torch.float32), random.Random(0)
     ids: list[int] = []
     for _ in range(MAX_TRIES):
         if len(ids) < length:

@@ -7,7 +7,6 @@ Config = dict[str, Any]
 Shape = tuple[int, ...]
 Shapes = dict[str, Shape]
 
-FP8_BLOCK = 128
 VALUE_BYTES = {"F32": 4, "BF16": 2, "F8_E4M3": 1}
 ROUTER_BIAS = "mlp.gate.e_score_correction_bias"
 
@@ -127,7 +126,8 @@ def stored_tensors(config: Config) -> dict[str, Stored]:
     for name, shape in (tensor_shapes(config) | mtp_shapes(config)).items():
         is_product = name.endswith(("_proj.weight", "_mqa.weight")) and "eh_proj" not in name
         if is_product and "quantization_config" in config:
-            blocks = tuple(math.ceil(extent / FP8_BLOCK) for extent in shape)
+            rows, columns = config["quantization_config"]["weight_block_size"]
+            blocks = (math.ceil(shape[0] / rows), math.ceil(shape[1] / columns))
             stored[name] = Stored("F8_E4M3", shape)
             stored[f"{name}_scale_inv"] = Stored("F32", blocks)
         else:
