@@ -1,8 +1,10 @@
-tandem_library(op_harness SOURCES attention_layer.cpp device.cpp grid.cpp reference.cpp sampler.cpp
+tandem_library(op_harness SOURCES attention_layer.cpp device.cpp expert_layer.cpp grid.cpp
+               latent_layer.cpp reference.cpp sampler.cpp stack.cpp
                PUBLIC tandem_backend tandem_test_support)
 
 # Compiled once, and linked whole into a program for each set of backends.
-add_library(tandem_op_suite OBJECT attention_test.cpp dense_test.cpp fused_test.cpp sampling_test.cpp)
+add_library(tandem_op_suite OBJECT attention_test.cpp dense_test.cpp experts_test.cpp
+            float8_test.cpp fused_test.cpp latent_test.cpp ops.cpp sampling_test.cpp)
 target_link_libraries(tandem_op_suite PUBLIC tandem_op_harness)
 target_compile_options(tandem_op_suite PRIVATE -O0)
 

@@ -11,9 +11,13 @@ namespace tandem::test {
 namespace {
 
 constexpr float kNormEpsilon = 0.01F;  // large enough to show if it is left out
-constexpr int kAlignedMargin = 8;
 
 }  // namespace
+
+std::vector<AttentionStorage> attention_storages(DType activation) {
+  if (activation != DType::kFloat32) return {{activation, false}, {activation, true}};
+  return {{DType::kFloat32}, {DType::kBFloat16}, {DType::kFloat16}};
+}
 
 AttentionLayer::AttentionLayer(Device& device, AttentionShape shape, std::vector<Grid> sequences,
                                Turning turning)
@@ -83,11 +87,11 @@ std::vector<AttentionLayer::Result> AttentionLayer::step(const std::vector<Part>
 
   const Batch batch = device_.batch(chunks);
   const bool aligned = shape_.storage.aligned;
-  const TensorView qkv =
-      device_.put(input, device_.activation_type(), aligned ? kAlignedMargin : Device::kOddMargin);
+  const TensorView qkv = device_.put(input, device_.activation_type(),
+                                     aligned ? Device::kAlignedMargin : Device::kOddMargin);
   const TensorView queries = qkv.slice_cols({0, shape_.query_cols()});
   const TensorView out =
-      device_.blank(queries.rows, queries.cols, queries.type, aligned ? kAlignedMargin : 1);
+      device_.blank(queries.rows, queries.cols, queries.type, aligned ? Device::kAlignedMargin : 1);
   device_->rotate_and_store(batch, qkv, rotation, cache_);
   attend_(batch, queries, groups, cache_, scale_, out);
 
@@ -135,7 +139,7 @@ testing::AssertionResult AttentionLayer::step_matches(const std::vector<Part>& p
     if (auto match = within(results[i].queries, queries); !match) {
       return match << " in the queries of part " << i;
     }
-    const Bounded out = reference::attend(results[i].queries, start, keys, values,
+    const Bounded out = reference::attend(exactly(results[i].queries), start, keys, exactly(values),
                                           shape_.first_query, scale_, weight_type());
     if (auto match = within(results[i].out, stored_as(activation, out)); !match) {
       return match << " in the attention of part " << i;

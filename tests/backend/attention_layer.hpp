@@ -14,6 +14,10 @@ struct AttentionStorage {
   bool aligned = false;
 };
 
+/// The CPU keeps its cache in any type. A GPU keeps it in its activation type, and has two sets of
+/// kernels.
+std::vector<AttentionStorage> attention_storages(DType activation);
+
 struct AttentionShape {
   int32_t head_dim;
   std::vector<int32_t> first_query;  // as in HeadGroups

@@ -8,13 +8,6 @@
 namespace tandem::test {
 namespace {
 
-/// The CPU keeps its cache in any type. A GPU keeps it in its activation type, and has two sets of
-/// kernels.
-std::vector<AttentionStorage> storages(DType activation) {
-  if (activation != DType::kFloat32) return {{activation, false}, {activation, true}};
-  return {{DType::kFloat32}, {DType::kBFloat16}, {DType::kFloat16}};
-}
-
 std::vector<int> head_sizes(bool on_cpu) {
   return on_cpu ? std::vector{16, 32, 64, 80, 128} : std::vector{32, 64, 96, 128, 160, 256};
 }
@@ -27,7 +20,7 @@ std::string describe(const AttentionShape& shape) {
 }
 
 TEST_P(Ops, AttendsAtEveryHeadSize) {
-  for (const AttentionStorage storage : storages(activation())) {
+  for (const AttentionStorage storage : attention_storages(activation())) {
     for (const int head_dim : head_sizes(on_cpu())) {
       const AttentionShape shape{head_dim, {0, 2, 3}, storage};
       AttentionLayer layer(device(), shape, {random(37, qkv_cols(shape), activation())});
@@ -39,7 +32,7 @@ TEST_P(Ops, AttendsAtEveryHeadSize) {
 TEST_P(Ops, AttendsWithAnyGrouping) {
   const std::vector<std::vector<int32_t>> groupings{{0, 1},        {0, 1, 2, 3}, {0, 7}, {0, 7, 10},
                                                     {0, 1, 8, 10}, {0, 4, 8},    {0, 17}};
-  for (const AttentionStorage storage : storages(activation())) {
+  for (const AttentionStorage storage : attention_storages(activation())) {
     for (const std::vector<int32_t>& first_query : groupings) {
       const AttentionShape shape{64, first_query, storage};
       AttentionLayer layer(device(), shape, {random(19, qkv_cols(shape), activation())});
@@ -50,7 +43,7 @@ TEST_P(Ops, AttendsWithAnyGrouping) {
 }
 
 TEST_P(Ops, MixesChunkedPrefillWithDecode) {
-  for (const AttentionStorage storage : storages(activation())) {
+  for (const AttentionStorage storage : attention_storages(activation())) {
     const AttentionShape shape{64, {0, 3, 4}, storage};
     SCOPED_TRACE(describe(shape));
     std::vector<Grid> sequences;
@@ -65,7 +58,7 @@ TEST_P(Ops, MixesChunkedPrefillWithDecode) {
 }
 
 TEST_P(Ops, AttendsOverALongContext) {
-  for (const AttentionStorage storage : storages(activation())) {
+  for (const AttentionStorage storage : attention_storages(activation())) {
     const AttentionShape shape{128, {0, 2}, storage};
     SCOPED_TRACE(describe(shape));
     // Scores of spread 4 keep moving the running maximum, and leave several tokens in play.
@@ -77,7 +70,7 @@ TEST_P(Ops, AttendsOverALongContext) {
 }
 
 TEST_P(Ops, KeepsScoresPastTheRangeOfFloat16) {
-  for (const AttentionStorage storage : storages(activation())) {
+  for (const AttentionStorage storage : attention_storages(activation())) {
     const AttentionShape shape{64, {0, 1}, storage};
     if (on_cpu() && storage.kv_type != DType::kFloat16) continue;
     // Token t scores 131072 + 32 t, so each row must pick out its own value.
@@ -93,7 +86,7 @@ TEST_P(Ops, KeepsScoresPastTheRangeOfFloat16) {
 }
 
 TEST_P(Ops, PassesOnANaNKey) {
-  for (const AttentionStorage storage : storages(activation())) {
+  for (const AttentionStorage storage : attention_storages(activation())) {
     const AttentionShape shape{64, {0, 1}, storage};
     Grid qkv = random(40, qkv_cols(shape), activation());
     qkv.at(5, 70) = NAN;
@@ -103,7 +96,7 @@ TEST_P(Ops, PassesOnANaNKey) {
 }
 
 TEST_P(Ops, TurnsQueriesAndKeys) {
-  for (const AttentionStorage storage : storages(activation())) {
+  for (const AttentionStorage storage : attention_storages(activation())) {
     for (const int head_dim : head_sizes(on_cpu())) {
       for (const bool normed : {false, true}) {
         const AttentionShape shape{head_dim, {0, 2, 3}, storage};
@@ -125,7 +118,8 @@ TEST_P(Ops, TurnsQueriesAndKeys) {
 
 TEST_P(Ops, TurnsAccuratelyAtDistantPositions) {
   constexpr int kStart = 131'060;
-  KvCache cache{.type = storages(activation()).back().kv_type, .kv_heads = 1, .head_dim = 128};
+  KvCache cache{
+      .type = attention_storages(activation()).back().kv_type, .kv_heads = 1, .head_dim = 128};
   cache.data = device().poisoned(cache.page_bytes());
   const Grid input = random(7, 3 * 128, activation());
   const Grid frequencies = rotary_frequencies(128);
@@ -140,7 +134,7 @@ TEST_P(Ops, TurnsAccuratelyAtDistantPositions) {
 }
 
 TEST_P(Ops, RunsOnARankWithNoHeads) {
-  const AttentionShape shape{64, {0}, storages(activation()).back()};
+  const AttentionShape shape{64, {0}, attention_storages(activation()).back()};
   AttentionLayer layer(device(), shape, {Grid(7, 0)});
   EXPECT_TRUE(identical(layer.step({{0, {0, 7}}})[0].out, Grid(7, 0)));
 }

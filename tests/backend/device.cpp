@@ -1,6 +1,7 @@
 #include "tests/backend/device.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <stdexcept>
 
@@ -24,12 +25,9 @@ size_t extent_bytes(TensorView view) {
 
 }  // namespace
 
-Device::Device(std::unique_ptr<Backend> backend) : backend_(std::move(backend)) {
-  backend_->reserve({.rows = 512,
-                     .linear_inputs = 4096,
-                     .head_dim = 256,
-                     .vocab_size = 160'000,
-                     .query_heads = 128});
+Device::Device(std::unique_ptr<Backend> backend, const OpLimits& limits)
+    : backend_(std::move(backend)) {
+  backend_->reserve(limits);
 }
 
 void* Device::poisoned(size_t bytes) {
@@ -71,14 +69,29 @@ Grid Device::get(TensorView view) {
 }
 
 const Matrix& Device::matrix(const Grid& weight, DType stored) {
-  TensorView host{nullptr, stored, weight.rows, weight.cols, weight.cols + 5};
+  return matrix({{weight.rows, weight.cols, stored}, weight});
+}
+
+const Matrix& Device::matrix(const Stack& stack) {
+  const MatrixFormat& format = stack.format;
+  TensorView host{nullptr, format.stored, stack.values.rows, format.cols, format.cols + 5};
   std::vector<std::byte> bytes(1 + host.rows * host.stride_bytes(), kPoison);
   host.data = bytes.data() + 1;
-  write_values(weight, host);
+  Matrix& matrix = *matrices_.emplace_back(backend_->create_matrix(format));
+  if (format.stored == DType::kFloat8) {
+    for (int64_t row = 0; row < host.rows; ++row) {
+      std::copy_n(stack.codes.begin() + row * host.cols, host.cols, host.row<uint8_t>(row));
+    }
+    std::vector<float> scales = stack.scales;
+    backend_->write_scales(matrix, scales.data());
+    std::ranges::fill(scales, NAN);
+  } else {
+    write_values(stack.values, host);
+  }
 
-  Matrix& matrix = *matrices_.emplace_back(backend_->create_matrix({host.rows, host.cols, stored}));
-  for (int64_t end = host.rows, size = 1; end > 0; size = 3 * size + 2) {
-    const int64_t begin = std::max<int64_t>(end - size, 0);
+  for (int64_t end = host.rows, size = 1; end > 0; size = std::min(3 * size + 2, format.rows)) {
+    const int64_t weight_begin = (end - 1) / format.rows * format.rows;
+    const int64_t begin = std::max(end - size, weight_begin);
     backend_->write_rows(matrix, begin, host.slice_rows({begin, end}));
     end = begin;
   }

@@ -5,6 +5,7 @@
 
 #include "backend/backend.hpp"
 #include "tests/backend/grid.hpp"
+#include "tests/backend/stack.hpp"
 
 namespace tandem::test {
 
@@ -26,8 +27,14 @@ class Device {
  public:
   /// Columns on each side of a view. An odd margin leaves rows aligned to one value only.
   static constexpr int kOddMargin = 3;
+  static constexpr int kAlignedMargin = 8;
+  static constexpr OpLimits kDenseLimits{.rows = 512,
+                                         .linear_inputs = 4096,
+                                         .head_dim = 256,
+                                         .vocab_size = 160'000,
+                                         .query_heads = 128};
 
-  explicit Device(std::unique_ptr<Backend> backend);
+  explicit Device(std::unique_ptr<Backend> backend, const OpLimits& limits = kDenseLimits);
 
   Backend& operator*() const { return *backend_; }
   Backend* operator->() const { return backend_.get(); }
@@ -58,6 +65,7 @@ class Device {
 
   /// Loads `weight` in uneven pieces, last first, from unaligned and strided host memory.
   const Matrix& matrix(const Grid& weight, DType stored);
+  const Matrix& matrix(const Stack& stack);
 
   Batch batch(const std::vector<Chunk>& chunks);
 

@@ -28,22 +28,6 @@ constexpr std::array<Product, 10> kProducts{{{1, 8, 1},
                                              {8, 1000, 31},
                                              {9, 64, 24}}};
 
-/// Widens the bounds of SwiGLU by those of its inputs. The slope of SiLU is at most 1.1.
-Bounded gated(const Bounded& both) {
-  const Range gate{0, both.value.cols / 2};
-  const Range up{gate.end, both.value.cols};
-  Bounded out = reference::swiglu(both.value.slice_cols(gate), both.value.slice_cols(up));
-  for (int64_t row = 0; row < out.value.rows; ++row) {
-    for (int64_t col = 0; col < out.value.cols; ++col) {
-      const double up_error = both.error.at(row, up.begin + col);
-      const double up_bound = std::abs(both.value.at(row, up.begin + col)) + up_error;
-      out.error.at(row, col) +=
-          1.1 * both.error.at(row, col) * up_bound + std::abs(both.value.at(row, col)) * up_error;
-    }
-  }
-  return out;
-}
-
 TEST_P(Ops, MultipliesAFewAlignedRows) {
   for (const Product& shape : kProducts) {
     SCOPED_TRACE(fmt::format("{} rows of {} inputs", shape.rows, shape.inputs));
@@ -77,7 +61,7 @@ TEST_P(Ops, GatesAProduct) {
                            biased ? device().put_floats(bias) : nullptr,
                            device().blank(shape.rows, weight.rows, activation(), kAligned), out);
     const Bounded both = stored_as(activation(), reference::linear(x, weight, bias));
-    EXPECT_TRUE(within(device().get(out), stored_as(activation(), gated(both))));
+    EXPECT_TRUE(within(device().get(out), stored_as(activation(), reference::gated(both))));
   }
 }
 

@@ -34,6 +34,14 @@ struct Grid {
 struct Bounded {
   Grid value;
   Grid error;
+
+  Bounded slice_cols(Range range) const {
+    return {value.slice_cols(range), error.slice_cols(range)};
+  }
+  void paste_cols(int64_t col, const Bounded& part) {
+    value.paste(0, col, part.value);
+    error.paste(0, col, part.error);
+  }
 };
 
 Bounded exactly(const Grid& grid);

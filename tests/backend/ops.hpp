@@ -15,6 +15,7 @@
 namespace tandem::test {
 
 inline constexpr std::array kAllTypes{DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+inline constexpr std::array kMargins{Device::kAlignedMargin, Device::kOddMargin};
 
 /// A backend under test.
 struct Subject {
@@ -44,6 +45,8 @@ class Ops : public testing::TestWithParam<Subject> {
   }
 
   Device& device() { return *device_; }
+  /// Replaces the device with one that has reserved no more than `limits`.
+  Device& renew_device(const OpLimits& limits);
   DType activation() { return device_->activation_type(); }
   bool on_cpu() { return device()->info().kind == "cpu"; }
 
@@ -55,6 +58,10 @@ class Ops : public testing::TestWithParam<Subject> {
   Grid random(int64_t rows, int64_t cols, DType type, double spread = 1) {
     return random_grid(random_, rows, cols, type, spread);
   }
+
+  /// On a new device. Each head of the input ends in `unread` NaNs.
+  testing::AssertionResult per_head_linear_matches(const Stack& stack, int64_t rows, int64_t unread,
+                                                   int margin);
 
   std::mt19937 random_{20'250'101};
 

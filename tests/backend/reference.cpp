@@ -36,6 +36,20 @@ Bounded linear(const Grid& activation, const Grid& weight, const Grid& bias) {
   return out;
 }
 
+Bounded linear(const Bounded& activation, const Grid& weight) {
+  Bounded out = linear(activation.value, weight, Grid(1, weight.rows));
+  for (int64_t row = 0; row < out.error.rows; ++row) {
+    for (int64_t col = 0; col < weight.rows; ++col) {
+      double carried = 0;
+      for (int64_t i = 0; i < weight.cols; ++i) {
+        carried += activation.error.at(row, i) * std::abs(weight.at(col, i));
+      }
+      out.error.at(row, col) += carried;
+    }
+  }
+  return out;
+}
+
 Bounded add(const Grid& residual, const Grid& sum, const Grid& bias) {
   Bounded out = blank(sum.rows, sum.cols);
   for (int64_t row = 0; row < sum.rows; ++row) {
@@ -79,15 +93,33 @@ Bounded swiglu(const Grid& gate, const Grid& up) {
   return out;
 }
 
-Bounded rotate(const Bounded& heads, int start, const Grid& frequencies, double amplitude) {
+/// The slope of SiLU is at most 1.1.
+Bounded gated(const Bounded& both) {
+  const Range gate{0, both.value.cols / 2};
+  const Range up{gate.end, both.value.cols};
+  Bounded out = swiglu(both.value.slice_cols(gate), both.value.slice_cols(up));
+  for (int64_t row = 0; row < out.value.rows; ++row) {
+    for (int64_t col = 0; col < out.value.cols; ++col) {
+      const double up_error = both.error.at(row, up.begin + col);
+      const double up_bound = std::abs(both.value.at(row, up.begin + col)) + up_error;
+      out.error.at(row, col) +=
+          1.1 * both.error.at(row, col) * up_bound + std::abs(both.value.at(row, col)) * up_error;
+    }
+  }
+  return out;
+}
+
+Bounded rotate(const Bounded& heads, int start, const Grid& frequencies, double amplitude,
+               bool neighbours) {
   const int64_t half = frequencies.cols;
   Bounded out = blank(heads.value.rows, heads.value.cols);
   for (int64_t row = 0; row < out.value.rows; ++row) {
     for (int64_t i = 0; i < out.value.cols; ++i) {
-      if (i % (2 * half) >= half) continue;
-      const int64_t j = i + half;
+      if (neighbours ? i % 2 == 1 : i % (2 * half) >= half) continue;
+      const int64_t j = i + (neighbours ? 1 : half);
+      const int64_t pair = (neighbours ? i / 2 : i) % half;
       const double angle =
-          static_cast<float>(start + row) * static_cast<float>(frequencies.at(0, i % half));
+          static_cast<float>(start + row) * static_cast<float>(frequencies.at(0, pair));
       const double a = heads.value.at(row, i) * amplitude;
       const double b = heads.value.at(row, j) * amplitude;
       out.value.at(row, i) = a * std::cos(angle) - b * std::sin(angle);
@@ -100,11 +132,11 @@ Bounded rotate(const Bounded& heads, int start, const Grid& frequencies, double 
   return out;
 }
 
-Bounded attend(const Grid& queries, int start, const Bounded& keys, const Grid& values,
+Bounded attend(const Bounded& queries, int start, const Bounded& keys, const Bounded& values,
                const std::vector<int32_t>& first_query, double scale, DType weight_type) {
-  const int64_t dim = queries.cols / first_query.back();
-  Bounded out = blank(queries.rows, queries.cols);
-  for (int64_t row = 0; row < queries.rows; ++row) {
+  const int64_t dim = queries.value.cols / first_query.back();
+  Bounded out = blank(queries.value.rows, queries.value.cols);
+  for (int64_t row = 0; row < queries.value.rows; ++row) {
     for (int64_t head = 0; head < first_query.back(); ++head) {
       const int64_t kv_head = std::ranges::upper_bound(first_query, head) - first_query.begin() - 1;
       const int64_t length = start + row + 1;
@@ -112,11 +144,13 @@ Bounded attend(const Grid& queries, int start, const Bounded& keys, const Grid& 
       std::vector<double> slack(length);
       for (int64_t token = 0; token < length; ++token) {
         for (int64_t i = 0; i < dim; ++i) {
-          const double query = queries.at(row, head * dim + i) * scale;
+          const double query = queries.value.at(row, head * dim + i) * scale;
           const double key = keys.value.at(token, kv_head * dim + i);
           scores[token] += query * key;
-          slack[token] += std::abs(query) * ((dim + 4) * kUnit * std::abs(key) +
-                                             keys.error.at(token, kv_head * dim + i));
+          const double key_error = keys.error.at(token, kv_head * dim + i);
+          slack[token] +=
+              std::abs(query) * ((dim + 4) * kUnit * std::abs(key) + key_error) +
+              queries.error.at(row, head * dim + i) * scale * (std::abs(key) + key_error);
         }
       }
 
@@ -141,13 +175,14 @@ Bounded attend(const Grid& queries, int start, const Bounded& keys, const Grid& 
         double mean = 0;
         double magnitude = 0;
         for (int64_t token = 0; token < length; ++token) {
-          mean += scores[token] / total * values.at(token, kv_head * dim + i);
-          magnitude += scores[token] / total * std::abs(values.at(token, kv_head * dim + i));
+          mean += scores[token] / total * values.value.at(token, kv_head * dim + i);
+          magnitude += scores[token] / total * std::abs(values.value.at(token, kv_head * dim + i));
         }
         double pull = 0;
         for (int64_t token = 0; token < length; ++token) {
-          pull += excess[token] * std::abs(values.at(token, kv_head * dim + i) - mean) +
-                  weights.error.at(0, token) * std::abs(values.at(token, kv_head * dim + i));
+          pull += excess[token] * std::abs(values.value.at(token, kv_head * dim + i) - mean) +
+                  weights.error.at(0, token) * std::abs(values.value.at(token, kv_head * dim + i)) +
+                  (scores[token] + excess[token]) * values.error.at(token, kv_head * dim + i);
         }
         out.value.at(row, head * dim + i) = mean;
         out.error.at(row, head * dim + i) =
@@ -163,6 +198,41 @@ std::vector<int32_t> ranking(const std::vector<double>& values) {
   std::iota(ids.begin(), ids.end(), 0);
   std::ranges::stable_sort(ids, [&](int32_t a, int32_t b) { return values[a] > values[b]; });
   return ids;
+}
+
+std::vector<ExpertChoice> route(const Grid& logits, const Router& router, const Grid& bias) {
+  const Grid log_shares = log_softmax(logits).value;
+  std::vector<double> scores(logits.cols);
+  std::vector<double> merits(logits.cols);
+  for (int64_t i = 0; i < logits.cols; ++i) {
+    // In fp32, where large logits saturate and tie.
+    scores[i] = static_cast<float>(router.sigmoid ? 1 / (1 + std::exp(-logits.at(0, i)))
+                                                  : std::exp(log_shares.at(0, i)));
+    merits[i] = scores[i] + (bias.cols > 0 ? bias.at(0, i) : 0);
+  }
+
+  const int64_t size = logits.cols / router.groups;
+  std::vector<double> group_merits;
+  for (auto first = merits.begin(); first != merits.end(); first += size) {
+    std::vector<double> group(first, first + size);
+    std::ranges::sort(group, std::greater());
+    group_merits.push_back(std::reduce(group.begin(), group.begin() + router.group_leaders));
+  }
+  const std::vector<int32_t> groups = ranking(group_merits);
+  for (int i = router.kept_groups; i < router.groups; ++i) {
+    std::fill_n(merits.begin() + groups[i] * size, size, -INFINITY);
+  }
+
+  std::vector<int32_t> best = ranking(merits);
+  best.resize(router.chosen);
+  double total = 1e-20;
+  for (const int32_t expert : best) total += scores[expert];
+  const double factor = router.scale / (router.normalise ? total : 1);
+  std::vector<ExpertChoice> choices(router.chosen);
+  for (int i = 0; i < router.chosen; ++i) {
+    choices[i] = {best[i], static_cast<float>(scores[best[i]] * factor)};
+  }
+  return choices;
 }
 
 std::vector<double> filtered_scores(const Grid& logits, const SamplingSettings& settings,

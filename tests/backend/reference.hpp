@@ -6,12 +6,14 @@
 #include <vector>
 
 #include "base/sampling.hpp"
+#include "kernels/common/op_arguments.hpp"
 #include "tests/backend/grid.hpp"
 
 namespace tandem::test::reference {
 
 /// `bias` is one row.
 Bounded linear(const Grid& activation, const Grid& weight, const Grid& bias);
+Bounded linear(const Bounded& activation, const Grid& weight);
 
 Bounded add(const Grid& residual, const Grid& sum, const Grid& bias);
 
@@ -19,14 +21,20 @@ Bounded add(const Grid& residual, const Grid& sum, const Grid& bias);
 Bounded rms_norm(const Grid& x, const Grid& weight, double epsilon);
 
 Bounded swiglu(const Grid& gate, const Grid& up);
+/// SwiGLU of the two halves of each row.
+Bounded gated(const Bounded& both);
 
 /// Turns each head of rows at the positions from `start` on. `frequencies` is one row.
-Bounded rotate(const Bounded& heads, int start, const Grid& frequencies, double amplitude);
+Bounded rotate(const Bounded& heads, int start, const Grid& frequencies, double amplitude,
+               bool neighbours = false);
 
 /// `queries` are at the positions from `start` on, and `keys` and `values` from 0. The softmax's
 /// weights, of which the largest is 1, may be rounded to `weight_type` before they meet the values.
-Bounded attend(const Grid& queries, int start, const Bounded& keys, const Grid& values,
+Bounded attend(const Bounded& queries, int start, const Bounded& keys, const Bounded& values,
                const std::vector<int32_t>& first_query, double scale, DType weight_type);
+
+/// `logits` is one row, and `bias` one row or empty. It stands in for `router.bias`.
+std::vector<ExpertChoice> route(const Grid& logits, const Router& router, const Grid& bias);
 
 struct History {
   std::vector<int32_t> prompt;

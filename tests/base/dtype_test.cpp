@@ -148,6 +148,32 @@ TEST_P(HalfType, TakesUnalignedPointersAndWritesOnlyItsCount) {
   }
 }
 
+TEST(Float8, EveryCodeWidensExactlyToEveryType) {
+  std::vector<uint8_t> codes(256);
+  for (size_t i = 0; i < codes.size(); ++i) codes[i] = i;
+  const auto wide = converted<float>(codes, DType::kFloat8, DType::kFloat32);
+  EXPECT_EQ(wide[0x01], 0x1p-9F);
+  EXPECT_EQ(wide[0x7e], 448);
+  for (const DType type : {DType::kBFloat16, DType::kFloat16}) {
+    const Reference reference(type);
+    const auto halves = converted<uint16_t>(codes, DType::kFloat8, type);
+    for (const int code : codes) {
+      const int exponent = code >> 3 & 15;
+      const int significand = code % 8 + (exponent > 0 ? 8 : 0);
+      const double magnitude = std::ldexp(significand, std::max(exponent, 1) - 10);
+      for (const double value : {double{wide[code]}, reference.value(halves[code])}) {
+        if (code % 128 == 127) {
+          EXPECT_TRUE(std::isnan(value)) << code;
+        } else {
+          EXPECT_EQ(std::abs(value), magnitude) << code;
+          EXPECT_EQ(std::signbit(value), code >= 128) << code;
+        }
+      }
+    }
+  }
+  EXPECT_EQ(converted<uint8_t>(codes, DType::kFloat8, DType::kFloat8), codes);
+}
+
 INSTANTIATE_TEST_SUITE_P(Convert, HalfType, testing::Values(DType::kBFloat16, DType::kFloat16),
                          [](const auto& test) { return std::string(name_of(test.param)); });
 

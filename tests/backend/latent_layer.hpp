@@ -1,0 +1,84 @@
+#pragma once
+
+#include <random>
+#include <string>
+#include <vector>
+
+#include "tests/backend/attention_layer.hpp"
+
+namespace tandem::test {
+
+struct LatentShape {
+  int32_t heads;
+  int32_t latent;  // a multiple of 8
+  int32_t rotary;
+  int32_t plain;
+  int32_t value;
+  AttentionStorage storage;
+  DType stored = DType::kBFloat16;  // of the up projection
+  int64_t scale_rows = 0;
+  int64_t scale_cols = 0;
+
+  MatrixFormat keys() const { return {latent, plain, stored, heads, scale_rows, scale_cols}; }
+  MatrixFormat values() const { return {value, latent, stored, heads, scale_rows, scale_cols}; }
+  OpLimits limits(int64_t rows) const;
+};
+
+std::string describe(const LatentShape& shape);
+
+/// Drives latent attention's ops over random sequences, in a cache whose pages are shuffled and
+/// start as NaN. Until `turn` is called the cache's contents are known exactly, for tight bounds.
+class LatentLayer {
+ public:
+  using Part = AttentionLayer::Part;
+
+  enum class Op { kNone, kAttendAbsorbed, kAttendLatent };
+
+  struct Result {
+    Grid queries;  // as turned
+    Grid out;
+  };
+
+  LatentLayer(Device& device, const LatentShape& shape, const std::vector<int>& lengths,
+              std::mt19937 random);
+
+  /// Gives the rotation and the norm something to do. Precedes any step.
+  void turn(bool neighbours);
+
+  /// Runs rotate_and_store_latent and then `op`, and returns the rows of each part.
+  std::vector<Result> step(Op op, const std::vector<Part>& parts);
+
+  /// Runs one step, and compares both ops with the reference. Padding must give zeros.
+  testing::AssertionResult step_matches(Op op, const std::vector<Part>& parts);
+
+ private:
+  struct Sequence {
+    Grid queries;   // [positions, heads × (plain + rotary)]
+    Grid absorbed;  // [positions, heads × latent]
+    Grid keys;      // [positions, latent + rotary]
+    std::vector<int32_t> pages;
+  };
+
+  TensorView put(Grid Sequence::*input, const std::vector<Part>& parts, int64_t rows);
+  int margin() const;
+  Bounded turned(const Grid& rotary, int start) const;
+  Bounded expected_queries(const Part& part) const;
+  Bounded expected_keys(const Part& part) const;
+  Bounded expected_out(Op op, const Part& part, const Grid& queries) const;
+
+  Device& device_;
+  LatentShape shape_;
+  std::mt19937 random_;
+  std::vector<Sequence> sequences_;
+  Stack keys_;
+  Stack values_;
+  LatentWeights weights_;
+  float scale_;
+  bool turns_ = false;
+  Grid frequencies_;
+  Grid norm_;
+  LatentRotation rotation_;
+  KvCache cache_;
+};
+
+}  // namespace tandem::test

@@ -1,0 +1,143 @@
+// The ops of latent attention.
+
+#include "tests/backend/latent_layer.hpp"
+#include "tests/backend/ops.hpp"
+
+namespace tandem::test {
+namespace {
+
+using Op = LatentLayer::Op;
+
+constexpr LatentLayer::Part kPadding = AttentionLayer::kPadding;
+
+LatentShape narrow(int32_t heads, AttentionStorage storage) {
+  return {heads, 64, 32, 32, 48, storage};
+}
+
+LatentShape published(int32_t heads, AttentionStorage storage) {
+  return {heads, 512, 64, 128, 128, storage};
+}
+
+TEST_P(Ops, NormalisesInPlace) {
+  constexpr float kEpsilon = 0.1F;
+  for (const int margin : kMargins) {
+    for (const auto& [rows, cols] : {std::pair{1, 1536}, {7, 33}, {35, 64}, {2, 2501}, {0, 40}}) {
+      const Grid x = random(rows, cols, activation());
+      const Grid weight = random(1, cols, DType::kFloat32);
+      const TensorView view = device().put(x, activation(), margin);
+      device()->norm(view, device().put_floats(weight), kEpsilon);
+      EXPECT_TRUE(within(device().get(view),
+                         stored_as(activation(), reference::rms_norm(x, weight, kEpsilon))));
+    }
+  }
+}
+
+TEST_P(Ops, MultipliesEachHeadByItsWeight) {
+  struct Case {
+    int64_t rows, unread;
+    MatrixFormat format;
+  };
+  for (const Case& each : {Case{1, 64, {512, 128, DType::kBFloat16, 3}},
+                           {2, 0, {128, 512, DType::kBFloat16, 1}},
+                           {8, 32, {64, 32, DType::kFloat16, 16}},
+                           {9, 0, {48, 64, DType::kBFloat16, 20}},
+                           {70, 32, {64, 32, DType::kFloat32, 3}},
+                           {3, 5, {37, 21, DType::kBFloat16, 3}},
+                           {19, 0, {21, 37, DType::kFloat16, 2}},
+                           {3, 32, {64, 32, DType::kBFloat16, 0}},
+                           {0, 32, {64, 32, DType::kBFloat16, 3}}}) {
+    const Stack stack = random_stack(random_, each.format);
+    for (const int margin : kMargins) {
+      EXPECT_TRUE(per_head_linear_matches(stack, each.rows, each.unread, margin));
+    }
+  }
+}
+
+TEST_P(Ops, AttendsAtEveryLatentSize) {
+  for (const AttentionStorage storage : attention_storages(activation())) {
+    std::vector<std::pair<int, int>> sizes{{64, 32}, {64, 64}, {128, 32}, {128, 64}, {512, 64}};
+    if (on_cpu()) sizes.insert(sizes.end(), {{24, 6}, {40, 18}});
+    for (const auto& [latent, rotary] : sizes) {
+      const LatentShape shape{3, latent, rotary, 16, 16, storage};
+      LatentLayer layer(renew_device(shape.limits(18)), shape, {19}, random_);
+      EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {0, 18}}}));
+      EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {18, 19}}}));
+    }
+  }
+}
+
+TEST_P(Ops, AttendsOverLatentsWithAnyHeadCount) {
+  for (const AttentionStorage storage : attention_storages(activation())) {
+    for (const int heads : {0, 1, 3, 16, 20, 37}) {
+      const LatentShape shape = narrow(heads, storage);
+      LatentLayer layer(renew_device(shape.limits(15)), shape, {20}, random_);
+      layer.step(Op::kNone, {{0, {0, 15}}});
+      EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {15, 18}}}));
+      EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {18, 19}}}));
+      EXPECT_TRUE(layer.step_matches(Op::kAttendLatent, {{0, {19, 20}}}));
+    }
+  }
+}
+
+TEST_P(Ops, MixesLatentPrefillWithDecode) {
+  for (const AttentionStorage storage : attention_storages(activation())) {
+    for (const Op op : {Op::kAttendAbsorbed, Op::kAttendLatent}) {
+      const LatentShape shape = narrow(3, storage);
+      LatentLayer layer(renew_device(shape.limits(66)), shape, {72, 18, 34, 2}, random_);
+      EXPECT_TRUE(layer.step_matches(op, {{1, {0, 15}}, {0, {0, 7}}, {2, {0, 31}}}));
+      EXPECT_TRUE(
+          layer.step_matches(op, {{2, {31, 32}}, {0, {7, 70}}, {1, {15, 16}}, {3, {0, 1}}}));
+      EXPECT_TRUE(
+          layer.step_matches(op, {{0, {70, 71}}, {1, {16, 17}}, {2, {32, 34}}, {3, {1, 2}}}));
+    }
+  }
+}
+
+TEST_P(Ops, AttendsOverALongLatentContext) {
+  for (const AttentionStorage storage : attention_storages(activation())) {
+    const LatentShape shape = narrow(3, storage);
+    LatentLayer layer(renew_device(shape.limits(606)), shape, {611, 3}, random_);
+    layer.step(Op::kNone, {{0, {0, 606}}});
+    EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {606, 609}}}));
+    EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {609, 610}}}));
+    EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{1, {0, 1}}, {0, {610, 611}}}));
+  }
+}
+
+TEST_P(Ops, AttendsAtThePublishedLatentShape) {
+  const LatentShape shape = published(16, attention_storages(activation()).back());
+  LatentLayer layer(renew_device(shape.limits(66)), shape, {71}, random_);
+  layer.step(Op::kNone, {{0, {0, 66}}});
+  EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {66, 69}}}));
+  EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {69, 70}}}));
+  EXPECT_TRUE(layer.step_matches(Op::kAttendLatent, {{0, {70, 71}}}));
+}
+
+TEST_P(Ops, TurnsAndNormalisesLatents) {
+  for (const AttentionStorage storage : attention_storages(activation())) {
+    for (const bool neighbours : {true, false}) {
+      for (const LatentShape& shape : {narrow(3, storage), published(1, storage)}) {
+        LatentLayer layer(renew_device(shape.limits(11)), shape, {18}, random_);
+        layer.turn(neighbours);
+        EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {0, 7}}})) << neighbours;
+        EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {7, 18}}})) << neighbours;
+      }
+    }
+  }
+}
+
+TEST_P(Ops, LatentPaddingStoresNothingAndGetsZeros) {
+  if (!device()->info().graphs) GTEST_SKIP() << "only a backend with graphs is given padding";
+  for (const AttentionStorage storage : attention_storages(activation())) {
+    const LatentShape shape = narrow(3, storage);
+    LatentLayer layer(renew_device(shape.limits(4)), shape, {3, 3}, random_);
+    for (int64_t position = 0; position < 3; ++position) {
+      const Range next{position, position + 1};
+      EXPECT_TRUE(layer.step_matches(position < 2 ? Op::kAttendAbsorbed : Op::kAttendLatent,
+                                     {{0, next}, {1, next}, kPadding, kPadding}));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tandem::test
