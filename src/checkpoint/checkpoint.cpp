@@ -136,8 +136,8 @@ class SafetensorsCheckpoint final : public Checkpoint {
     const auto& [shard, tensor] = found->second;
     if (!tensor->type()) {
       refuse(
-          "tensor \"{}\" in {} is stored as {}, which Tandem does not run; use a BF16, F16 or "
-          "F32 release of the model",
+          "tensor \"{}\" in {} is stored as {}, which Tandem does not run; use a BF16, F16, F32 "
+          "or F8_E4M3 release of the model",
           name, shard->path.string(), tensor->dtype);
     }
     if (!std::equal(shape.begin(), shape.end(), tensor->shape.begin(), tensor->shape.end())) {

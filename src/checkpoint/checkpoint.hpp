@@ -33,7 +33,8 @@ class Checkpoint {
 std::unique_ptr<Checkpoint> open_checkpoint(const std::filesystem::path& folder);
 
 /// Random weights of `type` under every name and shape. A value depends only on the tensor's name
-/// and its place in it, so that every layout runs the same model.
-std::unique_ptr<Checkpoint> dummy_checkpoint(DType type);
+/// and its place in it, so that every layout runs the same model. With `float8`, projections are
+/// FP8, as in a published checkpoint.
+std::unique_ptr<Checkpoint> dummy_checkpoint(DType type, bool float8 = false);
 
 }  // namespace tandem

@@ -157,6 +157,8 @@ Config Config::load(const std::filesystem::path& file) {
 
 const std::string& Config::file() const { return node_->file; }
 
+bool Config::has(std::string_view key) const { return node_->object.contains(key); }
+
 int64_t Config::size(std::string_view key) const {
   if (node_->find(key) == nullptr) {
     refuse("{} lacks \"{}{}\"; add it, or restore the model's own file", file(), node_->prefix,

@@ -19,6 +19,9 @@ class Config {
   /// The file's path, for messages.
   const std::string& file() const;
 
+  /// Whether the key is there, if only as null.
+  bool has(std::string_view key) const;
+
   /// A whole number that must be present and between 1 and 2^31 - 1.
   int64_t size(std::string_view key) const;
   int64_t size(std::string_view key, int64_t fallback) const;

@@ -9,8 +9,11 @@ namespace tandem {
 namespace {
 
 constexpr int64_t kWindowBytes = 1 << 20;  // small enough to reach the sink from the CPU's cache
-constexpr int64_t kLanes = 4;              // 16-bit values in a random word
 constexpr uint64_t kEveryLane = 0x0001'0001'0001'0001;
+constexpr uint64_t kEveryByte = 0x0101'0101'0101'0101;
+
+/// Values in a random word.
+constexpr int64_t lanes_of(DType type) { return type == DType::kFloat8 ? 8 : 4; }
 
 /// Output number `index` of SplitMix64.
 constexpr uint64_t random_word(uint64_t seed, uint64_t index) {
@@ -25,16 +28,23 @@ constexpr uint64_t random_word(uint64_t seed, uint64_t index) {
 class RandomValues {
  public:
   RandomValues(std::string_view name, std::span<const int64_t> shape, DType type)
-      : words_per_row_(ceil_div(MatrixShape(shape).cols, kLanes)),
+      : words_per_row_(ceil_div(MatrixShape(shape).cols, lanes_of(type))),
         shift_(type == DType::kFloat16 ? 3 : 0) {
     for (const char letter : name) seed_ = random_word(seed_, static_cast<unsigned char>(letter));
+    if (type == DType::kFloat8) {
+      // The four lowest normal octaves, whose RMS suits a block of 128. The scales do the rest.
+      least_ = 0x08 * kEveryByte;
+      steps_ = 0x1f * kEveryByte;
+      signs_ = 0x80 * kEveryByte;
+      return;
+    }
 
     // Gains are 0.875 to 1.25. Other values span four octaves, whose RMS is 7 times the least.
     const bool is_gain = shape.size() == 1 && name.find("norm") != std::string_view::npos;
     const float rms = 1 / std::sqrt(static_cast<float>(MatrixShape(shape).cols));
     const float least = is_gain ? 0.875F : std::max(rms / 7, 0x1p-14F);
     steps_ = (is_gain ? 0x3f : 0x1ff) * kEveryLane;
-    signs_ = is_gain ? 0 : 0x8000 * kEveryLane;
+    signs_ = is_gain || name.ends_with("_scale_inv") ? 0 : 0x8000 * kEveryLane;
 
     uint16_t bits = 0;
     convert(&least, DType::kFloat32, &bits, DType::kBFloat16, 1);
@@ -45,7 +55,7 @@ class RandomValues {
     least_ = bits * kEveryLane;
   }
 
-  /// Four values a word: float16 for that type, and bfloat16 for the others.
+  /// Values of the tensor's type, except that bfloat16 stands in for float32.
   void fill(int64_t row, Range words, uint64_t* __restrict to) const {
     for (int64_t word = words.begin; word < words.end; ++word) {
       const uint64_t random = random_word(seed_, row * words_per_row_ + word);
@@ -64,29 +74,35 @@ class RandomValues {
 
 class DummyCheckpoint final : public Checkpoint {
  public:
-  explicit DummyCheckpoint(DType type) : type_(type) {}
+  DummyCheckpoint(DType type, bool float8) : type_(type), float8_(float8) {}
 
-  DType expect(std::string_view, std::span<const int64_t>) const override { return type_; }
+  DType expect(std::string_view name, std::span<const int64_t>) const override {
+    const bool projection =
+        name.ends_with(".weight") && name.find("_proj") != std::string_view::npos;
+    return float8_ && projection ? DType::kFloat8 : type_;
+  }
 
   void read(std::string_view name, std::span<const int64_t> shape, Range rows, Range cols,
             const RowSink& sink) const override {
     if (rows.empty() || cols.empty()) return;
     MatrixShape(shape).require_slice(name, rows, cols);
-    const RandomValues values(name, shape, type_);
-    const Range words{cols.begin / kLanes, ceil_div(cols.end, kLanes)};
-    const int64_t stride = words.size() * kLanes;
-    const Range wanted{cols.begin % kLanes, cols.begin % kLanes + cols.size()};
+    const DType type = expect(name, shape);
+    const int64_t lanes = lanes_of(type);
+    const RandomValues values(name, shape, type);
+    const Range words{cols.begin / lanes, ceil_div(cols.end, lanes)};
+    const int64_t stride = words.size() * lanes;
+    const Range wanted{cols.begin % lanes, cols.begin % lanes + cols.size()};
     const int64_t step =
-        std::min(rows.size(), rows_per_window(stride * size_of(type_), kWindowBytes));
+        std::min(rows.size(), rows_per_window(stride * size_of(type), kWindowBytes));
 
-    std::vector<uint64_t> halves(step * words.size());
-    std::vector<float> floats(type_ == DType::kFloat32 ? step * stride : 0);
+    std::vector<uint64_t> drawn(step * words.size());
+    std::vector<float> floats(type == DType::kFloat32 ? step * stride : 0);
     for (int64_t first = rows.begin; first < rows.end; first += step) {
       const int64_t count = std::min(step, rows.end - first);
-      for (int64_t i = 0; i < count; ++i) values.fill(first + i, words, &halves[i * words.size()]);
-      TensorView window = TensorView::dense(halves.data(), type_, count, stride);
-      if (type_ == DType::kFloat32) {
-        convert(halves.data(), DType::kBFloat16, floats.data(), type_, count * stride);
+      for (int64_t i = 0; i < count; ++i) values.fill(first + i, words, &drawn[i * words.size()]);
+      TensorView window = TensorView::dense(drawn.data(), type, count, stride);
+      if (type == DType::kFloat32) {
+        convert(drawn.data(), DType::kBFloat16, floats.data(), type, count * stride);
         window.data = floats.data();
       }
       sink(first - rows.begin, window.slice_cols(wanted));
@@ -95,12 +111,13 @@ class DummyCheckpoint final : public Checkpoint {
 
  private:
   DType type_;
+  bool float8_;
 };
 
 }  // namespace
 
-std::unique_ptr<Checkpoint> dummy_checkpoint(DType type) {
-  return std::make_unique<DummyCheckpoint>(type);
+std::unique_ptr<Checkpoint> dummy_checkpoint(DType type, bool float8) {
+  return std::make_unique<DummyCheckpoint>(type, float8);
 }
 
 }  // namespace tandem

@@ -152,6 +152,7 @@ std::optional<DType> StoredTensor::type() const {
   if (dtype == "BF16") return DType::kBFloat16;
   if (dtype == "F16") return DType::kFloat16;
   if (dtype == "F32") return DType::kFloat32;
+  if (dtype == "F8_E4M3") return DType::kFloat8;
   return std::nullopt;
 }
 

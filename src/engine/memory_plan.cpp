@@ -12,6 +12,22 @@ namespace {
 /// The rest is left for the libraries' own allocations and for the system.
 constexpr double kUsableShare = 0.95;
 constexpr size_t kIdleHostBytes = 1024 * kMiB;
+constexpr int64_t kMaxPages = std::numeric_limits<int32_t>::max() / kPageTokens;
+
+struct Need {
+  size_t weights;
+  size_t workspace;
+  size_t cache;
+
+  size_t total() const { return weights + workspace + cache; }
+};
+
+int64_t least_of_all(int64_t mine, Control& control) {
+  for (const std::string& theirs : control.all_gather(std::to_string(mine))) {
+    mine = std::min<int64_t>(mine, std::stoll(theirs));
+  }
+  return mine;
+}
 
 size_t room_on(const Backend& backend, const EngineOptions& options, Control& control) {
   const DeviceInfo device = backend.info();
@@ -29,50 +45,59 @@ size_t room_on(const Backend& backend, const EngineOptions& options, Control& co
 }  // namespace
 
 SchedulerLimits plan_memory(const EngineOptions& options, const RankParts& parts,
-                            size_t weight_bytes, int64_t model_context, Control& control,
+                            const Weights& weights, int64_t model_context, Control& control,
                             const Reporter& reporter) {
   const bool on_gpu = parts.backend.info().kind == "cuda";
   SchedulerLimits limits{
       .sequences = options.max_num_seqs,
       .step_tokens = options.max_num_batched_tokens.value_or(on_gpu ? 2048 : 512),
       .context = options.max_model_len.value_or(static_cast<int>(model_context))};
-  const int64_t context_pages = ceil_div(limits.context, kPageTokens);
   const size_t room = room_on(parts.backend, options, control);
+  const size_t weight_bytes = weights.bytes_on(parts.backend);
+  const size_t reserved = parts.backend.reserved_bytes(weights.op_limits(limits.step_tokens));
+  const auto need_for = [&](int64_t context) {
+    SchedulerLimits tried = limits;
+    tried.context = static_cast<int32_t>(context);
+    return Need{weight_bytes, reserved + Worker::workspace_bytes(parts, tried),
+                ceil_div(context, kPageTokens) * parts.page_bytes()};
+  };
 
-  int64_t pages = std::min<int64_t>(limits.sequences * context_pages,
-                                    std::numeric_limits<int32_t>::max() / kPageTokens);
+  int64_t context = options.max_model_len.value_or(std::min(limits.context, kPageTokens));
   control.together([&] {
-    const size_t workspace = Worker::workspace_bytes(parts, limits);
-    const size_t least_cache = (options.max_model_len ? context_pages : 1) * parts.page_bytes();
-    const size_t need = weight_bytes + workspace + least_cache;
-    if (need > room) {
-      refuse(
-          "the model needs {} of {} memory a rank ({} of weights, {} of workspace, {} of cache) "
-          "and has {}; add hosts, lower --max-model-len or --max-num-seqs, or raise any "
-          "--memory-limit",
-          format_bytes(need), on_gpu ? "GPU" : "host", format_bytes(weight_bytes),
-          format_bytes(workspace), format_bytes(least_cache), format_bytes(room));
-    }
-    if (parts.page_bytes() > 0) {
-      pages = std::min<int64_t>(pages, (room - weight_bytes - workspace) / parts.page_bytes());
-    }
+    const Need need = need_for(context);
+    if (need.total() <= room) return;
+    refuse(
+        "the model needs {} of {} memory a rank ({} of weights, {} of workspace, {} of cache) "
+        "and has {}; add hosts, lower --max-model-len or --max-num-seqs, or raise any "
+        "--memory-limit",
+        format_bytes(need.total()), on_gpu ? "GPU" : "host", format_bytes(need.weights),
+        format_bytes(need.workspace), format_bytes(need.cache), format_bytes(room));
   });
-  for (const std::string& theirs : control.all_gather(std::to_string(pages))) {
-    pages = std::min<int64_t>(pages, std::stoll(theirs));
+  // The workspace grows with the context too, so the longest that fits is searched for.
+  for (int64_t step = int64_t{1} << 31; step >= kPageTokens; step /= 2) {
+    const int64_t longer = std::min<int64_t>(context + step, limits.context);
+    if (need_for(longer).total() <= room) context = longer;
   }
+  context = least_of_all(context, control);
+  if (context < limits.context && control.rank() == 0) {
+    reporter.log(LogLevel::kWarning, "memory holds a context of {} tokens, of the model's {}",
+                 context, model_context);
+  }
+  limits.context = static_cast<int32_t>(context);
+
+  const int64_t context_pages = ceil_div(context, kPageTokens);
+  const size_t spare = room - need_for(context).total();
+  int64_t pages = std::min(limits.sequences * context_pages, std::max(context_pages, kMaxPages));
+  if (parts.page_bytes() > 0) {
+    pages = std::min<int64_t>(pages, context_pages + spare / parts.page_bytes());
+  }
+  pages = least_of_all(pages, control);
   limits.pages = static_cast<int32_t>(pages);
   if (options.enable_prefix_caching) {
     // A GPU's pool is set aside anyway, but on the CPU each page kept is memory taken from others.
     const int64_t cheap = kIdleHostBytes / std::max<size_t>(parts.page_bytes(), 1);
     limits.idle_pages =
         static_cast<int32_t>(on_gpu ? pages : std::min(pages, std::max(cheap, context_pages)));
-  }
-  if (pages < context_pages) {
-    limits.context = limits.pages * kPageTokens;
-    if (control.rank() == 0) {
-      reporter.log(LogLevel::kWarning, "memory holds a context of {} tokens, of the model's {}",
-                   limits.context, model_context);
-    }
   }
   return limits;
 }

@@ -11,7 +11,7 @@ namespace tandem {
 /// Fits the cache into the memory that the fullest rank has left, before anything is loaded, or
 /// refuses with the need and the room. Collective; all ranks get the same limits.
 SchedulerLimits plan_memory(const EngineOptions& options, const RankParts& parts,
-                            size_t weight_bytes, int64_t model_context, Control& control,
+                            const Weights& weights, int64_t model_context, Control& control,
                             const Reporter& reporter);
 
 }  // namespace tandem

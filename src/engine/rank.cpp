@@ -51,13 +51,9 @@ Rank::Rank(const EngineOptions& options, std::shared_ptr<Transport> transport,
   open_device(options, reporter);
 
   const size_t weight_bytes = weights_->bytes_on(*backend_);
-  limits_ = plan_memory(options, parts(), weight_bytes, spec_.context, control_, reporter);
+  limits_ = plan_memory(options, parts(), *weights_, spec_.context, control_, reporter);
   control_.together([&] {
-    backend_->reserve({.rows = limits_.step_tokens,
-                       .linear_inputs = weights_->widest_input(),
-                       .head_dim = spec_.shape.head_dim,
-                       .vocab_size = spec_.shape.vocab,
-                       .query_heads = layout_.shards[control_.rank()].query_heads.size()});
+    backend_->reserve(weights_->op_limits(limits_.step_tokens));
     for (const std::string& warning : backend_->check_kernels()) {
       reporter.log(LogLevel::kWarning, "{}: {}", control_.describe(control_.rank()), warning);
     }
@@ -114,7 +110,8 @@ void Rank::declare_model(const EngineOptions& options, const Reporter& reporter)
   });
   locate(dummy ? ModelFiles::kDescription : ModelFiles::kEverything);
   control_.together([&] {
-    checkpoint_ = dummy ? dummy_checkpoint(dummy_type(*config)) : open_checkpoint(folder.path);
+    checkpoint_ = dummy ? dummy_checkpoint(dummy_type(*config), spec_.shape.scale_block.rows > 0)
+                        : open_checkpoint(folder.path);
     layout_ = tensor_parallel_layout(spec_.shape, control_.size());
     weights_.emplace(*checkpoint_, spec_.shape, layout_.shards[control_.rank()]);
     model_ = spec_.build(*weights_);

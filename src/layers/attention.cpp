@@ -6,7 +6,7 @@
 namespace tandem {
 namespace {
 
-ScratchPair scratch_for(const Weights& weights) {
+ScratchCuts scratch_for(const Weights& weights) {
   const int64_t queries = weights.range_of(Axis::kQueries).size();
   return {queries + 2 * weights.range_of(Axis::kKeys).size(), queries};
 }
@@ -26,7 +26,7 @@ Attention::Attention(Weights& weights, const std::string& module, int64_t layer,
             {module + ".k_proj", Axis::kKeys},
             {module + ".v_proj", Axis::kKeys}},
            Axis::kHidden, style.qkv_bias),
-      output_(weights, {{module + ".o_proj", Axis::kHidden}}, Axis::kQueries, style.output_bias),
+      output_(weights, {{module + ".o_proj", Axis::kHidden}}, Axis::kValues, style.output_bias),
       query_norm_(head_norm(weights, module + ".q_norm", style.head_norms)),
       key_norm_(head_norm(weights, module + ".k_norm", style.head_norms)),
       frequencies_(weights.constant(std::as_bytes(std::span(style.rope.frequencies)))),
@@ -41,8 +41,8 @@ Attention::Attention(Weights& weights, const std::string& module, int64_t layer,
 }
 
 PartialSum Attention::operator()(const Pass& pass, TensorView input) const {
-  const TensorView qkv = scratch_.first(pass);
-  const TensorView heads = scratch_.second(pass);
+  const TensorView qkv = scratch_.view(pass, kQkv);
+  const TensorView heads = scratch_.view(pass, kHeads);
   const KvCache& cache = pass.caches[layer_];
   const Rotation rotation{data_of(frequencies_), amplitude_, data_of(query_norm_),
                           data_of(key_norm_), norm_epsilon_};

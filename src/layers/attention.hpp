@@ -16,18 +16,19 @@ struct AttentionStyle {
 };
 
 /// Grouped-query attention over this rank's heads.
-class Attention {
+class Attention final : public Sublayer {
  public:
   Attention(Weights& weights, const std::string& module, int64_t layer,
             const AttentionStyle& style);
 
-  int64_t scratch_cols() const { return scratch_.cols(); }
-
-  PartialSum operator()(const Pass& pass, TensorView input) const;
+  int64_t scratch_cols() const override { return scratch_.cols(); }
+  PartialSum operator()(const Pass& pass, TensorView input) const override;
 
  private:
+  enum Cut { kQkv, kHeads };
+
   int64_t layer_;
-  ScratchPair scratch_;  // queries, keys and values; then the heads' outputs
+  ScratchCuts scratch_;
   Linear qkv_;
   Linear output_;
   const Buffer& query_norm_;

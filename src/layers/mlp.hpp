@@ -6,27 +6,27 @@
 
 namespace tandem {
 
-/// down(silu(gate(x)) * up(x)), over this rank's FFN columns.
-class Mlp {
+/// down(silu(gate(x)) * up(x)), over this rank's part of `width`.
+class Mlp final : public Sublayer {
  public:
-  Mlp(Weights& weights, const std::string& module, bool biased)
-      : width_(weights.range_of(Axis::kFfn).size()),
-        scratch_{2 * width_, width_},
-        gate_up_(weights, {{module + ".gate_proj", Axis::kFfn}, {module + ".up_proj", Axis::kFfn}},
+  Mlp(Weights& weights, const std::string& module, Axis width, bool biased)
+      : scratch_{2 * weights.range_of(width).size(), weights.range_of(width).size()},
+        gate_up_(weights, {{module + ".gate_proj", width}, {module + ".up_proj", width}},
                  Axis::kHidden, biased),
-        down_(weights, {{module + ".down_proj", Axis::kHidden}}, Axis::kFfn, biased) {}
+        down_(weights, {{module + ".down_proj", Axis::kHidden}}, width, biased) {}
 
-  int64_t scratch_cols() const { return scratch_.cols(); }
+  int64_t scratch_cols() const override { return scratch_.cols(); }
 
-  PartialSum operator()(const Pass& pass, TensorView input) const {
-    const TensorView gated = scratch_.second(pass);
-    gate_up_.project_gated(pass, input, scratch_.first(pass), gated);
+  PartialSum operator()(const Pass& pass, TensorView input) const override {
+    const TensorView gated = scratch_.view(pass, kGated);
+    gate_up_.project_gated(pass, input, scratch_.view(pass, kGateAndUp), gated);
     return down_.contribute(pass, gated);
   }
 
  private:
-  int64_t width_;
-  ScratchPair scratch_;
+  enum Cut { kGateAndUp, kGated };
+
+  ScratchCuts scratch_;
   Linear gate_up_;
   Linear down_;
 };

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <initializer_list>
 #include <span>
+#include <vector>
 
 #include "backend/backend.hpp"
 #include "comm/group.hpp"
@@ -19,6 +21,8 @@ struct Pass {
   TensorView normed;                // [hidden], activations
   TensorView scratch;               // [Model::scratch_cols()], activations
   TensorView logits;                // [logit rows, this rank's vocabulary], fp32
+  TensorView router_logits;         // [experts], fp32
+  ExpertChoice* choices;            // [chosen experts]
 };
 
 /// This rank's term of a sublayer's output.
@@ -27,19 +31,35 @@ struct PartialSum {
   const float* bias = nullptr;  // the same on every rank, so it is added once, after the sum
 };
 
-/// Two views that a sublayer cuts from the pass's scratch, each aligned for vector loads.
-struct ScratchPair {
-  int64_t first_cols;
-  int64_t second_cols;
+/// An attention or a feed-forward network, of which this rank holds a part.
+class Sublayer {
+ public:
+  virtual ~Sublayer() = default;
 
+  virtual int64_t scratch_cols() const = 0;
+  virtual PartialSum operator()(const Pass& pass, TensorView input) const = 0;
+};
+
+/// The views that a sublayer cuts from the pass's scratch, each aligned for vector loads.
+class ScratchCuts {
+ public:
+  ScratchCuts(std::initializer_list<int64_t> widths) {
+    for (const int64_t width : widths) {
+      cuts_.push_back({cols_, cols_ + width});
+      cols_ += round_up(width, kAlignment);
+    }
+  }
+
+  int64_t cols() const { return cols_; }
+  TensorView view(const Pass& pass, size_t cut) const {
+    return pass.scratch.slice_cols(cuts_[cut]);
+  }
+
+ private:
   static constexpr int64_t kAlignment = 64;
 
-  int64_t cols() const { return second_begin() + round_up(second_cols, kAlignment); }
-  TensorView first(const Pass& pass) const { return pass.scratch.slice_cols({0, first_cols}); }
-  TensorView second(const Pass& pass) const {
-    return pass.scratch.slice_cols({second_begin(), second_begin() + second_cols});
-  }
-  int64_t second_begin() const { return round_up(first_cols, kAlignment); }
+  std::vector<Range> cuts_;
+  int64_t cols_ = 0;
 };
 
 }  // namespace tandem

@@ -63,6 +63,7 @@ void apply_yarn(const Config& scaling, int64_t original, double theta, Rope& rop
   const double all_dim = scaling.number("mscale_all_dim").value_or(0);
   const double amplitude = mscale != 0 && all_dim != 0 ? gain(mscale) / gain(all_dim) : gain(1);
   rope.amplitude = static_cast<float>(positive(scaling, "attention_factor", amplitude));
+  rope.softmax_gain = static_cast<float>(gain(all_dim) * gain(all_dim));
   // Qwen's recipe adds the scaling and leaves max_position_embeddings as it was.
   rope.context = std::max(rope.context, static_cast<int64_t>(std::min(length * factor, 0x1p30)));
 }

@@ -10,7 +10,8 @@ namespace tandem {
 struct Rope {
   std::vector<float> frequencies;  // [head_dim / 2], in radians a position
   float amplitude = 1;
-  int64_t context = 0;  // the most positions that the model is meant for
+  float softmax_gain = 1;  // what YaRN multiplies the scores by in latent attention
+  int64_t context = 0;     // the most positions that the model is meant for
 };
 
 /// Reads either spelling of the config: `rope_theta` with `rope_scaling`, or `rope_parameters`.

@@ -13,10 +13,10 @@ class Vocabulary {
   Vocabulary(Weights& weights, const std::string& embedding, const std::string& head, bool tied)
       : first_id_(weights.range_of(Axis::kVocab).begin),
         embedding_(weights.matrix({{embedding + ".weight", Axis::kVocab}}, Axis::kHidden,
-                                  tied ? Weights::Use::kProduct : Weights::Use::kLookup)),
+                                  tied ? Weights::Use::kBoth : Weights::Use::kLookup)),
         head_(tied ? embedding_
                    : weights.matrix({{head + ".weight", Axis::kVocab}}, Axis::kHidden)),
-        scratch_{weights.shape().hidden, 0} {}
+        scratch_{weights.shape().hidden} {}
 
   int64_t scratch_cols() const { return scratch_.cols(); }
 
@@ -29,7 +29,7 @@ class Vocabulary {
 
   /// Fills `pass.logits` from the rows of `hidden` that are to be sampled.
   void predict(const Pass& pass, TensorView hidden) const {
-    const TensorView wanted = scratch_.first(pass).first_rows(pass.batch.logit_count);
+    const TensorView wanted = scratch_.view(pass, 0).first_rows(pass.batch.logit_count);
     pass.backend.gather_rows(hidden, pass.batch.logit_rows, wanted);
     pass.backend.linear(wanted, *head_, nullptr, pass.logits);
   }
@@ -38,7 +38,7 @@ class Vocabulary {
   int64_t first_id_;
   const Weights::MatrixSlot& embedding_;
   const Weights::MatrixSlot& head_;
-  ScratchPair scratch_;
+  ScratchCuts scratch_;
 };
 
 }  // namespace tandem

@@ -6,15 +6,11 @@
 #include <string>
 #include <vector>
 
-#include "backend/backend.hpp"
 #include "base/reporter.hpp"
-#include "checkpoint/checkpoint.hpp"
-#include "layout/layout.hpp"
+#include "layers/matrix_recipe.hpp"
+#include "layout/axis.hpp"
 
 namespace tandem {
-
-/// What a tensor's dimension counts. That gives both its size and this rank's part of it.
-enum class Axis { kHidden, kHeadDim, kQueries, kKeys, kFfn, kVocab };
 
 /// A tensor, and the axis of its rows.
 struct Part {
@@ -32,31 +28,34 @@ class Weights {
 
   const ModelShape& shape() const { return shape_; }
   const Shard& shard() const { return shard_; }
-  Range range_of(Axis axis) const;
+  Range range_of(Axis axis) const { return tandem::range_of(axis, shape_, shard_); }
 
-  enum class Use { kProduct, kLookup };
-  /// This rank's slices of `parts`, stacked so that one product serves them all.
-  const MatrixSlot& matrix(std::vector<Part> parts, Axis cols, Use use = Use::kProduct);
+  enum class Use { kProduct, kLookup, kBoth, kExperts };
+  /// This rank's slices of `parts`, one above the other, so that one product serves them all.
+  const MatrixSlot& matrix(const std::vector<Part>& parts, Axis cols, Use use = Use::kProduct);
+  /// Such a matrix for each of this rank's experts, whose tensors are "module.NUMBER.part".
+  const MatrixSlot& experts(const std::string& module, const std::vector<Part>& parts, Axis cols);
+  /// A matrix for each of this rank's heads: the rows `within` that head's rows of `part`.
+  const MatrixSlot& heads(const Part& part, Axis cols, Range within, bool transposed);
   /// This rank's slices of `parts`, end to end, as fp32. With no parts it stays null.
   const Buffer& vector(std::vector<Part> parts);
   /// A table that is computed rather than stored.
   const Buffer& constant(std::span<const std::byte> bytes);
 
   /// The checkpoint's type for the first matrix declared.
-  DType stored_type() const { return matrices_.front().stored; }
-  int64_t widest_input() const;
+  DType stored_type() const { return matrices_.front().recipe.format().stored; }
+  /// What the ops over these weights will be asked, in steps of up to `rows` tokens.
+  OpLimits op_limits(int64_t rows) const;
   size_t bytes_on(const Backend& backend) const;
-  /// What one decode step reads: all but a table that is only looked up in.
+  /// What decoding one token reads: no table that is only looked up in, and the chosen experts.
   size_t step_bytes_on(const Backend& backend) const;
 
   void load(Backend& backend, const Reporter& reporter);
 
  private:
-  struct StackedMatrix {
-    std::vector<Part> parts;
-    Axis cols;
+  struct DeclaredMatrix {
+    MatrixRecipe recipe;
     Use use;
-    DType stored;
     MatrixSlot loaded;
   };
   struct JoinedVector {
@@ -65,15 +64,15 @@ class Weights {
     Buffer loaded;
   };
 
-  int64_t size_of_axis(Axis axis) const;
   int64_t rows_of(const std::vector<Part>& parts) const;
-  size_t bytes_of(const StackedMatrix& matrix, const Backend& backend) const;
+  Slice slice_of(std::string name, Axis rows, Axis cols) const;
+  const MatrixSlot& declare(const MatrixRecipe::Form& form, std::vector<Slice> slices, Use use);
   void load_vector(JoinedVector& vector, Backend& backend) const;
 
   const Checkpoint& checkpoint_;
   ModelShape shape_;
   Shard shard_;
-  std::deque<StackedMatrix> matrices_;
+  std::deque<DeclaredMatrix> matrices_;
   std::deque<JoinedVector> vectors_;
 };
 

@@ -1,1 +1,1 @@
-tandem_library(layout SOURCES layout.cpp PUBLIC tandem_base)
+tandem_library(layout SOURCES axis.cpp layout.cpp PUBLIC tandem_base)

@@ -64,13 +64,18 @@ Layout tensor_parallel_layout(const ModelShape& shape, int ranks) {
     if (cost_of(grouped, group) < cost_of(heads, group)) heads = std::move(grouped);
   }
 
+  // FP8 weights are dealt out in whole blocks, which keeps their scales few.
+  const int64_t unit = std::max({kColumnUnit, shape.scale_block.rows, shape.scale_block.cols});
   Layout layout;
   for (int rank = 0; rank < ranks; ++rank) {
     const Range queries = heads[rank];
     Shard shard{.query_heads = queries,
                 .kv_heads = kv_heads_for(queries, group),
-                .ffn = split(shape.ffn, ranks, rank, kColumnUnit),
-                .vocab = split(shape.vocab, ranks, rank, kColumnUnit)};
+                .ffn = split(shape.ffn, ranks, rank, unit),
+                .vocab = split(shape.vocab, ranks, rank, kColumnUnit),
+                .experts = {0, shape.experts.count},
+                .expert_width = split(shape.experts.width, ranks, rank, unit),
+                .shared_width = split(shape.experts.shared_width, ranks, rank, unit)};
     for (int64_t kv_head = shard.kv_heads.begin; kv_head <= shard.kv_heads.end; ++kv_head) {
       const int64_t first = std::clamp(kv_head * group, queries.begin, queries.end);
       shard.first_query.push_back(static_cast<int32_t>(first - queries.begin));

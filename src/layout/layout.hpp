@@ -4,19 +4,9 @@
 #include <vector>
 
 #include "base/range.hpp"
+#include "layout/shape.hpp"
 
 namespace tandem {
-
-/// The sizes of a model that decide how it is divided.
-struct ModelShape {
-  int64_t layers = 0;
-  int64_t hidden = 0;
-  int64_t query_heads = 0;
-  int64_t kv_heads = 0;  // divides query_heads
-  int64_t head_dim = 0;
-  int64_t ffn = 0;
-  int64_t vocab = 0;
-};
 
 /// One rank's part of every layer. Any range may be empty. KV heads may be on several ranks; all
 /// else is on exactly one.
@@ -27,6 +17,9 @@ struct Shard {
   Range vocab;
   /// [kv_heads.size() + 1]: where each KV head's queries begin among this shard's query heads.
   std::vector<int32_t> first_query;
+  Range experts;
+  Range expert_width;  // of each of `experts`
+  Range shared_width;
 };
 
 struct Layout {

@@ -1,1 +1,1 @@
-tandem_library(models SOURCES model.cpp qwen.cpp PUBLIC tandem_layers)
+tandem_library(models SOURCES decoder.cpp deepseek.cpp model.cpp qwen.cpp PUBLIC tandem_layers)

@@ -20,19 +20,23 @@ class Model {
   virtual void forward(const Pass& pass) const = 0;
 };
 
+/// Declares a model's weights, which must outlive it.
+using ModelBuilder = std::function<std::unique_ptr<Model>(Weights&)>;
+
 /// What config.json says, known before any weight is fetched.
 struct ModelSpec {
   std::string family;
   ModelShape shape;
   int64_t context = 0;
-  /// Declares the model's weights, which must outlive it.
-  std::function<std::unique_ptr<Model>(Weights&)> build;
+  ModelBuilder build;
 };
 
 /// Refuses, by name, a family or a feature that Tandem does not run.
 ModelSpec read_model_spec(const Config& config);
 
-/// Qwen2, Qwen3 and Llama, which differ only in their biases and per-head norms.
+/// Qwen2, Qwen3, Qwen3-MoE and Llama, which differ in their biases, per-head norms and experts.
 ModelSpec read_qwen_spec(const Config& config, const std::string& family);
+/// DeepSeek V2 and V3, and so R1.
+ModelSpec read_deepseek_spec(const Config& config, const std::string& family);
 
 }  // namespace tandem

@@ -3,61 +3,11 @@
 
 #include "base/error.hpp"
 #include "layers/attention.hpp"
-#include "layers/boundary.hpp"
-#include "layers/mlp.hpp"
-#include "layers/vocabulary.hpp"
-#include "models/model.hpp"
+#include "layers/moe.hpp"
+#include "models/decoder.hpp"
 
 namespace tandem {
 namespace {
-
-struct Style {
-  AttentionStyle attention;
-  bool mlp_bias;
-  bool tied;
-};
-
-class Qwen final : public Model {
- public:
-  Qwen(Weights& weights, const Style& style)
-      : vocabulary_(weights, "model.embed_tokens", "lm_head", style.tied),
-        final_norm_(weights, "model.norm", style.attention.norm_epsilon) {
-    const float epsilon = style.attention.norm_epsilon;
-    for (int64_t index = 0; index < weights.shape().layers; ++index) {
-      const std::string layer = fmt::format("model.layers.{}.", index);
-      layers_.push_back({Boundary(weights, layer + "input_layernorm", epsilon),
-                         Attention(weights, layer + "self_attn", index, style.attention),
-                         Boundary(weights, layer + "post_attention_layernorm", epsilon),
-                         Mlp(weights, layer + "mlp", style.mlp_bias)});
-    }
-  }
-
-  int64_t scratch_cols() const override {
-    return std::max({vocabulary_.scratch_cols(), layers_[0].attention.scratch_cols(),
-                     layers_[0].mlp.scratch_cols()});
-  }
-
-  void forward(const Pass& pass) const override {
-    PartialSum x = vocabulary_.embed(pass);
-    for (const Layer& layer : layers_) {
-      x = layer.attention(pass, layer.before_attention(pass, x));
-      x = layer.mlp(pass, layer.before_mlp(pass, x));
-    }
-    vocabulary_.predict(pass, final_norm_(pass, x));
-  }
-
- private:
-  struct Layer {
-    Boundary before_attention;
-    Attention attention;
-    Boundary before_mlp;
-    Mlp mlp;
-  };
-
-  Vocabulary vocabulary_;
-  Boundary final_norm_;
-  std::vector<Layer> layers_;
-};
 
 ModelShape read_shape(const Config& config, const std::string& family) {
   ModelShape shape{.layers = config.size("num_hidden_layers"),
@@ -75,6 +25,9 @@ ModelShape read_shape(const Config& config, const std::string& family) {
   if (shape.head_dim == 0 || shape.head_dim % 2 != 0 || shape.head_dim > 4096) {
     refuse("{}: a head size of {} is not supported; it must be even, and at most 4096",
            config.file(), shape.head_dim);
+  }
+  if (family == "qwen3_moe") {
+    shape.experts = read_experts(config, {"num_experts", "num_local_experts"});
   }
   return shape;
 }
@@ -94,29 +47,41 @@ void check_no_sliding(const Config& config, int64_t layers, int64_t context) {
   }
 }
 
+SublayerMaker read_feed_forward(const Config& config, const ExpertShape& experts, bool biased) {
+  const MoeStyle routing{{.chosen = static_cast<int32_t>(experts.chosen),
+                          .normalise = config.flag("norm_topk_prob").value_or(false)}};
+  const std::vector<int64_t> dense_layers = config.integers("mlp_only_layers");
+  const int64_t period = config.size("decoder_sparse_step", 1);
+  return
+      [=](Weights& weights, const std::string& module, int64_t layer) -> std::unique_ptr<Sublayer> {
+        if (experts.count > 0 && (layer + 1) % period == 0 &&
+            std::ranges::count(dense_layers, layer) == 0) {
+          return std::make_unique<Moe>(weights, module, routing);
+        }
+        return std::make_unique<Mlp>(weights, module, Axis::kFfn, biased);
+      };
+}
+
 }  // namespace
 
 ModelSpec read_qwen_spec(const Config& config, const std::string& family) {
   const ModelShape shape = read_shape(config, family);
-  const std::string activation = config.text("hidden_act").value_or("silu");
-  if (activation != "silu" && activation != "swish") {
-    refuse("{}: hidden_act \"{}\" is not supported; use a model with silu", config.file(),
-           activation);
-  }
   // Qwen2 always has biases on q, k and v and never on o, and no key says so.
   const bool biased = family != "qwen2" && config.flag("attention_bias").value_or(false);
-  const Style style{
-      .attention = {.rope = read_rope(config, shape.head_dim, family == "llama" ? 2048 : 32768),
-                    .qkv_bias = biased || family == "qwen2",
-                    .output_bias = biased,
-                    .head_norms = family == "qwen3",
-                    .norm_epsilon =
-                        static_cast<float>(config.number("rms_norm_eps").value_or(1e-6))},
-      .mlp_bias = family == "llama" && config.flag("mlp_bias").value_or(false),
-      .tied = config.flag("tie_word_embeddings").value_or(false)};
-  check_no_sliding(config, shape.layers, style.attention.rope.context);
-  return {family, shape, style.attention.rope.context,
-          [style](Weights& weights) { return std::make_unique<Qwen>(weights, style); }};
+  const AttentionStyle style{
+      .rope = read_rope(config, shape.head_dim, family == "llama" ? 2048 : 32768),
+      .qkv_bias = biased || family == "qwen2",
+      .output_bias = biased,
+      .head_norms = family.starts_with("qwen3"),
+      .norm_epsilon = norm_epsilon(config)};
+  // Qwen3-MoE's window, if it has one, is in every layer.
+  check_no_sliding(config, family == "qwen3_moe" ? INT64_MAX : shape.layers, style.rope.context);
+  const auto attention = [style](Weights& weights, const std::string& module, int64_t layer) {
+    return std::make_unique<Attention>(weights, module, layer, style);
+  };
+  const bool mlp_bias = family == "llama" && config.flag("mlp_bias").value_or(false);
+  return {family, shape, style.rope.context,
+          decoder_of(config, attention, read_feed_forward(config, shape.experts, mlp_bias))};
 }
 
 }  // namespace tandem

@@ -7,7 +7,8 @@ namespace tandem {
 KvCache RankParts::cache() const {
   return {.type = cache_type,
           .kv_heads = static_cast<int32_t>(layout.shards[control.rank()].kv_heads.size()),
-          .head_dim = static_cast<int32_t>(shape.head_dim)};
+          .head_dim = static_cast<int32_t>(shape.head_dim),
+          .latent_dim = static_cast<int32_t>(shape.latent.width)};
 }
 
 Worker::Workspace::Workspace(Arena& arena, const RankParts& parts, const SchedulerLimits& limits)
@@ -17,6 +18,8 @@ Worker::Workspace::Workspace(Arena& arena, const RankParts& parts, const Schedul
       normed(
           arena.take(parts.backend.info().activation_type, limits.step_tokens, parts.shape.hidden)),
       scratch(arena.take(normed.type, limits.step_tokens, parts.model.scratch_cols())),
+      router_logits(arena.take(DType::kFloat32, limits.step_tokens, parts.shape.experts.count)),
+      choices(arena.take<ExpertChoice>(limits.step_tokens * parts.shape.experts.chosen)),
       sampler(arena, parts.layout, parts.control.rank(), limits) {}
 
 size_t Worker::workspace_bytes(const RankParts& parts, const SchedulerLimits& limits) {
@@ -80,7 +83,9 @@ void Worker::run(const Batch& batch, bool whole_rows) {
                         .sum = workspace_.sum.first_rows(batch.row_count),
                         .normed = workspace_.normed.first_rows(batch.row_count),
                         .scratch = workspace_.scratch.first_rows(batch.row_count),
-                        .logits = workspace_.sampler.logits(batch.logit_count)});
+                        .logits = workspace_.sampler.logits(batch.logit_count),
+                        .router_logits = workspace_.router_logits.first_rows(batch.row_count),
+                        .choices = workspace_.choices});
   workspace_.sampler.sample(parts_.backend, parts_.group, batch, whole_rows);
 }
 

@@ -55,6 +55,8 @@ class Worker {
     TensorView sum;
     TensorView normed;
     TensorView scratch;
+    TensorView router_logits;
+    ExpertChoice* choices;
     ShardedSampler sampler;
   };
   /// The host memory that one step in flight uses.

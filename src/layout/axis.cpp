@@ -1,0 +1,61 @@
+#include "layout/axis.hpp"
+
+namespace tandem {
+namespace {
+
+/// An axis of `count` units, of which a shard holds `mine`.
+struct Extent {
+  int64_t count;
+  Range mine = {0, count};
+  int64_t unit = 1;
+};
+
+Extent extent_of(Axis axis, const ModelShape& shape, const Shard& shard) {
+  const LatentShape& latent = shape.latent;
+  const auto heads_of = [&](int64_t width) {
+    return Extent{shape.query_heads, shard.query_heads, latent.width > 0 ? width : shape.head_dim};
+  };
+  switch (axis) {
+    case Axis::kHidden:
+      break;
+    case Axis::kHeadDim:
+      return {shape.head_dim};
+    case Axis::kLatent:
+      return {latent.width};
+    case Axis::kQueryRank:
+      return {latent.query_rank};
+    case Axis::kRouter:
+      return {shape.experts.count};
+    case Axis::kQueries:
+      return heads_of(latent.plain + latent.rotary);
+    case Axis::kKeys:
+      return {shape.kv_heads, shard.kv_heads, shape.head_dim};
+    case Axis::kValues:
+      return heads_of(latent.value);
+    case Axis::kLatentUp:
+      return heads_of(latent.plain + latent.value);
+    case Axis::kFfn:
+      return {shape.ffn, shard.ffn};
+    case Axis::kExpertWidth:
+      return {shape.experts.width, shard.expert_width};
+    case Axis::kSharedWidth:
+      return {shape.experts.shared_width, shard.shared_width};
+    case Axis::kVocab:
+      return {shape.vocab, shard.vocab};
+  }
+  return {shape.hidden};
+}
+
+}  // namespace
+
+int64_t size_of(Axis axis, const ModelShape& shape) {
+  const Extent extent = extent_of(axis, shape, {});
+  return extent.count * extent.unit;
+}
+
+Range range_of(Axis axis, const ModelShape& shape, const Shard& shard) {
+  const Extent extent = extent_of(axis, shape, shard);
+  return extent.mine.scaled(extent.unit);
+}
+
+}  // namespace tandem
