@@ -1,16 +1,8 @@
 // Part of vector_kernels.cpp: paged attention with an online softmax.
 // NOLINTBEGIN(misc-definitions-in-headers)
 
-/// Positions scored between two updates of the softmax. Their pages stay in cache while every
-/// query of the tile reads them.
-constexpr int kChunkTokens = 4 * kPageTokens;
 /// Queries that share each load of a key or value.
 constexpr int kQueriesAtOnce = 4;
-
-struct Softmax {
-  float max = kMinusInfinity;
-  float sum = 0;
-};
 
 template <typename T, int Queries>
 HWY_INLINE void score_page(const Query* queries, const T* keys, int head_dim,
@@ -30,6 +22,58 @@ HWY_INLINE void score_page(const Query* queries, const T* keys, int head_dim,
 #pragma GCC unroll 16
   for (int k = 0; k < Queries * kVectors; ++k) {
     hn::StoreU(sums[k], tag, scores[k / kVectors] + first + k % kVectors * kLanes);
+  }
+}
+
+/// Adds the products of these elements, for each query with each of two consecutive keys.
+template <int Queries, typename Tag, typename T>
+HWY_INLINE void add_dots(Tag tag, const float* const (&vectors)[Queries], const T* keys,
+                         int key_dim, Range elements, hn::Vec<Tag> (&sums)[Queries][2]) {
+  for (int64_t i = elements.begin; i < elements.end; i += hn::MaxLanes(Tag())) {
+    const auto first = load_widened(tag, keys + i);
+    const auto second = load_widened(tag, keys + key_dim + i);
+#pragma GCC unroll 4
+    for (int q = 0; q < Queries; ++q) {
+      auto query = hn::LoadU(tag, vectors[q] + i);
+      pin(query);
+      sums[q][0] = hn::MulAdd(query, first, sums[q][0]);
+      sums[q][1] = hn::MulAdd(query, second, sums[q][1]);
+    }
+  }
+}
+
+/// Latent keys lie token by token, as they are also the values. They are so long that adding up a
+/// vector's lanes for each score costs little.
+template <typename T, int Queries>
+HWY_INLINE void score_latents(const Query* queries, const T* keys, const HeadPages& head,
+                              Range tokens, float (*scores)[kChunkTokens]) {
+  const int latent = head.value_dim;
+  const int rotary = head.key_dim - latent;
+  const int whole_latent = latent / kLanes * kLanes;
+  const int whole_rotary = rotary / kLanes * kLanes;
+  const float* absorbed[Queries];
+  const float* turned[Queries];
+  for (int q = 0; q < Queries; ++q) {
+    absorbed[q] = queries[q].vector;
+    turned[q] = queries[q].rotary;
+  }
+  for (int64_t t = tokens.begin; t < tokens.end; t += 2, keys += 2 * head.key_dim) {
+    Vector sums[Queries][2];
+    hn::Vec<Single> rests[Queries][2];
+#pragma GCC unroll 8
+    for (int k = 0; k < Queries * 2; ++k) sums[k / 2][k % 2] = hn::Zero(Wide());
+    add_dots(Wide(), absorbed, keys, head.key_dim, {0, whole_latent}, sums);
+    add_dots(Wide(), turned, keys + latent, head.key_dim, {0, whole_rotary}, sums);
+#pragma GCC unroll 8
+    for (int k = 0; k < Queries * 2; ++k) {
+      rests[k / 2][k % 2] = hn::Set(Single(), sum_of(sums[k / 2][k % 2]));
+    }
+    add_dots(Single(), absorbed, keys, head.key_dim, {whole_latent, latent}, rests);
+    add_dots(Single(), turned, keys + latent, head.key_dim, {whole_rotary, rotary}, rests);
+#pragma GCC unroll 8
+    for (int k = 0; k < Queries * 2; ++k) {
+      scores[k / 2][t + k % 2] = hn::GetLane(rests[k / 2][k % 2]);
+    }
   }
 }
 
@@ -57,8 +101,8 @@ float update_softmax(float* scores, int visible, float scale, Softmax& softmax) 
 
 /// Updates `Vectors` vectors of each query's output, from element `col` on.
 template <int Queries, int Vectors, typename Tag, typename T>
-HWY_INLINE void add_values(Tag tag, const Query* queries, const KvPage<T>* pages, int tokens,
-                           int head_dim, int col, const float (*weights)[kChunkTokens],
+HWY_INLINE void add_values(Tag tag, const Query* queries, const T* const* pages, int tokens,
+                           int stride, int col, const float (*weights)[kChunkTokens],
                            const float* shrink) {
   constexpr int kWidth = hn::MaxLanes(Tag());
   hn::Vec<Tag> sums[Queries * Vectors];
@@ -68,8 +112,8 @@ HWY_INLINE void add_values(Tag tag, const Query* queries, const KvPage<T>* pages
     sums[k] = hn::Mul(hn::LoadU(tag, out), hn::Set(tag, shrink[k / Vectors]));
   }
   for (int first = 0; first < tokens; first += kPageTokens) {
-    const T* row = pages[first / kPageTokens].values + col;
-    for (int t = first; t < std::min(first + kPageTokens, tokens); ++t, row += head_dim) {
+    const T* row = pages[first / kPageTokens] + col;
+    for (int t = first; t < std::min(first + kPageTokens, tokens); ++t, row += stride) {
 #pragma GCC unroll 16
       for (int k = 0; k < Queries * Vectors; ++k) {
         const auto value = load_widened(tag, row + k % Vectors * kWidth);
@@ -84,61 +128,71 @@ HWY_INLINE void add_values(Tag tag, const Query* queries, const KvPage<T>* pages
 }
 
 template <typename T, int Queries = kQueriesAtOnce>
-void attend_chunk(const AttentionTile& tile, const KvCache& cache, int start, size_t first_query,
-                  Softmax* softmax) {
+void attend_chunk(const AttentionTile& tile, const HeadPages& head, int start, size_t first_query) {
   if constexpr (Queries > 1) {
     if (first_query + Queries > tile.queries.size()) {
-      return attend_chunk<T, Queries - 1>(tile, cache, start, first_query, softmax);
+      return attend_chunk<T, Queries - 1>(tile, head, start, first_query);
     }
   }
   const Query* queries = &tile.queries[first_query];
   const int tokens = std::min(queries[Queries - 1].visible - start, kChunkTokens);
   if (tokens <= 0) return;
 
-  KvPage<T> pages[kChunkTokens / kPageTokens];
+  const T* values[kChunkTokens / kPageTokens];
   float scores[Queries][kChunkTokens];
   for (int first = 0; first < tokens; first += kPageTokens) {
-    KvPage<T>& page = pages[first / kPageTokens];
-    page = KvPage<T>::at(cache, tile.pages[(start + first) / kPageTokens], tile.kv_head);
-    score_page<T, Queries>(queries, page.keys, cache.head_dim, scores, first);
+    const int32_t page = tile.pages[(start - tile.window.begin + first) / kPageTokens];
+    values[first / kPageTokens] = head.values<T>(page);
+    if (head.latent) {
+      score_latents<T, Queries>(queries, head.keys<T>(page), head,
+                                {first, std::min(first + kPageTokens, tokens)}, scores);
+    } else {
+      score_page<T, Queries>(queries, head.keys<T>(page), head.key_dim, scores, first);
+    }
   }
   float shrink[Queries];
   for (int q = 0; q < Queries; ++q) {
-    shrink[q] =
-        update_softmax(scores[q], queries[q].visible - start, tile.scale, softmax[first_query + q]);
+    shrink[q] = update_softmax(scores[q], queries[q].visible - start, tile.scale,
+                               tile.softmax[first_query + q]);
   }
+  const int stride = head.value_stride();
   int col = 0;
-  for (; col + 2 * kLanes <= cache.head_dim; col += 2 * kLanes) {
-    add_values<Queries, 2>(Wide(), queries, pages, tokens, cache.head_dim, col, scores, shrink);
+  for (; col + 2 * kLanes <= head.value_dim; col += 2 * kLanes) {
+    add_values<Queries, 2>(Wide(), queries, values, tokens, stride, col, scores, shrink);
   }
-  for (; col < cache.head_dim; ++col) {
-    add_values<Queries, 1>(Single(), queries, pages, tokens, cache.head_dim, col, scores, shrink);
+  for (; col < head.value_dim; ++col) {
+    add_values<Queries, 1>(Single(), queries, values, tokens, stride, col, scores, shrink);
   }
 }
 
 template <typename T>
-void attend_as(const AttentionTile& tile, const KvCache& cache) {
-  Softmax softmax[kMaxTileQueries];
-  for (const Query& query : tile.queries) std::fill_n(query.out, cache.head_dim, 0.0F);
-  for (int start = 0; start < tile.queries.back().visible; start += kChunkTokens) {
-    for (size_t first = 0; first < tile.queries.size(); first += kQueriesAtOnce) {
-      attend_chunk<T>(tile, cache, start, first, softmax);
+void attend_as(const AttentionTile& tile, const HeadPages& head) {
+  const size_t count = tile.queries.size();
+  const int visible = tile.queries.back().visible;
+  for (size_t q = 0; q < count && tile.window.begin == 0; ++q) {
+    tile.softmax[q] = {kMinusInfinity, 0};
+    std::fill_n(tile.queries[q].out, head.value_dim, 0.0F);
+  }
+  const int end = std::min<int>(tile.window.end, visible);
+  for (int start = tile.window.begin; start < end; start += kChunkTokens) {
+    for (size_t first = 0; first < count; first += kQueriesAtOnce) {
+      attend_chunk<T>(tile, head, start, first);
     }
   }
-  for (size_t q = 0; q < tile.queries.size(); ++q) {
-    const float share = 1 / softmax[q].sum;
-    for (int i = 0; i < cache.head_dim; ++i) tile.queries[q].out[i] *= share;
+  for (size_t q = 0; q < count && tile.window.contains(visible - 1); ++q) {
+    const float share = 1 / tile.softmax[q].sum;
+    for (int i = 0; i < head.value_dim; ++i) tile.queries[q].out[i] *= share;
   }
 }
 
-void attend(const AttentionTile& tile, const KvCache& cache) {
-  switch (cache.type) {
+void attend(const AttentionTile& tile, const HeadPages& head) {
+  switch (head.type) {
     case DType::kBFloat16:
-      return attend_as<hwy::bfloat16_t>(tile, cache);
+      return attend_as<hwy::bfloat16_t>(tile, head);
     case DType::kFloat16:
-      return attend_as<hwy::float16_t>(tile, cache);
+      return attend_as<hwy::float16_t>(tile, head);
     default:
-      return attend_as<float>(tile, cache);
+      return attend_as<float>(tile, head);
   }
 }
 

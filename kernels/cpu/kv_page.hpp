@@ -7,18 +7,48 @@
 
 namespace tandem::cpu {
 
+/// The most of a key that is not latent.
 inline constexpr int kMaxHeadDim = 512;
 
-/// One head's part of a page. Keys are transposed, so that a vector holds several tokens' scores.
-template <typename T>
-struct KvPage {
-  T* keys;    // [head_dim, kPageTokens]
-  T* values;  // [kPageTokens, head_dim]
+/// One head's keys and values, in every page.
+///
+/// A page's values are [kPageTokens, value_dim]. Its keys are [key_dim, kPageTokens], so that a
+/// vector holds several tokens' scores. A latent page is one [kPageTokens, key_dim] for both.
+struct HeadPages {
+  DType type;
+  bool latent;
+  int32_t key_dim;
+  int32_t value_dim;
+  void* first_keys;
+  void* first_values;
+  size_t key_step;  // bytes from one page to the next
+  size_t value_step;
 
-  static KvPage at(const KvCache& cache, int64_t page, int64_t kv_head) {
-    const int64_t half = int64_t{kPageTokens} * cache.head_dim;
-    T* keys = static_cast<T*>(cache.data) + (page * cache.kv_heads + kv_head) * 2 * half;
-    return {keys, keys + half};
+  static HeadPages of(const KvCache& cache, int64_t kv_head) {
+    const bool latent = cache.latent_dim > 0;
+    const size_t half = size_of(cache.type) * kPageTokens * cache.head_dim;
+    std::byte* keys = static_cast<std::byte*>(cache.data) + kv_head * 2 * half;
+    return {.type = cache.type,
+            .latent = latent,
+            .key_dim = cache.head_dim,
+            .value_dim = latent ? cache.latent_dim : cache.head_dim,
+            .first_keys = keys,
+            .first_values = latent ? keys : keys + half,
+            .key_step = cache.page_bytes(),
+            .value_step = cache.page_bytes()};
+  }
+
+  /// Elements from one token's value to the next.
+  int32_t value_stride() const { return latent ? key_dim : value_dim; }
+
+  template <typename T>
+  T* keys(int64_t page) const {
+    return reinterpret_cast<T*>(static_cast<std::byte*>(first_keys) + page * key_step);
+  }
+  template <typename T = std::byte>
+  T* values(int64_t page, int64_t token = 0) const {
+    return reinterpret_cast<T*>(static_cast<std::byte*>(first_values) + page * value_step +
+                                token * value_stride() * size_of(type));
   }
 };
 

@@ -1,6 +1,7 @@
 #include "kernels/cpu/packed_matrix.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 
 namespace tandem::cpu {
@@ -25,6 +26,14 @@ void scatter(const std::byte* from, size_t bytes, std::byte* to, size_t step) {
   if (rest != 0) std::memcpy(to + bytes / RunBytes * step, from + bytes - rest, rest);
 }
 
+bool has_nan_code(const std::byte* codes, size_t count) {
+  uint8_t highest = 0;
+  for (size_t i = 0; i < count; ++i) {
+    highest = std::max<uint8_t>(highest, static_cast<uint8_t>(codes[i]) & 0x7f);
+  }
+  return highest == 0x7f;
+}
+
 void pack_strip(TensorView strip, int64_t row, int64_t col, const PackedMatrix& matrix) {
   const size_t bytes = strip.cols * size_of(matrix.type);
   const size_t step = matrix.run() * matrix.column_bytes();
@@ -36,8 +45,14 @@ void pack_strip(TensorView strip, int64_t row, int64_t col, const PackedMatrix& 
       from = converted;
     }
     std::byte* to = address_of(matrix, row + i, col);
-    matrix.type == DType::kFloat16 ? scatter<2>(from, bytes, to, step)
-                                   : scatter<4>(from, bytes, to, step);
+    if (matrix.type == DType::kFloat8) {
+      scatter<1>(from, bytes, to, step);
+      if (has_nan_code(from, bytes)) std::atomic_ref(matrix.nan_flag()).store(true);
+    } else if (matrix.type == DType::kFloat16) {
+      scatter<2>(from, bytes, to, step);
+    } else {
+      scatter<4>(from, bytes, to, step);
+    }
   }
 }
 
@@ -60,6 +75,24 @@ void unpack_row(const PackedMatrix& matrix, int64_t row, float* out) {
   for (int64_t col = 0; col < matrix.cols; col += matrix.run()) {
     convert(from + col * matrix.column_bytes(), matrix.type, out + col, DType::kFloat32,
             std::min(matrix.run(), matrix.cols - col));
+  }
+}
+
+void transpose(const PackedMatrix& from, const PackedMatrix& to) {
+  const int64_t run = from.run();
+  for (int64_t top = 0; top < from.rows; top += from.block_rows) {
+    const int64_t height = std::min(from.block_rows, from.rows - top);
+    for (int64_t left = 0; left < from.cols; left += run) {
+      float wide[2 * kMaxBlockRows];
+      convert(address_of(from, top, left), from.type, wide, DType::kFloat32, from.block_rows * run);
+      for (int64_t i = 0; i < height && from.type == DType::kFloat8; ++i) {
+        wide[i] *= from.scale(top + i, left);
+      }
+      for (int64_t col = left; col < std::min(left + run, from.cols); ++col) {
+        auto* out = reinterpret_cast<float*>(address_of(to, col, top));
+        for (int64_t i = 0; i < height; ++i) out[i * to.block_rows] = wide[i * run + col - left];
+      }
+    }
   }
 }
 

@@ -12,4 +12,9 @@ namespace tandem::cpu {
 void rotate_and_store(const VectorKernels& kernels, std::span<float> qkv, int32_t position,
                       int32_t page, const Rotation& rotation, const KvCache& cache);
 
+/// The same for Backend::rotate_and_store_latent.
+void rotate_and_store_latent(const VectorKernels& kernels, std::span<float> queries, int32_t heads,
+                             float* key, int32_t position, int32_t page,
+                             const LatentRotation& rotation, const KvCache& cache);
+
 }  // namespace tandem::cpu

@@ -7,8 +7,6 @@
 #include <limits>
 #include <type_traits>
 
-#include "kernels/cpu/kv_page.hpp"
-
 // Tiles are arrays of vectors, which scalable vectors cannot form. SSSE3 would only add build time.
 #define HWY_DISABLED_TARGETS (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV | HWY_SSSE3)
 #undef HWY_TARGET_INCLUDE

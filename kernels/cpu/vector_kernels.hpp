@@ -5,24 +5,39 @@
 
 #include "base/tensor_view.hpp"
 #include "kernels/common/op_arguments.hpp"
+#include "kernels/cpu/kv_page.hpp"
 #include "kernels/cpu/packed_matrix.hpp"
 
 namespace tandem::cpu {
 
 /// One head of one token.
 struct Query {
-  const float* vector;  // [head_dim]
-  float* out;           // [head_dim]
+  const float* vector;  // [key_dim]; over a latent cache, only [value_dim]
+  const float* rotary;  // over a latent cache, the rest
+  float* out;           // [value_dim]
   int32_t visible;      // how many positions it attends to
 };
 
+/// A query's softmax over the positions so far.
+struct Softmax {
+  float max;
+  float sum;
+};
+
 inline constexpr int kMaxTileQueries = 32;
+/// Positions scored between two updates of the softmax. Their pages stay in cache while every
+/// query of the tile reads them.
+inline constexpr int kChunkTokens = 4 * kPageTokens;
 
 /// Queries that read the same KV head of the same sequence, in order of position.
+///
+/// A context may be given in consecutive windows of whole chunks. `out` and `softmax` carry the
+/// state between them, and `out` is finished by the window that reaches the last query.
 struct AttentionTile {
   std::span<const Query> queries;  // at most kMaxTileQueries
-  const int32_t* pages;
-  int32_t kv_head;
+  Softmax* softmax;                // one for each query
+  Range window;
+  const int32_t* pages;  // of the window
   float scale;
 };
 
@@ -42,7 +57,7 @@ struct VectorKernels {
   /// The columns of out = x · weightᵀ + bias that `blocks` of the weight produce.
   void (*multiply)(TensorView x, const PackedMatrix& weight, Range blocks, const float* bias,
                    TensorView out);
-  void (*attend)(const AttentionTile& tile, const KvCache& cache);
+  void (*attend)(const AttentionTile& tile, const HeadPages& head);
   void (*add)(const float* addend, float* total, int64_t count);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, float* out, int64_t count);
   void (*swiglu)(const float* gate, const float* up, float* out, int64_t count);

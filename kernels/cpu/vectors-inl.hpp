@@ -25,6 +25,15 @@ HWY_INLINE hn::Vec<Tag> load_widened(Tag tag, const T* from) {
   }
 }
 
+/// Settles `value` in its register here. GCC otherwise reorders a full tile's sums and spills them,
+/// or loads a value again for each use.
+template <typename AnyVector>
+HWY_INLINE void pin([[maybe_unused]] AnyVector& value) {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE4 && !defined(__clang__)
+  asm volatile("" : "+v"(value.raw));
+#endif
+}
+
 /// Highway's Exp turns NaN into 0, which would hide a broken weight.
 template <typename Tag>
 HWY_INLINE hn::Vec<Tag> exponential(Tag tag, hn::Vec<Tag> x) {

@@ -2,8 +2,13 @@
 
 #include <hwy/targets.h>
 
+#include <cmath>
+
 #include "backend/cpu/cpu_backend.hpp"
+#include "base/units.hpp"
 #include "tests/backend/attention_layer.hpp"
+#include "tests/backend/expert_layer.hpp"
+#include "tests/backend/latent_layer.hpp"
 #include "tests/backend/ops.hpp"
 
 namespace tandem::test {
@@ -37,14 +42,15 @@ TEST(OlderCpu, GetsOtherKernels) {
 
 TEST(CpuRows, ProductIgnoresTheBatchAndTheThreads) {
   std::mt19937 random(1);
-  for (const DType stored : kAllTypes) {
+  for (const DType stored : {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat8}) {
     const Grid x = random_grid(random, 131, 2311, DType::kFloat32);
-    const Grid weight = random_grid(random, 75, x.cols, stored);
+    const MatrixFormat weight{75, x.cols, stored, 1, 32, 128};
+    const Stack stack = random_stack(random, weight);
     const Grid bias = random_grid(random, 1, weight.rows, DType::kFloat32);
     const auto product = [&](int threads, Range rows) {
       Device device(make_cpu_backend(threads));
       const TensorView sum = device.blank(rows.size(), weight.rows, DType::kFloat32);
-      device->linear(device.put(x.slice_rows(rows), DType::kFloat32), device.matrix(weight, stored),
+      device->linear(device.put(x.slice_rows(rows), DType::kFloat32), device.matrix(stack),
                      device.put_floats(bias), sum);
       return device.get(sum);
     };
@@ -75,6 +81,90 @@ TEST(CpuRows, AttentionIgnoresTheBatchAndTheThreads) {
       other += 3;
     }
   }
+}
+
+TEST(CpuRows, AbsorbedAttentionIgnoresTheBatchAndTheThreads) {
+  constexpr auto kOp = LatentLayer::Op::kAttendLatent;
+  for (const DType kv_type : kAllTypes) {
+    const LatentShape shape{7, 72, 22, 24, 40, {kv_type}};
+    const std::mt19937 random(3);
+    Device one(make_cpu_backend(1), shape.limits(150));
+    const Grid all = LatentLayer(one, shape, {150, 20}, random).step(kOp, {{0, {0, 150}}})[0].out;
+
+    Device three(make_cpu_backend(3), shape.limits(150));
+    LatentLayer layer(three, shape, {150, 20}, random);
+    int64_t other = 0;
+    for (const Range rows : {Range{0, 1}, {1, 8}, {8, 139}, {139, 140}, {140, 150}}) {
+      const Grid out = layer.step(kOp, {{1, {other, other + 3}}, {0, rows}})[1].out;
+      EXPECT_TRUE(identical(out, all.slice_rows(rows))) << name_of(kv_type);
+      other += 3;
+    }
+  }
+}
+
+TEST(CpuRows, ExpandedAttentionIgnoresOtherSequencesAndTheThreads) {
+  const LatentShape shape{3, 72, 22, 24, 40, {DType::kBFloat16}};
+  const auto last_part = [&](int threads,
+                             const std::vector<std::vector<LatentLayer::Part>>& steps) {
+    Device device(make_cpu_backend(threads), shape.limits(512));
+    LatentLayer layer(device, shape, {250, 250}, std::mt19937(4));
+    Grid out;
+    for (const auto& parts : steps)
+      out = layer.step(LatentLayer::Op::kAttendLatent, parts).back().out;
+    return out;
+  };
+  const Grid alone = last_part(1, {{{0, {0, 250}}}});
+  EXPECT_TRUE(identical(last_part(3, {{{1, {0, 250}}, {0, {0, 250}}}}), alone));
+  EXPECT_TRUE(identical(last_part(3, {{{0, {0, 45}}}, {{1, {0, 1}}, {0, {45, 250}}}}),
+                        alone.slice_rows({45, 250})));
+  // A short chunk takes the other form, which shows only in the rounding.
+  const Grid absorbed = last_part(1, {{{0, {0, 200}}}, {{0, {200, 250}}}});
+  EXPECT_FALSE(identical(absorbed, alone.slice_rows({200, 250})));
+  EXPECT_TRUE(within(absorbed, {alone.slice_rows({200, 250}), Grid(50, alone.cols, 1e-5)}));
+}
+
+TEST(CpuRows, ExpertsIgnoreTheBatchAndTheThreads) {
+  std::mt19937 random(5);
+  for (const DType stored : {DType::kBFloat16, DType::kFloat8}) {
+    const ExpertShape shape{600, 75, {1, 8}, 9, 4, stored, 128, 128};
+    const ExpertLayer layer(shape, random);
+    const ExpertInput input = layer.random_input(random, 300, DType::kFloat32);
+    const auto sum = [&](int threads, Range rows) {
+      Device device(make_cpu_backend(threads), shape.limits(rows.size()));
+      return layer.run(device, input.slice_rows(rows), DType::kFloat32, Device::kOddMargin);
+    };
+    const Grid all = sum(1, {0, 300});
+    for (const Range rows : {Range{0, 1}, {299, 300}, {5, 7}, {1, 34}, {0, 300}}) {
+      EXPECT_TRUE(identical(sum(3, rows), all.slice_rows(rows))) << name_of(stored);
+    }
+  }
+}
+
+TEST(CpuFloat8, PassesOnANaNCode) {
+  Device device(make_cpu_backend(1));
+  std::vector<uint8_t> codes(2 * 3 * 40, 0x38);
+  codes[4 * 40 + 33] = 0xff;
+  const Stack stack = float8_stack({3, 40, DType::kFloat8, 2, 128, 128}, codes, {1, 1});
+  const TensorView out = device.blank(1, 6, DType::kFloat32);
+  device->per_head_linear(device.put(Grid(1, 80, 1), DType::kFloat32), device.matrix(stack), out);
+  EXPECT_TRUE(identical(device.get(out).slice_cols({0, 3}), Grid(1, 3, 40)));
+  EXPECT_TRUE(std::isnan(device.get(out).at(0, 4)));
+}
+
+TEST(CpuScratch, IsSmallAtDeepSeekV3sSize) {
+  const auto backend = make_cpu_backend(1);
+  OpLimits limits{.rows = 512, .head_dim = 128, .query_heads = 128};
+  EXPECT_EQ(backend->reserved_bytes(limits), 0U);
+  limits = {.rows = 512,
+            .head_dim = 576,
+            .query_heads = 128,
+            .latent_dim = 512,
+            .experts = 256,
+            .chosen_experts = 8,
+            .expert_width = 2048,
+            .hidden = 7168};
+  EXPECT_GT(backend->reserved_bytes(limits), 512 * 7168 * sizeof(float));
+  EXPECT_LT(backend->reserved_bytes(limits), 32 * kMiB);
 }
 
 }  // namespace

@@ -104,6 +104,23 @@ TEST_P(Ops, AttendsOverALongLatentContext) {
   }
 }
 
+TEST_P(Ops, AttendsFromChunksLongEnoughToExpand) {
+  const std::vector<AttentionStorage> storages = attention_storages(activation());
+  std::vector<LatentShape> shapes{narrow(1, storages.back())};
+  if (on_cpu()) {
+    shapes.insert(shapes.end(), {{17, 8, 2, 5, 4, storages[0], DType::kBFloat16},
+                                 {2, 40, 6, 37, 21, storages[1], DType::kFloat8, 16, 4},
+                                 {1, 16, 2, 128, 128, storages[0], DType::kFloat32},
+                                 {1, 16, 2, 130, 8, storages[0], DType::kFloat16}});
+  }
+  for (const LatentShape& shape : shapes) {
+    LatentLayer layer(renew_device(shape.limits(394)), shape, {400, 2, 200}, random_);
+    EXPECT_TRUE(layer.step_matches(Op::kAttendLatent, {{0, {0, 201}}}));
+    EXPECT_TRUE(
+        layer.step_matches(Op::kAttendLatent, {{2, {0, 193}}, {1, {0, 2}}, {0, {201, 400}}}));
+  }
+}
+
 TEST_P(Ops, AttendsAtThePublishedLatentShape) {
   const LatentShape shape = published(16, attention_storages(activation()).back());
   LatentLayer layer(renew_device(shape.limits(66)), shape, {71}, random_);

@@ -4,32 +4,29 @@
 #include <cstring>
 #include <vector>
 
+#include "backend/cpu/cpu_matrix.hpp"
+#include "backend/cpu/expanded_attention.hpp"
+#include "backend/cpu/expert_mixer.hpp"
 #include "backend/cpu/host_memory.hpp"
-#include "backend/cpu/thread_pool.hpp"
+#include "backend/cpu/paged_attention.hpp"
+#include "backend/cpu/workers.hpp"
 #include "base/error.hpp"
 #include "kernels/cpu/kv_page.hpp"
 #include "kernels/cpu/rotary.hpp"
+#include "kernels/cpu/routing.hpp"
 #include "kernels/cpu/sampling.hpp"
 #include "kernels/cpu/vector_kernels.hpp"
 
 namespace tandem {
 namespace {
 
-/// Several tasks a thread even out cores that differ in speed or are shared.
-constexpr int64_t kTasksPerThread = 4;
-/// Less work than this, in elements, is not worth handing to another thread.
-constexpr int64_t kSmallestTask = 16384;
-
-struct CpuMatrix final : Matrix {
-  cpu::PackedMatrix packed{};
-};
-
-const cpu::PackedMatrix& packed(const Matrix& matrix) {
-  return static_cast<const CpuMatrix&>(matrix).packed;
-}
-
 const BatchSequence& sequence_of(const Batch& batch, int64_t row) {
   return batch.sequences[batch.sequence_of_row[row]];
+}
+
+int32_t page_of(const Batch& batch, int64_t row) {
+  const BatchSequence& sequence = sequence_of(batch, row);
+  return batch.pages[sequence.first_page + sequence.position_of(row) / kPageTokens];
 }
 
 int32_t token_of(const Batch& batch, const SamplerState& state, int64_t row) {
@@ -47,14 +44,24 @@ cpu::Draw draw_at(const Batch& batch, int32_t row) {
           std::span(batch.biases + sequence.first_bias, sequence.bias_count)};
 }
 
+/// The ops that need memory of their own.
+struct Scratch {
+  ExpertMixer experts;
+  ExpandedAttention expansion;
+};
+
+Scratch lay_out_scratch(const OpLimits& limits, Arena& arena) {
+  return {ExpertMixer(limits, arena), ExpandedAttention(limits, arena)};
+}
+
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(int threads) : pool_(threads) {}
+  explicit CpuBackend(int threads) : workers_(threads) {}
 
   DeviceInfo info() const override {
     return {.kind = "cpu",
-            .description = fmt::format("{}, {} thread{}", kernels_.instruction_set, pool_.size(),
-                                       pool_.size() == 1 ? "" : "s"),
+            .description = fmt::format("{}, {} thread{}", kernels_.instruction_set, workers_.size(),
+                                       workers_.size() == 1 ? "" : "s"),
             .id = "cpu",
             .activation_type = DType::kFloat32,
             .asynchronous = false};
@@ -63,12 +70,21 @@ class CpuBackend final : public Backend {
   void* native_stream() const override { return nullptr; }
 
   void reserve(const OpLimits& limits) override {
-    if (limits.head_dim > cpu::kMaxHeadDim) {
+    if (limits.head_dim - limits.latent_dim > cpu::kMaxHeadDim) {
       refuse("head size {} is not supported; the CPU runs sizes up to {}", limits.head_dim,
              cpu::kMaxHeadDim);
     }
     samplers_.clear();
-    for (int i = 0; i < pool_.size(); ++i) samplers_.emplace_back(limits.vocab_size);
+    for (int i = 0; i < workers_.size(); ++i) samplers_.emplace_back(limits.vocab_size);
+    scratch_memory_ = map_lazily(reserved_bytes(limits));
+    Arena arena(scratch_memory_.get());
+    scratch_ = lay_out_scratch(limits, arena);
+  }
+
+  size_t reserved_bytes(const OpLimits& limits) const override {
+    Arena measure;
+    lay_out_scratch(limits, measure);
+    return measure.used();
   }
 
   Buffer allocate(size_t bytes) override { return map_lazily(bytes); }
@@ -77,17 +93,28 @@ class CpuBackend final : public Backend {
 
   std::unique_ptr<Matrix> create_matrix(const MatrixFormat& format) override {
     auto matrix = std::make_unique<CpuMatrix>();
-    matrix->packed = {nullptr, format.stored, format.rows, format.cols, kernels_.block_rows};
     static_cast<MatrixFormat&>(*matrix) = format;
-    matrix->bytes = matrix->packed.bytes();
-    matrix->packed.data = weights_.take(matrix->bytes);
+    matrix->first = {nullptr,          format.stored,       format.rows,
+                     format.cols,      kernels_.block_rows, format.scale_rows,
+                     format.scale_cols};
+    matrix->bytes = format.count * matrix->first.bytes();
+    matrix->first.data = weights_.take(matrix->bytes);
     return matrix;
   }
 
   void write_rows(Matrix& matrix, int64_t first_row, TensorView host_rows) override {
-    for_ranges(host_rows.rows, host_rows.cols, [&](Range rows) {
-      cpu::pack_rows(host_rows.slice_rows(rows), first_row + rows.begin, packed(matrix));
+    workers_.for_ranges(host_rows.rows, host_rows.cols, [&](Range rows) {
+      cpu::pack_rows(host_rows.slice_rows(rows), first_row % matrix.rows + rows.begin,
+                     packed(matrix, first_row / matrix.rows));
     });
+  }
+
+  void write_scales(Matrix& matrix, const float* host_scales) override {
+    for (int64_t index = 0; index < matrix.count; ++index) {
+      const cpu::PackedMatrix weight = packed(matrix, index);
+      write(weight.scales(), host_scales + index * weight.scale_count(),
+            weight.scale_count() * sizeof(float));
+    }
   }
 
   void write(void* device, const void* host, size_t bytes) override {
@@ -100,17 +127,18 @@ class CpuBackend final : public Backend {
     write(staging, device, bytes);
   }
   void copy(TensorView from, TensorView to) override {
-    for_rows(to, [&](int64_t row) { std::memcpy(to.row(row), from.row(row), to.row_bytes()); });
+    workers_.for_rows(
+        to, [&](int64_t row) { std::memcpy(to.row(row), from.row(row), to.row_bytes()); });
   }
   void zero(TensorView view) override {
-    for_rows(view, [&](int64_t row) { std::memset(view.row(row), 0, view.row_bytes()); });
+    workers_.for_rows(view, [&](int64_t row) { std::memset(view.row(row), 0, view.row_bytes()); });
   }
   Fence fence() override { return 0; }
   bool reached(Fence /*fence*/) override { return true; }
 
   void embed(const Batch& batch, const SamplerState& state, const Matrix& table, int64_t first_id,
              TensorView sum) override {
-    for_rows(sum, [&](int64_t row) {
+    workers_.for_rows(sum, [&](int64_t row) {
       const int64_t index = token_of(batch, state, row) - first_id;
       if (Range{0, table.rows}.contains(index)) {
         cpu::unpack_row(packed(table), index, sum.row<float>(row));
@@ -123,15 +151,16 @@ class CpuBackend final : public Backend {
   void linear(TensorView activation, const Matrix& weight, const float* bias,
               TensorView sum) override {
     if (sum.empty()) return;
-    const cpu::PackedMatrix& matrix = packed(weight);
+    const cpu::PackedMatrix matrix = packed(weight);
     const int64_t block_work = matrix.block_rows * (matrix.cols + 1) * sum.rows;
-    for_ranges(matrix.blocks(), block_work,
-               [&](Range blocks) { kernels_.multiply(activation, matrix, blocks, bias, sum); });
+    workers_.for_ranges(matrix.blocks(), block_work, [&](Range blocks) {
+      kernels_.multiply(activation, matrix, blocks, bias, sum);
+    });
   }
 
   void add_and_norm(TensorView sum, const float* bias, TensorView residual, const float* weight,
                     float epsilon, TensorView activation) override {
-    for_rows(residual, [&](int64_t row) {
+    workers_.for_rows(residual, [&](int64_t row) {
       float* total = residual.row<float>(row);
       kernels_.add(sum.row<float>(row), total, residual.cols);
       if (bias != nullptr) kernels_.add(bias, total, residual.cols);
@@ -141,68 +170,99 @@ class CpuBackend final : public Backend {
 
   void rotate_and_store(const Batch& batch, TensorView qkv, const Rotation& rotation,
                         const KvCache& cache) override {
-    for_rows(qkv, [&](int64_t row) {
-      const BatchSequence& sequence = sequence_of(batch, row);
-      const int32_t position = sequence.position_of(row);
-      const int32_t page = batch.pages[sequence.first_page + position / kPageTokens];
-      cpu::rotate_and_store(kernels_, std::span(qkv.row<float>(row), qkv.cols), position, page,
-                            rotation, cache);
+    workers_.for_rows(qkv, [&](int64_t row) {
+      cpu::rotate_and_store(kernels_, std::span(qkv.row<float>(row), qkv.cols),
+                            sequence_of(batch, row).position_of(row), page_of(batch, row), rotation,
+                            cache);
     });
   }
 
   void attend(const Batch& batch, TensorView queries, const HeadGroups& groups,
               const KvCache& cache, float scale, TensorView out) override {
+    PagedAttention{batch, queries, {}, groups, cache, scale, out}.run(workers_, {0, out.rows});
+  }
+
+  void norm(TensorView activation, const float* weight, float epsilon) override {
+    workers_.for_rows(activation, [&](int64_t row) {
+      float* values = activation.row<float>(row);
+      kernels_.rms_norm(values, weight, epsilon, values, activation.cols);
+    });
+  }
+
+  void per_head_linear(TensorView input, const Matrix& weights, TensorView out) override {
     if (out.empty()) return;
-    // A task is a run of (row, query head) pairs under one KV head. Long runs share their reads
-    // of the cache, so they are cut shorter only to give every thread one.
-    const int64_t pairs = out.rows * groups.largest;
-    const int64_t run = std::min<int64_t>(ceil_div(pairs, ceil_div(pool_.size(), cache.kv_heads)),
-                                          cpu::kMaxTileQueries);
-    const int64_t runs = ceil_div(pairs, run);
-    pool_.run(runs * cache.kv_heads, [&](int64_t task, int) {
-      const auto kv_head = static_cast<int32_t>(task % cache.kv_heads);
-      const int64_t begin = (runs - 1 - task / cache.kv_heads) * run;  // the longest rows first
-      const Range heads{groups.first_query[kv_head], groups.first_query[kv_head + 1]};
-      cpu::Query tile[cpu::kMaxTileQueries];
-      size_t count = 0;
-      for (int64_t pair = begin, end = std::min(begin + run, pairs); pair < end; ++pair) {
-        const int64_t row = pair / groups.largest;
-        const int64_t head = heads.begin + pair % groups.largest;
-        const BatchSequence& sequence = sequence_of(batch, row);
-        if (heads.contains(head)) {
-          tile[count++] = {queries.row<float>(row) + head * cache.head_dim,
-                           out.row<float>(row) + head * cache.head_dim,
-                           sequence.position_of(row) + 1};
-        }
-        const int64_t sequence_end = int64_t{sequence.first_row + sequence.rows} * groups.largest;
-        if (count > 0 && pair + 1 == std::min(end, sequence_end)) {
-          kernels_.attend({{tile, count}, batch.pages + sequence.first_page, kv_head, scale},
-                          cache);
-          count = 0;
-        }
+    workers_.multiply_all({0, weights.count}, [&](int64_t head) {
+      const int64_t first = head * input.cols / weights.count;
+      return CpuProduct{input.slice_cols({first, first + weights.cols}), packed(weights, head),
+                        out.slice_cols(Range{head, head + 1}.scaled(weights.rows))};
+    });
+  }
+
+  void rotate_and_store_latent(const Batch& batch, TensorView queries, int32_t heads,
+                               TensorView keys, const LatentRotation& rotation,
+                               const KvCache& cache) override {
+    workers_.for_rows(queries, [&](int64_t row) {
+      cpu::rotate_and_store_latent(
+          kernels_, std::span(queries.row<float>(row), queries.cols), heads, keys.row<float>(row),
+          sequence_of(batch, row).position_of(row), page_of(batch, row), rotation, cache);
+    });
+  }
+
+  void attend_absorbed(const Batch& batch, TensorView absorbed, TensorView queries,
+                       const KvCache& cache, float scale, TensorView out) override {
+    attend_absorbed_rows(batch, {0, out.rows}, absorbed, queries, cache, scale, out);
+  }
+
+  void attend_latent(const Batch& batch, TensorView queries, const LatentWeights& weights,
+                     const KvCache& cache, float scale, TensorView scratch,
+                     TensorView out) override {
+    if (out.empty()) return;
+    const TensorView absorbed = scratch.slice_cols({0, scratch.cols / 2});
+    const TensorView mixed = scratch.slice_cols({scratch.cols / 2, scratch.cols});
+    const auto absorb = [&](Range rows) {
+      per_head_linear(queries.slice_rows(rows), weights.keys, absorbed.slice_rows(rows));
+      attend_absorbed_rows(batch, rows, absorbed, queries, cache, scale, mixed);
+      per_head_linear(mixed.slice_rows(rows), weights.values, out.slice_rows(rows));
+    };
+    int64_t done = 0;
+    for (const BatchSequence& sequence : std::span(batch.sequences, batch.sequence_count)) {
+      if (!ExpandedAttention::suits(sequence.rows, weights)) continue;
+      const Range rows{sequence.first_row, sequence.first_row + sequence.rows};
+      absorb({done, rows.begin});
+      scratch_.expansion.run(
+          workers_, {sequence.start, batch.pages + sequence.first_page, queries.slice_rows(rows),
+                     weights, cache, scale, out.slice_rows(rows)});
+      done = rows.end;
+    }
+    absorb({done, out.rows});
+  }
+
+  void route(const Batch& batch, TensorView logits, const Router& router,
+             ExpertChoice* choices) override {
+    workers_.for_rows(logits, [&](int64_t row) {
+      ExpertChoice* own = choices + row * router.chosen;
+      if (sequence_of(batch, row).is_padding()) {
+        std::fill_n(own, router.chosen, ExpertChoice{-1, 0});
+      } else {
+        cpu::route(std::span(logits.row<float>(row), logits.cols), router, own);
       }
     });
   }
 
-  // TRANSITIONAL: replace each with the real op.
-  size_t reserved_bytes(const OpLimits&) const override { return 0; }
-  void write_scales(Matrix&, const float*) override { throw 0; }
-  void norm(TensorView, const float*, float) override { throw 0; }
-  void per_head_linear(TensorView, const Matrix&, TensorView) override { throw 0; }
-  void rotate_and_store_latent(const Batch&, TensorView, int32_t, TensorView, const LatentRotation&,
-                               const KvCache&) override { throw 0; }
-  void attend_absorbed(const Batch&, TensorView, TensorView, const KvCache&, float, TensorView) override { throw 0; }
-  void route(const Batch&, TensorView, const Router&, ExpertChoice*) override { throw 0; }
-  void add_experts(TensorView, const ExpertChoice*, int32_t, const Experts&, TensorView) override { throw 0; }
+  void add_experts(TensorView activation, const ExpertChoice* choices, int32_t chosen,
+                   const Experts& experts, TensorView sum) override {
+    scratch_.experts.run(workers_, {activation, choices, chosen, experts, sum});
+  }
 
   void swiglu(TensorView gate, TensorView up, TensorView out) override {
-    for_rows(out, [&](int64_t row) {
+    workers_.for_rows(out, [&](int64_t row) {
       kernels_.swiglu(gate.row<float>(row), up.row<float>(row), out.row<float>(row), out.cols);
     });
   }
 
   void gather_rows(TensorView from, const int32_t* rows, TensorView to) override {
-    for_rows(to, [&](int64_t i) { std::memcpy(to.row(i), from.row(rows[i]), to.row_bytes()); });
+    workers_.for_rows(
+        to, [&](int64_t i) { std::memcpy(to.row(i), from.row(rows[i]), to.row_bytes()); });
   }
 
   void record_history(const Batch& batch, const SamplerState& state) override {
@@ -225,7 +285,7 @@ class CpuBackend final : public Backend {
 
   void propose(const Batch& batch, const SamplerState& state, TensorView logits, int64_t first_id,
                TensorView scores, Proposal* proposals) override {
-    pool_.run(batch.logit_count, [&](int64_t i, int thread) {
+    workers_.run(batch.logit_count, [&](int64_t i, int thread) {
       const int32_t row = batch.logit_rows[i];
       const BatchSequence& sequence = sequence_of(batch, row);
       const cpu::LogitShard shard{.logits = std::span(logits.row<float>(i), logits.cols),
@@ -253,26 +313,20 @@ class CpuBackend final : public Backend {
   }
 
  private:
-  /// Shares [0, count) between the threads, where each unit is `unit_work` elements of work.
-  void for_ranges(int64_t count, int64_t unit_work, const auto& body) {
-    if (count == 0 || unit_work == 0) return;
-    const int64_t most = std::min(count, pool_.size() == 1 ? 1 : pool_.size() * kTasksPerThread);
-    const int64_t tasks = std::clamp<int64_t>(count * unit_work / kSmallestTask, 1, most);
-    pool_.run(tasks, [&](int64_t task, int) {
-      body(Range{count * task / tasks, count * (task + 1) / tasks});
-    });
+  void attend_absorbed_rows(const Batch& batch, Range rows, TensorView absorbed, TensorView queries,
+                            const KvCache& cache, float scale, TensorView out) {
+    // All heads are one group, so a tile holds those of a row and reads each page once for them.
+    const int32_t heads[] = {0, static_cast<int32_t>(out.cols / cache.latent_dim)};
+    PagedAttention{batch, queries, absorbed, {heads, heads[1]}, cache, scale, out}.run(workers_,
+                                                                                       rows);
   }
 
-  void for_rows(TensorView view, const auto& body) {
-    for_ranges(view.rows, view.cols, [&](Range rows) {
-      for (int64_t row = rows.begin; row < rows.end; ++row) body(row);
-    });
-  }
-
-  const cpu::VectorKernels kernels_ = cpu::select_vector_kernels();
+  Workers workers_;
+  const cpu::VectorKernels& kernels_ = workers_.kernels();
   WeightArena weights_;
   std::vector<cpu::Sampler> samplers_;  // one a thread
-  ThreadPool pool_;
+  Buffer scratch_memory_;
+  Scratch scratch_;
 };
 
 }  // namespace
