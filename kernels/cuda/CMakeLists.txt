@@ -1,6 +1,7 @@
 tandem_library(cuda_kernels SOURCES attention.cu elementwise.cu fast_attention.cu norm.cu
                grouped_product.cu route.cu sorted_experts.cu streamed_experts.cu widen.cu
                product.cu rotate.cu sampling.cu
+               fast_latent.cu latent.cu
                PUBLIC tandem_base CUDA::cudart_static)
 target_compile_options(tandem_cuda_kernels PRIVATE --expt-relaxed-constexpr -Xcompiler=-Wall
   -Xptxas=--warn-on-spills

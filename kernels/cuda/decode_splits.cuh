@@ -8,6 +8,9 @@
 
 namespace tandem::cuda::decode {
 
+/// The decode blocks to aim at, for each SM. Uneven lengths add up to one for each sequence.
+inline constexpr int kBlocksPerSm = 2;
+
 /// The splits of one sequence. One that is not cut, or is no decode, counts one.
 struct Splits {
   int count;

@@ -10,12 +10,6 @@
 namespace tandem::cuda {
 namespace {
 
-/// What sm_86, sm_89 and sm_120 allow a block.
-constexpr size_t kSharedLimit = size_t{99} << 10;
-
-/// The decode blocks to aim at, for each SM. Uneven lengths add up to one for each sequence.
-constexpr int kBlocksPerSm = 2;
-
 template <typename T, int kDim>
 constexpr size_t kPrefillShared = sizeof(prefill::Shared<T, kDim>);
 template <typename T, int kDim>
@@ -25,11 +19,8 @@ constexpr size_t kDecodeShared = decode::kWarps * sizeof(decode::WarpShared<T, k
 template <int kDim>
 size_t partials_bytes(int64_t query_heads, int sm_count) {
   return sizeof(PartialRow<kDim>) * std::min<int64_t>(query_heads, kSquare) *
-         decode::partials_for(kBlocksPerSm * sm_count);
+         decode::partials_for(decode::kBlocksPerSm * sm_count);
 }
-
-bool is_aligned(const void* address) { return reinterpret_cast<uintptr_t>(address) % 16 == 0; }
-bool is_aligned(TensorView view) { return is_aligned(view.data) && view.stride_bytes() % 16 == 0; }
 
 template <typename T, int kDim>
 cudaError_t allow_shared_memory() {
@@ -45,7 +36,7 @@ template <typename T, int kDim>
 cudaError_t attend_prefills(cudaStream_t stream, const AttentionArguments<T>& arguments,
                             int largest_group) {
   const Batch& batch = arguments.batch;
-  const int tiles = prefill::first_tile(batch.sequence_count, batch.row_count, largest_group);
+  const int tiles = prefill::Tile::count_in(batch, largest_group);
   const LaunchShape shape{dim3(arguments.cache.kv_heads, tiles), dim3(prefill::kThreads),
                           kPrefillShared<T, kDim>};
   return launch(prefill::attention_kernel<T, kDim>, shape, stream, arguments);
@@ -57,7 +48,7 @@ cudaError_t attend_decodes(cudaStream_t stream, const AttentionArguments<T>& arg
   const Batch& batch = arguments.batch;
   const auto bands = static_cast<int>(ceil_div(largest_group, kSquare));
   const int blocks_per_split = arguments.cache.kv_heads * bands;
-  const int target = std::max(kBlocksPerSm * sm_count / blocks_per_split, 1);
+  const int target = std::max(decode::kBlocksPerSm * sm_count / blocks_per_split, 1);
   void* splits = static_cast<std::byte*>(memory) + partials_bytes<kDim>(query_heads, sm_count);
   const decode::Workspace<kDim> workspace{static_cast<PartialRow<kDim>*>(memory),
                                           static_cast<decode::Splits*>(splits), query_heads};

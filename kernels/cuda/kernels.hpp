@@ -33,6 +33,9 @@ cudaError_t embed(cudaStream_t stream, const Batch& batch, const SamplerState& s
 
 cudaError_t swiglu(cudaStream_t stream, TensorView gate, TensorView up, TensorView out);
 
+cudaError_t rms_norm(cudaStream_t stream, TensorView activation, const float* weight,
+                     float epsilon);
+
 cudaError_t add_and_norm(cudaStream_t stream, TensorView sum, const float* bias,
                          TensorView residual, const float* weight, float epsilon,
                          TensorView activation);

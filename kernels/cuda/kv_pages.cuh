@@ -41,4 +41,21 @@ struct KvPages {
   int head_dim;
 };
 
+/// A page of a latent cache holds only the keys of one head, arranged as above.
+template <typename T>
+struct LatentPages {
+  explicit LatentPages(const KvCache& cache)
+      : data(static_cast<T*>(cache.data)), head_dim(cache.head_dim), latent_dim(cache.latent_dim) {}
+
+  __device__ T* key(int32_t page, int position) const {
+    return data + int64_t{page} * kPageTokens * head_dim + position % kPageTokens * kKeyRun;
+  }
+  __device__ static int key_index(int i) { return KvPages<T>::key_index(i); }
+  __device__ int rotary_dim() const { return head_dim - latent_dim; }
+
+  T* data;
+  int head_dim;
+  int latent_dim;
+};
+
 }  // namespace tandem::cuda

@@ -28,6 +28,23 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
+/// A block per row. A thread overwrites only the values that it read itself.
+template <typename T>
+__global__ void __launch_bounds__(kMaxThreads)
+    rms_norm_kernel(Rows<T> activation, const float* weight, float epsilon, unsigned cols) {
+  T* row = activation[blockIdx.x];
+  float squares = 0;
+#pragma unroll 4
+  for (unsigned col = threadIdx.x; col < cols; col += blockDim.x) {
+    squares += widen(row[col]) * widen(row[col]);
+  }
+  const float scale = 1 / sqrtf(block_reduce(squares, Sum{}) / cols + epsilon);
+#pragma unroll 4
+  for (unsigned col = threadIdx.x; col < cols; col += blockDim.x) {
+    store(widen(row[col]) * scale * weight[col], row[col]);
+  }
+}
+
 /// A block per row and a thread per run, which stays in registers. All loads start together.
 template <typename T, typename S>
 __global__ void __launch_bounds__(kMaxRuns)
@@ -62,6 +79,18 @@ __global__ void __launch_bounds__(kMaxRuns)
 }
 
 }  // namespace
+
+cudaError_t rms_norm(cudaStream_t stream, TensorView activation, const float* weight,
+                     float epsilon) {
+  if (activation.empty()) return cudaSuccess;
+  const LaunchShape shape{dim3(activation.rows),
+                          dim3(block_size_for(activation.cols, 4, kMaxThreads))};
+  return with_activation_type(activation.type, [&](auto value) {
+    using T = decltype(value);
+    return launch(rms_norm_kernel<T>, shape, stream, Rows<T>(activation), weight, epsilon,
+                  static_cast<unsigned>(activation.cols));
+  });
+}
 
 cudaError_t add_and_norm(cudaStream_t stream, TensorView sum, const float* bias,
                          TensorView residual, const float* weight, float epsilon,

@@ -97,15 +97,15 @@ struct PartialRow {
   float weight;
 };
 
-/// Writes the first `count` rows of a warp's state.
+/// Writes the first `count` rows of a warp's state, to every `step`-th of `rows`.
 template <int kValueDim>
 __device__ void store_partial_rows(OnlineSoftmax<kValueDim>& softmax, int count,
-                                   PartialRow<kValueDim>* rows) {
+                                   PartialRow<kValueDim>* rows, int step = 1) {
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const float weight = softmax.total_weight(row);
     if (row_of_pair(row) >= count) continue;
-    PartialRow<kValueDim>& to = rows[row_of_pair(row)];
+    PartialRow<kValueDim>& to = rows[row_of_pair(row) * step];
     if (col_of_pair(0) == 0) {
       to.max_score = softmax.max_score[row];
       to.weight = weight;

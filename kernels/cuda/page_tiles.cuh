@@ -10,6 +10,14 @@ namespace tandem::cuda {
 
 static_assert(kPageTokens == kSquare && kKeyRun == kRunValues);
 
+/// What sm_86, sm_89 and sm_120 allow a block.
+inline constexpr size_t kSharedLimit = size_t{99} << 10;
+
+inline bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
+inline bool is_aligned(TensorView view) {
+  return is_aligned(view.data) && view.stride_bytes() % 16 == 0;
+}
+
 template <typename T>
 struct AttentionArguments {
   Batch batch;

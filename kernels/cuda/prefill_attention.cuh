@@ -1,12 +1,10 @@
 #pragma once
 
 // Flash attention for the sequences that have several rows in a step.
-//
-// A query is one head of one row. Those of a sequence and a KV head are numbered row by row and
-// cut into tiles, so any group size fills the tensor cores and shares each load of a key. A block
-// takes one tile, and streams the context past it through a ring of stages.
+// A block takes one tile of queries, and streams the context past it through a ring of stages.
 
 #include "kernels/cuda/page_tiles.cuh"
+#include "kernels/cuda/query_tile.cuh"
 
 namespace tandem::cuda::prefill {
 
@@ -18,6 +16,8 @@ inline constexpr int kWarpQueries = kBands * kSquare;
 inline constexpr int kTileQueries = kWarps * kWarpQueries;
 inline constexpr int kStages = 3;
 
+using Tile = QueryTile<kTileQueries>;
+
 /// At most 80 KiB, so that two blocks fit on an SM of an A100.
 template <typename T, int kDim>
 struct Shared {
@@ -25,53 +25,6 @@ struct Shared {
 
   ColumnTile<T, kTileQueries, kDim> queries;  // and in the end the results
   PageTile<T, kDim> stages[kStages][kStagePages];
-};
-
-/// Tiles are numbered so that no prefix sum is needed: sequence `index` starts at this number,
-/// which leaves at most one unused before the next. The end of the batch gives the tile count.
-constexpr int first_tile(int index, int first_row, int group) {
-  return first_row * group / kTileQueries + index;
-}
-
-/// The queries of one block.
-struct Tile {
-  __device__ Tile(const Batch& batch, int number, int first_head, int group)
-      : first_head(first_head), group(group) {
-    int index = 0;
-    for (int end = batch.sequence_count; end - index > 1;) {
-      const int middle = (index + end) / 2;
-      if (first_tile(middle, batch.sequences[middle].first_row, group) <= number) {
-        index = middle;
-      } else {
-        end = middle;
-      }
-    }
-    const BatchSequence& sequence = batch.sequences[index];
-    pages = batch.pages + sequence.first_page;
-    first_row = sequence.first_row;
-    start = sequence.start;
-    first = (number - first_tile(index, first_row, group)) * kTileQueries;
-    count = sequence.rows > 1 ? min(sequence.rows * group - first, kTileQueries) : 0;
-  }
-
-  /// The tokens that a query sees. The tile's unused places repeat its last query.
-  __device__ int length_of(int query) const {
-    return start + (first + min(query, count - 1)) / group + 1;
-  }
-
-  template <int kDim, typename T>
-  __device__ T* head_in(const Rows<T>& rows, int query) const {
-    const int number = first + min(query, count - 1);
-    return rows[first_row + number / group] + (first_head + number % group) * kDim;
-  }
-
-  int first_head;
-  int group;
-  const int32_t* pages;
-  int first_row;  // of the sequence
-  int start;      // of the sequence
-  int first;      // among the sequence's queries
-  int count;      // not positive if the block has no work
 };
 
 /// Deals out the runs of this warp's queries, calling `visit(query, run)` for this lane's. Taking
@@ -149,14 +102,14 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(AttentionArguments<
   Shared<T, kDim>& shared = *dynamic_shared<Shared<T, kDim>>();
   const auto kv_head = static_cast<int>(blockIdx.x);
   const int first_head = arguments.first_query[kv_head];
-  const Tile tile(arguments.batch, static_cast<int>(gridDim.y - 1 - blockIdx.y), first_head,
-                  arguments.first_query[kv_head + 1] - first_head);
+  const Tile tile = Tile::of_prefill(arguments.batch, static_cast<int>(gridDim.y - 1 - blockIdx.y),
+                                     first_head, arguments.first_query[kv_head + 1] - first_head);
   if (tile.count <= 0) return;
 
   // These copies join the group of the first stage.
   for_warp_runs<kDim>([&](int query, int run) {
     ptx::copy_async(&shared.queries.at(query, run),
-                    tile.head_in<kDim>(arguments.queries, query) + run * kRunValues, true);
+                    tile.head_in(arguments.queries, kDim, query) + run * kRunValues, true);
   });
   OnlineSoftmax<kDim> softmax[kBands];
   attend_context(arguments, tile, kv_head, shared, softmax);
@@ -176,7 +129,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(AttentionArguments<
   __syncwarp();
   for_warp_runs<kDim>([&](int query, int run) {
     if (query >= tile.count) return;
-    reinterpret_cast<uint4*>(tile.head_in<kDim>(arguments.out, query))[run] =
+    reinterpret_cast<uint4*>(tile.head_in(arguments.out, kDim, query))[run] =
         reinterpret_cast<const uint4&>(shared.queries.at(query, run));
   });
 }
