@@ -1,6 +1,6 @@
 tandem_library(cuda_backend
   SOURCES cublas.cpp cuda_backend.cpp cuda_error.cpp gpu.cpp graph.cpp queue.cpp self_check.cpp
           shared_library.cpp uploader.cpp
-          device_matrix.cpp products.cpp
+          device_matrix.cpp latent_attention.cpp products.cpp
   PUBLIC tandem_backend
   PRIVATE tandem_cuda_kernels CUDA::cudart_static ${CMAKE_DL_LIBS})

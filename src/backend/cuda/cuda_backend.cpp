@@ -7,6 +7,7 @@
 #include "backend/cuda/device_matrix.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/graph.hpp"
+#include "backend/cuda/latent_attention.hpp"
 #include "backend/cuda/products.hpp"
 #include "backend/cuda/queue.hpp"
 #include "backend/cuda/self_check.hpp"
@@ -16,6 +17,7 @@
 #include "kernels/cuda/fast_attention.hpp"
 #include "kernels/cuda/fast_dense.hpp"
 #include "kernels/cuda/kernels.hpp"
+#include "kernels/cuda/latent.hpp"
 
 namespace tandem {
 namespace cuda {
@@ -39,7 +41,8 @@ class CudaBackend final : public Backend {
         fast_(kernels_asked_for()),
         queue_(gpu_.index),
         uploader_(queue_),
-        products_(queue_, gpu_, fast_) {}
+        products_(queue_, gpu_, fast_),
+        latent_(queue_, gpu_.sm_count) {}
 
   DeviceInfo info() const override {
     return {.kind = "cuda",
@@ -60,7 +63,9 @@ class CudaBackend final : public Backend {
   void* native_stream() const override { return queue_.stream(); }
 
   void reserve(const OpLimits& limits) override {
-    if (limits.head_dim % kHeadDimStep != 0 || limits.head_dim > kMaxHeadDim) {
+    LatentAttention::require_support(limits);
+    if (limits.latent_dim == 0 &&
+        (limits.head_dim % kHeadDimStep != 0 || limits.head_dim > kMaxHeadDim)) {
       refuse(
           "the CUDA backend does not support head size {}, only multiples of {} up to {}; pass "
           "--device cpu",
@@ -71,6 +76,7 @@ class CudaBackend final : public Backend {
     // A build that lacks this GPU's architecture should fail now, and not after loading the model.
     zero(TensorView::dense(workspace_.get(), DType::kFloat32, 1, 1));
     products_.prepare({workspace_.get(), workspace_bytes(limits)});
+    if (limits.latent_dim > 0) latent_.prepare(workspace_.get(), fast_.attention);
     if (fast_.attention) {
       check(prepare_fast_attention(), "set up attention", "set TANDEM_CUDA_KERNELS=plain");
     }
@@ -184,10 +190,22 @@ class CudaBackend final : public Backend {
           "run attend");
   }
 
-  // TRANSITIONAL: replace each with the real op.
-  void norm(TensorView, const float*, float) override { throw 0; }
-  void rotate_and_store_latent(const Batch&, TensorView, int32_t, TensorView, const LatentRotation&, const KvCache&) override { throw 0; }
-  void attend_absorbed(const Batch&, TensorView, TensorView, const KvCache&, float, TensorView) override { throw 0; }
+  void norm(TensorView activation, const float* weight, float epsilon) override {
+    check(rms_norm(queue_.stream(), activation, weight, epsilon), "run norm");
+  }
+
+  void rotate_and_store_latent(const Batch& batch, TensorView queries, int32_t heads,
+                               TensorView keys, const LatentRotation& rotation,
+                               const KvCache& cache) override {
+    check(cuda::rotate_and_store_latent(queue_.stream(), batch, queries, heads, keys, rotation,
+                                        cache),
+          "run rotate_and_store_latent");
+  }
+
+  void attend_absorbed(const Batch& batch, TensorView absorbed, TensorView queries,
+                       const KvCache& cache, float scale, TensorView out) override {
+    latent_.attend(fast_.attention, batch, absorbed, queries, cache, scale, out);
+  }
 
   void swiglu(TensorView gate, TensorView up, TensorView out) override {
     check(cuda::swiglu(queue_.stream(), gate, up, out), "run swiglu");
@@ -216,7 +234,7 @@ class CudaBackend final : public Backend {
  private:
   size_t workspace_bytes(const OpLimits& limits) const {
     return std::max({kSelfCheckWorkspaceBytes, propose_workspace_bytes(limits.rows),
-                     Products::workspace_bytes(limits),
+                     Products::workspace_bytes(limits), latent_.workspace_bytes(limits),
                      fast_attention_workspace_bytes(std::max(limits.rows, kSelfCheckRows),
                                                     std::max(limits.query_heads, kSelfCheckHeads),
                                                     limits.head_dim, gpu_.sm_count)});
@@ -229,6 +247,7 @@ class CudaBackend final : public Backend {
   Queue queue_;
   Uploader uploader_;
   Products products_;
+  LatentAttention latent_;
   Buffer workspace_;  // of one op at a time
 };
 

@@ -9,14 +9,14 @@
 
 namespace tandem::cuda {
 
-size_t LatentAttention::reserved_bytes(const OpLimits& limits) const {
+size_t LatentAttention::workspace_bytes(const OpLimits& limits) const {
   if (limits.latent_dim == 0) return 0;
   return fast_latent_workspace_bytes(std::max(limits.rows, kSelfCheckRows),
                                      std::max(limits.query_heads, kSelfCheckHeads),
                                      limits.latent_dim, sm_count_);
 }
 
-void LatentAttention::reserve(const OpLimits& limits, bool fast) {
+void LatentAttention::require_support(const OpLimits& limits) {
   if (limits.latent_dim == 0) return;
   const int64_t rotary_dim = limits.head_dim - limits.latent_dim;
   if (!has_latent_kernels(limits.latent_dim, rotary_dim)) {
@@ -25,7 +25,10 @@ void LatentAttention::reserve(const OpLimits& limits, bool fast) {
         "or 512 with 32 or 64; pass --device cpu",
         limits.latent_dim, rotary_dim);
   }
-  workspace_ = queue_.allocate(reserved_bytes(limits));
+}
+
+void LatentAttention::prepare(void* workspace, bool fast) {
+  workspace_ = workspace;
   if (fast) {
     check(prepare_fast_latent(), "set up latent attention", "set TANDEM_CUDA_KERNELS=plain");
   }
@@ -36,7 +39,7 @@ void LatentAttention::attend(bool fast, const Batch& batch, TensorView absorbed,
   cudaStream_t stream = queue_.stream();
   check(fast && fast_latent_serves(absorbed, queries, cache, out)
             ? fast_attend_absorbed(stream, batch, absorbed, queries, cache, scale, out,
-                                   workspace_.get(), sm_count_)
+                                   workspace_, sm_count_)
             : attend_absorbed(stream, batch, absorbed, queries, cache, scale, out),
         "run attend_absorbed");
 }

@@ -4,14 +4,17 @@
 
 namespace tandem::cuda {
 
-/// Latent attention's choice of kernel, and the scratch memory of the fast one.
+/// Latent attention's choice of kernel, and what the fast one needs.
 class LatentAttention {
  public:
   LatentAttention(Queue& queue, int sm_count) : queue_(queue), sm_count_(sm_count) {}
 
-  /// As in Backend. A model without a latent cache costs nothing.
-  size_t reserved_bytes(const OpLimits& limits) const;
-  void reserve(const OpLimits& limits, bool fast);
+  /// Refuses a latent cache whose sizes have no kernel.
+  static void require_support(const OpLimits& limits);
+  /// Zero for a model without a latent cache.
+  size_t workspace_bytes(const OpLimits& limits) const;
+  /// Precedes `attend`. Other ops may use the workspace between its calls.
+  void prepare(void* workspace, bool fast);
 
   /// Backend::attend_absorbed, on tensor cores if `fast` and the views allow it.
   void attend(bool fast, const Batch& batch, TensorView absorbed, TensorView queries,
@@ -20,7 +23,7 @@ class LatentAttention {
  private:
   Queue& queue_;
   int sm_count_;
-  Buffer workspace_;
+  void* workspace_ = nullptr;
 };
 
 }  // namespace tandem::cuda

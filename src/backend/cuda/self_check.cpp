@@ -147,10 +147,13 @@ std::vector<TensorView> try_norm(Bench& bench) {
 
 /// A decode step with a context long enough to be split, and a step with part of a prompt. All
 /// sequences read the same pages, whose noise is valid in any arrangement.
-std::vector<TensorView> try_attention(Bench& bench, int64_t head_dim) {
+std::vector<TensorView> try_attention(Bench& bench, int64_t head_dim, int64_t latent_dim) {
   constexpr int32_t kContext = 555;
   constexpr int32_t kDistinctPages = 5;
-  KvCache cache{.type = bench.type(), .kv_heads = 2, .head_dim = static_cast<int32_t>(head_dim)};
+  KvCache cache{.type = bench.type(),
+                .kv_heads = latent_dim > 0 ? 1 : 2,
+                .head_dim = static_cast<int32_t>(head_dim),
+                .latent_dim = static_cast<int32_t>(latent_dim)};
   cache.data =
       bench.noise(cache.type, kDistinctPages, cache.page_bytes() / size_of(cache.type)).data;
   std::vector<int32_t> pages(ceil_div(kContext, kPageTokens));
@@ -170,9 +173,16 @@ std::vector<TensorView> try_attention(Bench& bench, int64_t head_dim) {
                            {.slot = 1, .first_row = rows, .rows = 1, .start = 4, .first_page = 1}}),
                       .pages = bench.put(pages)};
     const TensorView queries = bench.noise(cache.type, rows + 1, kSelfCheckHeads * head_dim);
-    const TensorView out = bench.noise(cache.type, queries.rows, queries.cols);
+    const int64_t cols = latent_dim > 0 ? kSelfCheckHeads * latent_dim : queries.cols;
+    const TensorView out = bench.noise(cache.type, queries.rows, cols);
     // Scores spread over several units, as an even average would hide a wrong key.
-    bench->attend(batch, queries, groups, cache, 6 / std::sqrt(static_cast<float>(head_dim)), out);
+    const float scale = 6 / std::sqrt(static_cast<float>(head_dim));
+    if (latent_dim > 0) {
+      const TensorView absorbed = bench.noise(cache.type, queries.rows, cols);
+      bench->attend_absorbed(batch, absorbed, queries, cache, scale, out);
+    } else {
+      bench->attend(batch, queries, groups, cache, scale, out);
+    }
     return out;
   };
   return {step(1, kContext), step(kSelfCheckRows - 1, 75)};
@@ -238,7 +248,8 @@ std::vector<std::string> check_fast_kernels(Backend& backend, FastKernels& fast,
     compare("product", fast.products, [&](Bench& on) { return try_products(on, type); });
   }
   compare("norm", fast.norm, try_norm);
-  compare("attention", fast.attention, [&](Bench& on) { return try_attention(on, limits.head_dim); });
+  compare("attention", fast.attention,
+          [&](Bench& on) { return try_attention(on, limits.head_dim, limits.latent_dim); });
   return warnings;
 }
 
