@@ -55,18 +55,8 @@ class TensorCoreAttention : public Ops {
   }
 };
 
-std::string missing_gpu() {
-  const CudaProbe probe = probe_cuda();
-  return probe.state == CudaProbe::State::kAbsent ? probe.reason : "";
-}
-
-std::vector<Subject> subjects() {
-  std::vector<Subject> all = cuda_subjects(missing_gpu);
-  std::erase_if(all, [](const Subject& subject) { return subject.name == "plain"; });
-  return all;
-}
-
-INSTANTIATE_TEST_SUITE_P(Cuda, TensorCoreAttention, testing::ValuesIn(subjects()), subject_name);
+INSTANTIATE_TEST_SUITE_P(Cuda, TensorCoreAttention, testing::ValuesIn(fast_cuda_subjects()),
+                         subject_name);
 
 TEST_P(TensorCoreAttention, IsWhatTheBackendRunsOnAlignedViews) {
   AttentionShape shape = shape_of(128, {0, 3});

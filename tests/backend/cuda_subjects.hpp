@@ -25,4 +25,14 @@ inline std::vector<Subject> cuda_subjects(const std::function<std::string()>& ob
   return subjects;
 }
 
+/// For tests that call the fast kernels themselves. They are skipped where there is no GPU.
+inline std::vector<Subject> fast_cuda_subjects() {
+  std::vector<Subject> all = cuda_subjects([] {
+    const CudaProbe probe = probe_cuda();
+    return probe.state == CudaProbe::State::kAbsent ? probe.reason : "";
+  });
+  std::erase_if(all, [](const Subject& subject) { return subject.name == "plain"; });
+  return all;
+}
+
 }  // namespace tandem::test

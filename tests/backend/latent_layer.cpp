@@ -140,8 +140,7 @@ std::vector<LatentLayer::Result> LatentLayer::step(Op op, const std::vector<Part
 
   const TensorView out = blank(op == Op::kAttendAbsorbed ? shape_.latent : shape_.value);
   if (op == Op::kAttendAbsorbed) {
-    device_->attend_absorbed(batch, put(&Sequence::absorbed, parts, batch.row_count), queries,
-                             cache_, scale_, out);
+    attend_(batch, put(&Sequence::absorbed, parts, batch.row_count), queries, cache_, scale_, out);
   } else {
     device_->attend_latent(batch, queries, weights_, cache_, scale_, blank(2 * shape_.latent), out);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <random>
 #include <string>
 #include <vector>
@@ -34,6 +35,10 @@ class LatentLayer {
 
   enum class Op { kNone, kAttendAbsorbed, kAttendLatent };
 
+  /// Takes the arguments of Backend::attend_absorbed.
+  using Attend =
+      std::function<void(const Batch&, TensorView, TensorView, const KvCache&, float, TensorView)>;
+
   struct Result {
     Grid queries;  // as turned
     Grid out;
@@ -44,6 +49,9 @@ class LatentLayer {
 
   /// Gives the rotation and the norm something to do. Precedes any step.
   void turn(bool neighbours);
+
+  /// Calls `attend` from now on, in place of the backend's attend_absorbed.
+  void attend_with(Attend attend) { attend_ = std::move(attend); }
 
   /// Runs rotate_and_store_latent and then `op`, and returns the rows of each part.
   std::vector<Result> step(Op op, const std::vector<Part>& parts);
@@ -79,6 +87,7 @@ class LatentLayer {
   Grid norm_;
   LatentRotation rotation_;
   KvCache cache_;
+  Attend attend_ = [this](const auto&... arguments) { device_->attend_absorbed(arguments...); };
 };
 
 }  // namespace tandem::test
