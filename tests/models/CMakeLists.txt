@@ -1,0 +1,1 @@
+tandem_test(models SOURCES published_test.cpp LINK tandem_models tandem_cpu_backend)
