@@ -107,45 +107,46 @@ constexpr int kStages = kIsFloat8<W> ? 4 : 3;
 template <typename T, typename W>
 constexpr size_t kSharedBytes = kStages<W> * sizeof(Stage<T, W>);
 
-/// A thread's part in filling the stages. Columns past the end become zeros. Rows past an edge are
-/// left as they are, since they reach only sums that are dropped.
+/// A thread's part in filling the stages: one run of a row in each pass. What lies past an edge
+/// becomes zeros.
 template <typename T, typename W>
 class Fetcher {
  public:
-  __device__ explicit Fetcher(const Share<T, W>& share) : p_(share.p), rows_(share.band.rows) {
-    const int row = weight_place();
-    const bool is_up = p_.gated && row % kSquare >= kHalfSquare;
-    output_ = (share.first_square + row / kSquare) * p_.outputs_per_square() +
-              row % p_.outputs_per_square();
-    weights_ = p_.weight_row(share.band.weight, p_.first_row + output_ + (is_up ? p_.outputs : 0));
+  __device__ explicit Fetcher(const Share<T, W>& share) : cols_(share.p.weights.cols) {
+    const Product<T, W>& p = share.p;
+    const int row = weight_row();
+    const int output = (share.first_square + row / kSquare) * p.outputs_per_square() +
+                       row % p.outputs_per_square();
+    const bool is_up = p.gated && row % kSquare >= kHalfSquare;
+    const int outputs_per_pass = kWeightPassRows / kSquare * p.outputs_per_square();
+    weights_ = p.weight_row(share.band.weight, p.first_row + output + (is_up ? p.outputs : 0));
+    pass_stride_ = outputs_per_pass * cols_;
+    weight_passes_ = (p.outputs - output + outputs_per_pass - 1) / outputs_per_pass;
+    input_passes_ = (share.band.rows - input_row() + kInputPassRows - 1) / kInputPassRows;
 #pragma unroll
-    for (int pass = 0; pass < kInputPasses; ++pass) {
-      inputs_[pass] = share.input(min(input_row(pass), rows_ - 1));
+    for (int pass = 0; pass < kBandRows / kInputPassRows; ++pass) {
+      inputs_[pass] = share.input(min(input_row() + pass * kInputPassRows, share.band.rows - 1));
     }
   }
 
+  /// The tiles' permutations repeat within a pass, so a thread's runs are kThreads apart.
   __device__ void fetch(int step, Stage<T, W>& stage) const {
-    const int cols = p_.weights.cols;
-    const auto weight_run = static_cast<int>(threadIdx.x % kWeightRuns);
-    const int weight_col = step * kStageColumns + weight_run * (kStageColumns / kWeightRuns);
-    const int outputs_per_pass = kWeightPassRows / kSquare * p_.outputs_per_square();
-    const W* from = weights_ + (weight_col < cols ? weight_col : 0);
+    const unsigned weight_run = threadIdx.x % kWeightRuns;
+    const unsigned weight_col = step * kStageColumns + weight_run * (kStageColumns / kWeightRuns);
+    const W* from = weights_ + weight_col;
+    const int weight_passes = weight_col < cols_ ? weight_passes_ : 0;
+    auto* weights = &stage.weights.at(weight_row(), weight_run);
 #pragma unroll
-    for (int pass = 0; pass < kGroupedTileRows / kWeightPassRows; ++pass) {
-      if (output_ + pass * outputs_per_pass < p_.outputs) {
-        ptx::copy_async(&stage.weights.at(weight_place() + pass * kWeightPassRows, weight_run),
-                        from, weight_col < cols);
-      }
-      from += outputs_per_pass * cols;
+    for (int pass = 0; pass < kGroupedTileRows / kWeightPassRows; ++pass, from += pass_stride_) {
+      ptx::copy_async(weights + pass * kThreads, from, pass < weight_passes);
     }
-    const auto input_run = static_cast<int>(threadIdx.x % kInputRuns);
-    const int input_col = step * kStageColumns + input_run * kRunValues;
+    const unsigned input_run = threadIdx.x % kInputRuns;
+    const unsigned input_col = step * kStageColumns + input_run * kRunValues;
+    const int input_passes = input_col < cols_ ? input_passes_ : 0;
+    auto* inputs = &stage.inputs.at(stage.place_of(input_row()), input_run);
 #pragma unroll
-    for (int pass = 0; pass < kInputPasses; ++pass) {
-      if (input_row(pass) < rows_) {
-        ptx::copy_async(&stage.inputs.at(stage.place_of(input_row(pass)), input_run),
-                        inputs_[pass] + (input_col < cols ? input_col : 0), input_col < cols);
-      }
+    for (int pass = 0; pass < kBandRows / kInputPassRows; ++pass) {
+      ptx::copy_async(inputs + pass * kThreads, inputs_[pass] + input_col, pass < input_passes);
     }
   }
 
@@ -153,18 +154,18 @@ class Fetcher {
   static constexpr int kWeightRuns = kStageColumns * sizeof(W) / kRunAlignment;
   static constexpr int kWeightPassRows = kThreads / kWeightRuns;
   static constexpr int kInputRuns = kStageColumns / kRunValues;
-  static constexpr int kInputPasses = kBandRows * kInputRuns / kThreads;
+  static constexpr int kInputPassRows = kThreads / kInputRuns;
 
-  __device__ static int weight_place() { return static_cast<int>(threadIdx.x / kWeightRuns); }
-  __device__ static int input_row(int pass) {
-    return static_cast<int>(threadIdx.x / kInputRuns) + pass * (kThreads / kInputRuns);
-  }
+  // In the first pass.
+  __device__ static int weight_row() { return static_cast<int>(threadIdx.x / kWeightRuns); }
+  __device__ static int input_row() { return static_cast<int>(threadIdx.x / kInputRuns); }
 
-  const Product<T, W>& p_;
-  int rows_;
-  int output_;  // of the first pass
+  unsigned cols_;
+  unsigned pass_stride_;
+  int weight_passes_;
+  int input_passes_;
   const W* weights_;
-  const T* inputs_[kInputPasses];
+  const T* inputs_[kBandRows / kInputPassRows];
 };
 
 using WarpSums = SumSquare[kBandSquares][kWarpSquares];
@@ -204,11 +205,13 @@ template <typename T, typename W>
 __global__ void __launch_bounds__(kThreads, 3) tiled_kernel(Arguments<T, W> p) {
   const Share<T, W> share(p);
   if (share.band.rows == 0) return;
-  auto* stages = dynamic_shared<Stage<T, W>>();
+  const auto stage_of = [](unsigned step) -> auto& {
+    return dynamic_shared<Stage<T, W>>()[step % kStages<W>];
+  };
   const Fetcher<T, W> fetcher(share);
   const int steps = (p.weights.cols + kStageColumns - 1) / kStageColumns;
   const auto fetch = [&](int step) {
-    if (step < steps) fetcher.fetch(step, stages[step % kStages<W>]);
+    if (step < steps) fetcher.fetch(step, stage_of(step));
     ptx::commit_copies();
   };
 #pragma unroll 1
@@ -238,7 +241,7 @@ __global__ void __launch_bounds__(kThreads, 3) tiled_kernel(Arguments<T, W> p) {
     __syncthreads();
     fetch(step + kStages<W> - 1);
     if (first_square < p.squares()) {
-      multiply_stage(stages[step % kStages<W>], share.band.rows, scales, sums);
+      multiply_stage(stage_of(step), share.band.rows, scales, sums);
     }
   }
 
