@@ -19,9 +19,10 @@ if(TANDEM_HAVE_CUDA)
   tandem_test(backend_emulated SOURCES emulated_test.cpp LINK tandem_op_suite tandem_cuda_emulated)
 
   foreach(program backend_test backend_emulated_test)
-    target_sources(${program} PRIVATE attention_kernels_test.cpp latent_kernels_test.cpp)
+    target_sources(${program} PRIVATE
+      attention_kernels_test.cpp expert_kernels_test.cpp latent_kernels_test.cpp)
   endforeach()
-  target_sources(backend_emulated_test PRIVATE latent_emulated_test.cpp)
+  target_sources(backend_emulated_test PRIVATE expert_launches_test.cpp latent_emulated_test.cpp)
 endif()
 
 if(TANDEM_HAVE_NCCL)
