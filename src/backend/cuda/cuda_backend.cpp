@@ -85,7 +85,7 @@ class CudaBackend final : public Backend {
   size_t reserved_bytes(const OpLimits& limits) const override { return workspace_bytes(limits); }
 
   std::vector<std::string> check_kernels() override {
-    return check_fast_kernels(*this, fast_, limits_);
+    return check_fast_kernels(*this, fast_, limits_, workspace_.get());
   }
 
   std::unique_ptr<Graph> capture(const std::function<void()>& enqueue) override {
