@@ -28,7 +28,8 @@ template <typename T>
 __device__ uint32_t widen_pair(uint32_t codes, int pair) {
   constexpr bool kHalf = std::is_same_v<T, __half>;
   const uint32_t sign_extended = ptx::permute_bytes(codes, pair == 0 ? 0x9180 : 0xb3a2);
-  const uint32_t small = kHalf ? sign_extended << 7 & 0xbf80'bf80 : sign_extended << 4 & 0x87f0'87f0;
+  const uint32_t small =
+      kHalf ? sign_extended << 7 & 0xbf80'bf80 : sign_extended << 4 & 0x87f0'87f0;
   return ptx::multiply_pairs<T>(small, kHalf ? 0x5c00'5c00 : 0x7b80'7b80);  // 2^8, 2^120
 }
 

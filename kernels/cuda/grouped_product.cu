@@ -300,9 +300,10 @@ cudaError_t allow_shared_memory() {
 }  // namespace
 
 cudaError_t prepare_grouped_product() {
-  for (const auto allow : {allow_shared_memory<__nv_bfloat16, __nv_bfloat16>,
-                           allow_shared_memory<__nv_bfloat16, Float8>,
-                           allow_shared_memory<__half, __half>, allow_shared_memory<__half, Float8>}) {
+  for (const auto allow :
+       {allow_shared_memory<__nv_bfloat16, __nv_bfloat16>,
+        allow_shared_memory<__nv_bfloat16, Float8>, allow_shared_memory<__half, __half>,
+        allow_shared_memory<__half, Float8>}) {
     if (const cudaError_t status = allow(); status != cudaSuccess) return status;
   }
   return cudaSuccess;

@@ -33,7 +33,8 @@ __device__ void score(const float* logits, int experts, bool sigmoid, float* sco
   if (sigmoid) return;
   largest = warp_reduce(largest, Max{});
   float sum = 0;
-  for (int i = this_lane(); i < experts; i += kWarpSize) sum += scores[i] = expf(scores[i] - largest);
+  for (int i = this_lane(); i < experts; i += kWarpSize)
+    sum += scores[i] = expf(scores[i] - largest);
   sum = warp_reduce(sum, Sum{});
   for (int i = this_lane(); i < experts; i += kWarpSize) scores[i] /= sum;
 }

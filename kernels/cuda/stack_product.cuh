@@ -66,7 +66,9 @@ struct Product {
   int first_row = 0;  // of a weight, for output 0
 
   constexpr int outputs_per_square() const { return gated ? kHalfSquare : kSquare; }
-  constexpr int squares() const { return ((gated ? 2 * outputs : outputs) + kSquare - 1) / kSquare; }
+  constexpr int squares() const {
+    return ((gated ? 2 * outputs : outputs) + kSquare - 1) / kSquare;
+  }
 
   /// This lane's upper output.
   __device__ int output_in(int square) const {

@@ -93,9 +93,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
     __syncthreads();
     gather_sums<kMaxWarps>(sums);
     if (this_warp() > 0) continue;
-    plan.hand_out(band, sums, [&](int slot, float gate, float up) {
-      p.finish(slot, 0, output, gate, up);
-    });
+    plan.hand_out(band, sums,
+                  [&](int slot, float gate, float up) { p.finish(slot, 0, output, gate, up); });
   }
 }
 
@@ -182,9 +181,10 @@ cudaError_t add_streamed_experts(cudaStream_t stream, const ExpertStep& step,
   const DType type = step.activation.type;
   const auto gated = TensorView::dense(workspace.data(), type, step.slots.count, step.down.cols);
   if (gated.rows * gated.row_bytes() > workspace.size()) return cudaErrorInvalidValue;
-  const cudaError_t status = with_weight_type(type, step.gate_up.type, [&](auto value, auto weight) {
-    return run_gate_up<decltype(value), decltype(weight)>(stream, step, gated, sm_count);
-  });
+  const cudaError_t status =
+      with_weight_type(type, step.gate_up.type, [&](auto value, auto weight) {
+        return run_gate_up<decltype(value), decltype(weight)>(stream, step, gated, sm_count);
+      });
   if (status != cudaSuccess) return status;
   return with_weight_type(type, step.down.type, [&](auto value, auto weight) {
     return run_down<decltype(value), decltype(weight)>(stream, step, gated, sm_count);

@@ -42,7 +42,8 @@ TEST_P(ExpertKernels, WidenEveryCodeExactly) {
 
 TEST_P(ExpertKernels, StreamRowsOfSeveralChunks) {
   for (const DType stored : kWeightTypes) {
-    // Many warps on a row of gate and up, and then splits of a row of down. Both end within a chunk.
+    // Many warps on a row of gate and up, and then splits of a row of down. Both end within a
+    // chunk.
     for (const ExpertShape& shape : {ExpertShape{2192, 16, {0, 2}, 3, 2, stored, 4, 64},
                                      {16, 1360, {1, 3}, 3, 2, stored, 128, 128}}) {
       const ExpertLayer layer(shape, random_);
@@ -71,7 +72,8 @@ TEST_P(ExpertKernels, SortAmongManyExperts) {
   const ExpertShape shape{16, 8, {5, 105}, 110, 4};
   const ExpertLayer layer(shape, random_);
   renew_device(shape.limits(300));
-  EXPECT_TRUE(layer.matches(device(), layer.random_input(random_, 300, activation()), activation()));
+  EXPECT_TRUE(
+      layer.matches(device(), layer.random_input(random_, 300, activation()), activation()));
 }
 
 TEST_P(ExpertKernels, MultiplyHeadsOfManyRows) {
@@ -89,7 +91,8 @@ TEST_P(ExpertKernels, GiveARowTheSameBitsAmongOtherRows) {
   const ExpertInput input = layer.random_input(random_, 60, activation());
   renew_device(shape.limits(60));
   const auto last_of = [&](int64_t rows) {
-    const Grid sum = layer.run(device(), input.slice_rows({60 - rows, 60}), DType::kFloat32, kAligned);
+    const Grid sum =
+        layer.run(device(), input.slice_rows({60 - rows, 60}), DType::kFloat32, kAligned);
     return sum.slice_rows({rows - 1, rows});
   };
   EXPECT_TRUE(identical(last_of(1), last_of(13)));   // streamed
@@ -110,10 +113,10 @@ TEST_P(ExpertKernels, GiveTheSameBitsInSlabs) {
                                 device().put(input.sum, DType::kFloat32)};
     const size_t bytes =
         cuda::experts_workspace_bytes(2 * kRows, 3, shape.width, shape.hidden, slab_bytes);
-    EXPECT_EQ(cuda::add_sorted_experts(static_cast<cudaStream_t>(device()->native_stream()), step,
-                                       {static_cast<std::byte*>(device().poisoned(bytes)), bytes},
-                                       true),
-              cudaSuccess);
+    EXPECT_EQ(
+        cuda::add_sorted_experts(static_cast<cudaStream_t>(device()->native_stream()), step,
+                                 {static_cast<std::byte*>(device().poisoned(bytes)), bytes}, true),
+        cudaSuccess);
     return std::pair(bytes, device().get(step.sum));
   };
   const auto whole = run(size_t{1} << 30);

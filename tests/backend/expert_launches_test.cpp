@@ -35,8 +35,9 @@ TEST_F(ExpertLaunches, AreTwoForFewSlotsAndElseFour) {
   const TensorView x = device.blank(65, kShape.hidden, kType, kAligned);
   const TensorView sum = device.blank(65, kShape.hidden, kType);
   const auto launches = [&](int64_t rows) {
-    return launches_of(
-        [&] { device->add_experts(x.first_rows(rows), choices, 2, experts, sum.first_rows(rows)); });
+    return launches_of([&] {
+      device->add_experts(x.first_rows(rows), choices, 2, experts, sum.first_rows(rows));
+    });
   };
   EXPECT_EQ(launches(1), 2);
   EXPECT_EQ(launches(64), 2);

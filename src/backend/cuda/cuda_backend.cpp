@@ -94,7 +94,9 @@ class CudaBackend final : public Backend {
 
   Buffer allocate(size_t bytes) override { return queue_.allocate(bytes); }
   Buffer allocate_staging(size_t bytes) override { return queue_.allocate_pinned(bytes); }
-  DType matrix_type(DType stored) const override { return stored == DType::kFloat8 ? stored : type_; }
+  DType matrix_type(DType stored) const override {
+    return stored == DType::kFloat8 ? stored : type_;
+  }
 
   std::unique_ptr<Matrix> create_matrix(const MatrixFormat& format) override {
     return make_device_matrix(queue_, format, matrix_type(format.stored));
@@ -138,7 +140,8 @@ class CudaBackend final : public Backend {
 
   void embed(const Batch& batch, const SamplerState& state, const Matrix& table, int64_t first_id,
              TensorView sum) override {
-    check(cuda::embed(queue_.stream(), batch, state, stack_of(table).view(), first_id, sum), "run embed");
+    check(cuda::embed(queue_.stream(), batch, state, stack_of(table).view(), first_id, sum),
+          "run embed");
   }
 
   void linear(TensorView activation, const Matrix& weight, const float* bias,

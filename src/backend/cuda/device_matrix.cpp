@@ -16,7 +16,8 @@ std::unique_ptr<Matrix> make_device_matrix(Queue& queue, const MatrixFormat& for
   auto matrix = std::make_unique<DeviceMatrix>();
   static_cast<MatrixFormat&>(*matrix) = format;
   const size_t value_bytes = format.count * format.rows * format.cols * size_of(type);
-  const size_t scales_at = type == DType::kFloat8 ? round_up(value_bytes, sizeof(float)) : value_bytes;
+  const size_t scales_at =
+      type == DType::kFloat8 ? round_up(value_bytes, sizeof(float)) : value_bytes;
   matrix->bytes = scales_at + format.scale_count() * sizeof(float);
   matrix->memory = queue.allocate(matrix->bytes);
 

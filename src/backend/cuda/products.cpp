@@ -81,7 +81,8 @@ void Products::multiply_widened(TensorView activation, const WeightStack& weight
   }
   for (int64_t first = 0; first < weight.rows; first += slab) {
     const Range rows{first, std::min<int64_t>(first + slab, weight.rows)};
-    const auto wide = TensorView::dense(workspace_.data(), activation.type, rows.size(), weight.cols);
+    const auto wide =
+        TensorView::dense(workspace_.data(), activation.type, rows.size(), weight.cols);
     check(widen_rows(queue_.stream(), weight, first, wide), "widen a weight");
     cublas_.multiply(activation, wide, accumulate, sum.slice_cols(rows));
   }

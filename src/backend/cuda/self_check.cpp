@@ -23,7 +23,10 @@ using Results = std::vector<std::vector<float>>;  // the rows of all outputs
 class Bench {
  public:
   Bench(Backend& backend, void* workspace)
-      : backend_(backend), workspace_(workspace), device_(backend.allocate(kMiB)), host_(backend.allocate_staging(kMiB)) {}
+      : backend_(backend),
+        workspace_(workspace),
+        device_(backend.allocate(kMiB)),
+        host_(backend.allocate_staging(kMiB)) {}
 
   Backend* operator->() const { return &backend_; }
   DType type() const { return backend_.info().activation_type; }
@@ -34,7 +37,8 @@ class Bench {
     arena_ = Arena(device_.get());
     random_.seed();
     // What the last run left there would hide a kernel that fails to write it.
-    backend_.zero(TensorView::dense(workspace_, DType::kFloat32, 1, kSelfCheckWorkspaceBytes / sizeof(float)));
+    backend_.zero(TensorView::dense(workspace_, DType::kFloat32, 1,
+                                    kSelfCheckWorkspaceBytes / sizeof(float)));
     const std::vector<TensorView> outputs = trial(*this);
     backend_.download(host_.get(), device_.get(), arena_.used());
     const Fence fence = backend_.fence();
@@ -206,7 +210,8 @@ std::string find_difference(const Results& fast, const Results& plain) {
 
 }  // namespace
 
-std::vector<std::string> check_fast_kernels(Backend& backend, FastKernels& fast, const OpLimits& limits, void* workspace) {
+std::vector<std::string> check_fast_kernels(Backend& backend, FastKernels& fast,
+                                            const OpLimits& limits, void* workspace) {
   Bench bench(backend, workspace);
   std::vector<std::string> warnings;
   const auto compare = [&](std::string_view name, bool& enabled, auto trial) {

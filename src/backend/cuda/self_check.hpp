@@ -25,6 +25,7 @@ inline constexpr size_t kSelfCheckWorkspaceBytes = size_t{256} << 10;
 /// Runs small ops on `backend` with each of its switches, `fast`, off and then on. A switch that
 /// changes a result by more than rounding is left off, and gets a warning. Kernels that `limits`
 /// show the model not to use are skipped. `workspace` is the one that the ops use.
-std::vector<std::string> check_fast_kernels(Backend& backend, FastKernels& fast, const OpLimits& limits, void* workspace);
+std::vector<std::string> check_fast_kernels(Backend& backend, FastKernels& fast,
+                                            const OpLimits& limits, void* workspace);
 
 }  // namespace tandem::cuda
