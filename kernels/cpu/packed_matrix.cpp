@@ -26,12 +26,10 @@ void scatter(const std::byte* from, size_t bytes, std::byte* to, size_t step) {
   if (rest != 0) std::memcpy(to + bytes / RunBytes * step, from + bytes - rest, rest);
 }
 
-bool has_nan_code(const std::byte* codes, size_t count) {
-  uint8_t highest = 0;
-  for (size_t i = 0; i < count; ++i) {
-    highest = std::max<uint8_t>(highest, static_cast<uint8_t>(codes[i]) & 0x7f);
-  }
-  return highest == 0x7f;
+bool has_nan_code(const uint8_t* codes, size_t count) {
+  uint8_t carries = 0;  // only NaN's seven ones carry into the top bit
+  for (size_t i = 0; i < count; ++i) carries |= (codes[i] & 0x7f) + 1;
+  return carries >= 0x80;
 }
 
 void pack_strip(TensorView strip, int64_t row, int64_t col, const PackedMatrix& matrix) {
@@ -47,7 +45,7 @@ void pack_strip(TensorView strip, int64_t row, int64_t col, const PackedMatrix& 
     std::byte* to = address_of(matrix, row + i, col);
     if (matrix.type == DType::kFloat8) {
       scatter<1>(from, bytes, to, step);
-      if (has_nan_code(from, bytes)) std::atomic_ref(matrix.nan_flag()).store(true);
+      if (has_nan_code(strip.row<uint8_t>(i), bytes)) std::atomic_ref(matrix.nan_flag()) = true;
     } else if (matrix.type == DType::kFloat16) {
       scatter<2>(from, bytes, to, step);
     } else {

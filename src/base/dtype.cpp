@@ -1,6 +1,7 @@
 #include "base/dtype.hpp"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 
@@ -9,6 +10,8 @@ namespace {
 
 constexpr uint32_t kSign = 0x8000'0000;
 constexpr uint32_t kInfinity = 0x7f80'0000;
+
+uint32_t keep_float32(uint32_t bits) { return bits; }
 
 uint32_t widen_bfloat16(uint16_t half) { return uint32_t{half} << 16; }
 
@@ -66,6 +69,18 @@ void convert_from(const void* from, void* to, DType to_type, size_t count, auto 
   }
 }
 
+/// Looks each code up, which is many times faster than the branches that widen and narrow it.
+template <auto Narrow>
+void convert_float8(const void* from, void* to, size_t count) {
+  using To = decltype(Narrow(0));
+  static const std::array<To, 256> table = [] {
+    std::array<To, 256> values{};
+    for (size_t code = 0; code < values.size(); ++code) values[code] = Narrow(widen_float8(code));
+    return values;
+  }();
+  map_values<uint8_t, To>(from, to, count, [](uint8_t code) { return table[code]; });
+}
+
 }  // namespace
 
 void convert(const void* from, DType from_type, void* to, DType to_type, size_t count) {
@@ -76,10 +91,14 @@ void convert(const void* from, DType from_type, void* to, DType to_type, size_t 
     convert_from<uint32_t>(from, to, to_type, count, [](uint32_t x) { return x; });
   } else if (from_type == DType::kBFloat16) {
     convert_from<uint16_t>(from, to, to_type, count, [](uint16_t x) { return widen_bfloat16(x); });
-  } else if (from_type == DType::kFloat8) {
-    convert_from<uint8_t>(from, to, to_type, count, [](uint8_t x) { return widen_float8(x); });
-  } else {
+  } else if (from_type == DType::kFloat16) {
     convert_from<uint16_t>(from, to, to_type, count, [](uint16_t x) { return widen_float16(x); });
+  } else if (to_type == DType::kFloat32) {
+    convert_float8<keep_float32>(from, to, count);
+  } else if (to_type == DType::kBFloat16) {
+    convert_float8<narrow_bfloat16>(from, to, count);
+  } else {
+    convert_float8<narrow_float16>(from, to, count);
   }
 }
 

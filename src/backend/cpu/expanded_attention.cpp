@@ -8,8 +8,8 @@
 namespace tandem {
 namespace {
 
-/// Where the two forms take the same time over a long context, at DeepSeek's sizes.
-constexpr int64_t kFewestRows = 170;
+/// At DeepSeek's sizes the two forms take the same time for about 140 rows after a long context.
+constexpr int64_t kFewestRows = 160;
 /// The longest plain part of a key, and the longest value, that there is room for.
 constexpr int64_t kWidestHead = 128;
 constexpr int64_t kHeadsAtOnce = 16;
