@@ -24,6 +24,7 @@ namespace {
 
 #include "kernels/cpu/attention-inl.hpp"
 #include "kernels/cpu/elementwise-inl.hpp"
+#include "kernels/cpu/float8-inl.hpp"
 #include "kernels/cpu/product-inl.hpp"
 
 VectorKernels kernel_table() {

@@ -8,6 +8,9 @@ using Single = hn::CappedTag<float, 1>;
 using Vector = hn::Vec<Wide>;
 
 constexpr int64_t kLanes = hn::MaxLanes(Wide());
+constexpr int64_t kBlockRows = 2 * kLanes;
+static_assert(kBlockRows <= kMaxBlockRows);
+constexpr int64_t kCacheLine = 64;
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 template <typename Tag, typename T>

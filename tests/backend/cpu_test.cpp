@@ -55,7 +55,8 @@ TEST(CpuRows, ProductIgnoresTheBatchAndTheThreads) {
       return device.get(sum);
     };
     const Grid all = product(1, {0, x.rows});
-    for (const Range rows : {Range{0, 1}, {130, 131}, {5, 7}, {9, 16}, {1, 34}, {0, 131}}) {
+    for (const Range rows :
+         {Range{0, 1}, {130, 131}, {5, 7}, {9, 16}, {9, 18}, {1, 34}, {0, 131}}) {
       EXPECT_TRUE(identical(product(3, rows), all.slice_rows(rows))) << name_of(stored);
     }
   }
