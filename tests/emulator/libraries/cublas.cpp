@@ -46,8 +46,19 @@ struct Matrix {
     widen(at(0, column), type, 1, rows, target);
   }
 
+  /// Whether they share an element. Two blocks of one array may interleave, as BLAS allows.
   bool overlaps(const Matrix& other) const {
-    return at(0, 0) < other.at(0, 0) + other.bytes() && other.at(0, 0) < at(0, 0) + bytes();
+    if (rows == 0 || other.rows == 0) return false;
+    for (int mine = 0, theirs = 0; mine < columns && theirs < other.columns;) {
+      if (at(rows, mine) <= other.at(0, theirs)) {
+        ++mine;
+      } else if (other.at(other.rows, theirs) <= at(0, mine)) {
+        ++theirs;
+      } else {
+        return true;
+      }
+    }
+    return false;
   }
 };
 

@@ -101,6 +101,13 @@ TEST_F(Cublas, CatchesMatricesInTheWrongPlace) {
   EXPECT_DEATH(gemm(1, 1, 1, {six.get(), 1}, {out.get(), 1}, {out.get(), 1}), "overlaps an input");
 }
 
+TEST_F(Cublas, TakesBlocksOfOneArrayUnlessTheyShareAnElement) {
+  const Operand two{six.get() + 1, 1};
+  gemm(1, 2, 1, two, {six.get(), 3}, {six.get() + 2, 3});
+  EXPECT_THAT(six.read(), ElementsAre(1, 2, 2, 4, 5, 8));
+  EXPECT_DEATH(gemm(1, 2, 1, two, {six.get(), 3}, {six.get() + 2, 1}), "overlaps an input");
+}
+
 TEST_F(Cublas, CatchesAWorkspaceThatWouldBeLost) {
   EXPECT_EQ(cublasSetWorkspace(handle, six.get() + 1, 4), CUBLAS_STATUS_INVALID_VALUE);
   EXPECT_EQ(cublasSetWorkspace(handle, six.get(), 4), CUBLAS_STATUS_SUCCESS);
