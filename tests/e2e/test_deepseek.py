@@ -160,7 +160,7 @@ def test_dropping_a_term_would_fail(tmp_path, model_of, config, changes, zeroed)
             tensor.zero_()
     faulty = write_reference(tmp_path, config | changes, tensors)
     answer = model_of(config).answer(LONG_PROMPT)
-    assert logprob_error(answer, reference_logits(faulty, answer)) > 50 * EXACT_TOLERANCE
+    assert logprob_error(answer, reference_logits(faulty, answer)) > 500 * EXACT_TOLERANCE
 
 
 @pytest.mark.parametrize(
