@@ -2,7 +2,8 @@ add_executable(read_bandwidth read_bandwidth.cpp)
 target_link_libraries(read_bandwidth PRIVATE tandem_settings fmt::fmt PkgConfig::HWY Threads::Threads)
 
 if(TANDEM_HAVE_CUDA)
-  add_library(tandem_kernel_limits OBJECT kernel_limits.cpp kernel_rig.cpp)
+  add_library(tandem_kernel_limits OBJECT
+    deepseek_kernels.cpp kernel_limits.cpp kernel_meter.cpp kernel_rig.cpp)
   target_link_libraries(tandem_kernel_limits PUBLIC tandem_backend)
   target_include_directories(tandem_kernel_limits SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
 

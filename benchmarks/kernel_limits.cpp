@@ -1,19 +1,15 @@
-// Times each op of the CUDA backend at the Qwen2.5-7B shape, against the least time that the card's
-// measured copy bandwidth and matrix rate allow. Prints one JSON object a line, as it goes.
-
-#include <cuda_runtime.h>
+// Times each op of the CUDA backend against the least time that the card's measured copy bandwidth
+// and matrix rate allow: here at the Qwen2.5-7B shape, and in deepseek_kernels.cpp at DeepSeek's.
+// Prints one JSON object a line, as it goes.
 
 #include <algorithm>
 #include <cmath>
-#include <cstdio>
-#include <numeric>
-#include <random>
 
 #include "backend/cuda/cuda_backend.hpp"
-#include "backend/cuda/cuda_error.hpp"
 #include "base/error.hpp"
 #include "base/units.hpp"
-#include "benchmarks/kernel_rig.hpp"
+#include "benchmarks/deepseek_kernels.hpp"
+#include "benchmarks/kernel_meter.hpp"
 
 namespace tandem::bench {
 namespace {
@@ -57,28 +53,17 @@ constexpr Sizes kSmall{.hidden = 64,
                        .square = 128,
                        .effort = {.pool_bytes = kMiB / 8, .calls = 2, .rounds = 1}};
 
-/// The least that an op must do: each input read once, and each output written once.
-struct Work {
-  double bytes = 0;
-  double flops = 0;
-};
-
-void print(const std::string& fields) {
-  fmt::print("{{{}}}\n", fields);
-  std::fflush(stdout);
-}
-
 class Benchmark {
  public:
-  Benchmark(Backend& gpu, const Sizes& sizes)
+  Benchmark(Backend& gpu, Rig& rig, Meter& meter, const Sizes& sizes)
       : gpu_(gpu),
+        rig_(rig),
+        meter_(meter),
         sizes_(sizes),
-        rig_(gpu, sizes.effort),
         state_{rig_.put(std::vector<int32_t>(sizes.batch)),
                rig_.put(std::vector<uint32_t>(int64_t{sizes.batch} * sizes.vocab)), sizes.vocab} {}
 
   void run() {
-    measure_card();
     products("QKV", sizes_.qkv_cols(), sizes_.hidden, true);
     products("attention output", sizes_.hidden, sizes_.query_cols(), false);
     gated_products();
@@ -97,40 +82,15 @@ class Benchmark {
   }
 
  private:
-  void measure_card() {
-    const auto bytes = static_cast<int64_t>(sizes_.effort.pool_bytes);
-    bytes_s_ = 2.0 * bytes / rig_.seconds_in_queue([&] {
-      cuda::check(cudaMemcpyAsync(
-                      rig_.output(1, bytes / 2).data, rig_.activations(1, bytes / 2).data, bytes,
-                      cudaMemcpyDeviceToDevice, static_cast<cudaStream_t>(gpu_.native_stream())),
-                  "run a copy");
-    });
-    const int side = sizes_.square;
-    const auto weight = rig_.matrices(side, side);
-    flops_s_ = 2 * std::pow(side, 3) / rig_.seconds_in_queue([&] {
-      gpu_.linear(rig_.activations(side, side), weight(), nullptr, rig_.output(side, side));
-    });
-    print(
-        fmt::format(R"("card": "{}", "memory_bytes": {}, "copy_bytes_s": {}, "matrix_flops_s": {})",
-                    gpu_.info().description, gpu_.memory().total, bytes_s_, flops_s_));
-  }
-
-  void measure(const std::string& name, int rows, Work work, const std::function<void()>& op) {
-    const double seconds = rig_.seconds_in_graph(op);
-    print(
-        fmt::format(R"("kernel": "{}", "rows": {}, "seconds": {}, "memory_s": {}, "matrix_s": {})",
-                    name, rows, seconds, work.bytes / bytes_s_, work.flops / flops_s_));
-  }
-
   static Work product(double rows, double outputs, double inputs, double bytes_out_a_row) {
     return {2 * (outputs + rows) * inputs + rows * bytes_out_a_row, 2 * rows * outputs * inputs};
   }
 
   void products(const std::string& name, int outputs, int inputs, bool biased) {
-    const auto weight = rig_.matrices(outputs, inputs);
+    const auto weight = rig_.matrices({outputs, inputs, DType::kBFloat16});
     for (const int rows : {1, 8, sizes_.batch, sizes_.prompt}) {
-      measure(name + " product", rows, product(rows, outputs, inputs, 2.0 * outputs), [&] {
-        gpu_.linear(rig_.activations(rows, inputs), weight(), biased ? vector(outputs) : nullptr,
+      meter_.measure(name + " product", rows, product(rows, outputs, inputs, 2.0 * outputs), [&] {
+        gpu_.linear(rig_.activations(rows, inputs), weight(), biased ? rig_.vector(outputs) : nullptr,
                     rig_.output(rows, outputs));
       });
     }
@@ -138,9 +98,9 @@ class Benchmark {
 
   void gated_products() {
     const int ffn = sizes_.ffn;
-    const auto weight = rig_.matrices(2 * ffn, sizes_.hidden);
+    const auto weight = rig_.matrices({2 * ffn, sizes_.hidden, DType::kBFloat16});
     for (const int rows : {1, 8, sizes_.batch, sizes_.prompt}) {
-      measure("gated product", rows, product(rows, 2 * ffn, sizes_.hidden, 2.0 * ffn), [&] {
+      meter_.measure("gated product", rows, product(rows, 2 * ffn, sizes_.hidden, 2.0 * ffn), [&] {
         gpu_.gated_linear(rig_.activations(rows, sizes_.hidden), weight(), nullptr,
                           rig_.output(rows, 2 * ffn), rig_.output(rows, ffn));
       });
@@ -149,9 +109,9 @@ class Benchmark {
 
   void vocabulary() {
     const int hidden = sizes_.hidden;
-    const auto table = rig_.matrices(sizes_.vocab, hidden);
+    const auto table = rig_.matrices({sizes_.vocab, hidden, DType::kBFloat16});
     for (const int rows : {1, 8, sizes_.batch}) {
-      measure("logits product", rows, product(rows, sizes_.vocab, hidden, 4.0 * sizes_.vocab), [&] {
+      meter_.measure("logits product", rows, product(rows, sizes_.vocab, hidden, 4.0 * sizes_.vocab), [&] {
         gpu_.linear(rig_.activations(rows, hidden), table(), nullptr,
                     rig_.output(rows, sizes_.vocab, DType::kFloat32));
       });
@@ -161,7 +121,7 @@ class Benchmark {
       std::vector<Batch> batches(sizes_.effort.calls);
       for (Batch& one : batches) one = batch(1, rows, rows);
       size_t turn = 0;
-      measure("embed", rows, {4.0 * rows * hidden}, [&] {
+      meter_.measure("embed", rows, {4.0 * rows * hidden}, [&] {
         gpu_.embed(batches[turn++ % batches.size()], state_, table(), 0, rig_.output(rows, hidden));
       });
     }
@@ -170,26 +130,22 @@ class Benchmark {
   void row_ops(int rows) {
     const int hidden = sizes_.hidden;
     const int ffn = sizes_.ffn;
-    measure("add and norm", rows, {(12.0 * rows + 4) * hidden}, [&] {
+    meter_.measure("add and norm", rows, {(12.0 * rows + 4) * hidden}, [&] {
       gpu_.add_and_norm(rig_.activations(rows, hidden), nullptr, rig_.floats(rows, hidden),
-                        vector(hidden), 1e-6F, rig_.output(rows, hidden));
+                        rig_.vector(hidden), 1e-6F, rig_.output(rows, hidden));
     });
-    measure("SwiGLU", rows, {6.0 * rows * ffn}, [&] {
+    meter_.measure("SwiGLU", rows, {6.0 * rows * ffn}, [&] {
       gpu_.swiglu(rig_.activations(rows, ffn), rig_.activations(rows, ffn), rig_.output(rows, ffn));
     });
     const int32_t* all_rows = rig_.put(counting(rows));
-    measure("gather rows", rows, {4.0 * rows * hidden}, [&] {
+    meter_.measure("gather rows", rows, {4.0 * rows * hidden}, [&] {
       gpu_.gather_rows(rig_.activations(rows, hidden), all_rows, rig_.output(rows, hidden));
     });
 
-    std::vector<float> frequencies(sizes_.head_dim / 2);
-    for (size_t i = 0; i < frequencies.size(); ++i) {
-      frequencies[i] = std::pow(1e6F, -2.F * i / sizes_.head_dim);
-    }
-    const Rotation rotation{.frequencies = rig_.put(frequencies), .amplitude = 1};
+    const Rotation rotation{.frequencies = rig_.frequencies(sizes_.head_dim), .amplitude = 1};
     const int context = std::max(rows, sizes_.context);
     const Batch step = batch(1, rows, context);
-    measure("RoPE and KV store", rows, {4.0 * rows * sizes_.qkv_cols()}, [&] {
+    meter_.measure("RoPE and KV store", rows, {4.0 * rows * sizes_.qkv_cols()}, [&] {
       gpu_.rotate_and_store(step, rig_.activations(rows, sizes_.qkv_cols()), rotation,
                             cache(1, context));
     });
@@ -207,7 +163,7 @@ class Benchmark {
     const Work work{2.0 * sequences * context * sizes_.kv_cols() + 4.0 * rows * cols,
                     4.0 * rows * mean_keys * cols};
     const char* phase = new_tokens == 1 ? "decode" : "prefill";
-    measure(fmt::format("{} attention over {}", phase, context), rows, work, [&] {
+    meter_.measure(fmt::format("{} attention over {}", phase, context), rows, work, [&] {
       gpu_.attend(step, rig_.activations(rows, sizes_.qkv_cols()).slice_cols({0, cols}), groups,
                   cache(sequences, context), 1 / std::sqrt(static_cast<float>(sizes_.head_dim)),
                   rig_.output(rows, cols));
@@ -219,20 +175,12 @@ class Benchmark {
     Proposal* proposals = rig_.put(std::vector<Proposal>(rows));
     SampledToken* tokens = rig_.put(std::vector<SampledToken>(rows));
     const double bytes = (settings.penalised() ? 8.0 : 4.0) * rows * sizes_.vocab;
-    measure("sampling, " + name, rows, {bytes}, [&] {
+    meter_.measure("sampling, " + name, rows, {bytes}, [&] {
       gpu_.record_history(step, state_);
       gpu_.propose(step, state_, rig_.floats(rows, sizes_.vocab), 0,
                    rig_.output(rows, sizes_.vocab, DType::kFloat32), proposals);
       gpu_.decide(step, state_, proposals, 1, tokens);
     });
-  }
-
-  const float* vector(int size) { return rig_.floats(1, size).row<float>(0); }
-
-  static std::vector<int32_t> counting(int64_t count) {
-    std::vector<int32_t> numbers(count);
-    std::iota(numbers.begin(), numbers.end(), 0);
-    return numbers;
   }
 
   KvCache cache(int sequences, int context) {
@@ -241,45 +189,15 @@ class Benchmark {
             sizes_.head_dim};
   }
 
-  /// A step in which each sequence runs the last `rows` of its `context` tokens, on scattered
-  /// pages.
   Batch batch(int count, int rows, int context, const SamplingSettings& settings = {}) {
-    const auto pages_each = static_cast<int32_t>(ceil_div(context, kPageTokens));
-    std::vector<int32_t> pages = counting(count * pages_each);
-    std::ranges::shuffle(pages, random_);
-    std::vector<int32_t> tokens(count * rows);
-    for (int32_t& token : tokens) token = static_cast<int32_t>(random_() % sizes_.vocab);
-    std::vector<int32_t> sequence_of_row;
-    std::vector<int32_t> logit_rows(count);
-    std::vector<BatchSequence> sequences(count);
-    for (int i = 0; i < count; ++i) {
-      sequence_of_row.insert(sequence_of_row.end(), rows, i);
-      logit_rows[i] = (i + 1) * rows - 1;
-      sequences[i] = {.slot = i,
-                      .first_row = i * rows,
-                      .rows = rows,
-                      .start = context - rows,
-                      .prompt_tokens = context,
-                      .first_page = i * pages_each,
-                      .sampling = settings};
-    }
-    return {.row_count = count * rows,
-            .sequence_count = count,
-            .logit_count = count,
-            .tokens = rig_.put(tokens),
-            .sequence_of_row = rig_.put(sequence_of_row),
-            .logit_rows = rig_.put(logit_rows),
-            .sequences = rig_.put(sequences),
-            .pages = rig_.put(pages)};
+    return rig_.batch(count, rows, context, sizes_.vocab, settings);
   }
 
   Backend& gpu_;
+  Rig& rig_;
+  Meter& meter_;
   Sizes sizes_;
-  Rig rig_;
   SamplerState state_;
-  std::mt19937 random_{0};
-  double bytes_s_ = 0;
-  double flops_s_ = 0;
 };
 
 int run(const std::vector<std::string>& arguments) {
@@ -287,17 +205,35 @@ int run(const std::vector<std::string>& arguments) {
   if (!small && !arguments.empty())
     refuse("the only option is --small, for sizes that an emulator can run");
   const Sizes& sizes = small ? kSmall : kFull;
-  const std::unique_ptr<Backend> gpu = make_cuda_backend(0, DType::kBFloat16);
-  gpu->reserve({.rows = std::max(sizes.prompt, sizes.square),
-                .linear_inputs = std::max(sizes.ffn, sizes.square),
-                .head_dim = sizes.head_dim,
-                .vocab_size = sizes.vocab,
-                .query_heads = sizes.heads});
+  bool sound = true;
   // As the engine does, so that the kernels timed are those that it would use.
-  const std::vector<std::string> warnings = gpu->check_kernels();
-  for (const std::string& line : warnings) fmt::print(stderr, "kernel_limits: error: {}\n", line);
-  Benchmark(*gpu, sizes).run();
-  return warnings.empty() ? 0 : 1;
+  const auto start = [&](const OpLimits& limits) {
+    std::unique_ptr<Backend> gpu = make_cuda_backend(0, DType::kBFloat16);
+    gpu->reserve(limits);
+    for (const std::string& warning : gpu->check_kernels()) {
+      fmt::print(stderr, "kernel_limits: error: {}\n", warning);
+      sound = false;
+    }
+    return gpu;
+  };
+
+  Card card;
+  {
+    const auto gpu = start({.rows = std::max(sizes.prompt, sizes.square),
+                            .linear_inputs = std::max(sizes.ffn, sizes.square),
+                            .head_dim = sizes.head_dim,
+                            .vocab_size = sizes.vocab,
+                            .query_heads = sizes.heads});
+    Rig rig(*gpu, sizes.effort);
+    card = measure_card(*gpu, rig, sizes.square);
+    Meter meter(rig, card);
+    Benchmark(*gpu, rig, meter, sizes).run();
+  }
+  const auto gpu = start(deepseek_limits(small));
+  Rig rig(*gpu, sizes.effort);
+  Meter meter(rig, card);
+  time_deepseek_kernels(*gpu, rig, meter, small);
+  return sound ? 0 : 1;
 }
 
 }  // namespace

@@ -1,7 +1,8 @@
 #include "benchmarks/kernel_rig.hpp"
 
 #include <algorithm>
-#include <random>
+#include <cmath>
+#include <numeric>
 
 #include "base/error.hpp"
 #include "base/poll.hpp"
@@ -24,6 +25,14 @@ std::vector<uint16_t> normal_noise(size_t count) {
   return noise;
 }
 
+/// Codes of either sign below 2, so none is NaN.
+std::vector<uint8_t> float8_noise(size_t count) {
+  std::mt19937 random(0);
+  std::vector<uint8_t> noise(count);
+  for (uint8_t& code : noise) code = random() & 0xBF;
+  return noise;
+}
+
 double median(std::vector<double> values) {
   std::ranges::sort(values);
   return values[values.size() / 2];
@@ -31,10 +40,17 @@ double median(std::vector<double> values) {
 
 }  // namespace
 
+std::vector<int32_t> counting(int64_t count) {
+  std::vector<int32_t> numbers(count);
+  std::iota(numbers.begin(), numbers.end(), 0);
+  return numbers;
+}
+
 Rig::Rig(Backend& backend, Effort effort)
     : backend_(backend),
       effort_(effort),
       noise_(normal_noise(std::min<size_t>(effort.pool_bytes, 16 * kMiB) / 2)),
+      float8_noise_(float8_noise(noise_.size())),
       activations_{backend.allocate(effort.pool_bytes)},
       floats_{backend.allocate(effort.pool_bytes)},
       outputs_{backend.allocate(effort.pool_bytes)},
@@ -67,21 +83,65 @@ TensorView Rig::output(int64_t rows, int64_t cols, DType type) {
   return take(outputs_, rows, cols, type);
 }
 
-std::function<const Matrix&()> Rig::matrices(int64_t rows, int64_t cols) {
-  const int64_t count =
-      std::min<int64_t>(ceil_div(effort_.pool_bytes / 2, 2 * rows * cols), effort_.calls);
-  const int64_t step = std::ssize(noise_) / cols;
-  const TensorView host = TensorView::dense(noise_.data(), DType::kBFloat16, step, cols);
-  std::vector<std::shared_ptr<Matrix>> copies(count);
+std::function<const Matrix&()> Rig::matrices(const MatrixFormat& format) {
+  const bool is_float8 = format.stored == DType::kFloat8;
+  const int64_t bytes = format.count * format.rows * format.cols * size_of(format.stored);
+  const int64_t step = std::ssize(noise_) / format.cols;
+  void* noise = is_float8 ? static_cast<void*>(float8_noise_.data()) : noise_.data();
+  const TensorView host = TensorView::dense(noise, format.stored, step, format.cols);
+  const std::vector<float> scales(format.scale_count(), 0.03F);
+
+  std::vector<std::shared_ptr<Matrix>> copies(
+      std::min<int64_t>(ceil_div(effort_.pool_bytes / 2, bytes), effort_.calls));
   for (std::shared_ptr<Matrix>& copy : copies) {
-    copy = backend_.create_matrix({rows, cols, host.type});
-    for (int64_t row = 0; row < rows; row += step) {
-      backend_.write_rows(*copy, row, host.first_rows(std::min(step, rows - row)));
+    copy = backend_.create_matrix(format);
+    for (int64_t weight = 0; weight < format.count; ++weight) {
+      for (int64_t row = 0; row < format.rows; row += step) {
+        backend_.write_rows(*copy, weight * format.rows + row,
+                            host.first_rows(std::min(step, format.rows - row)));
+      }
     }
+    if (is_float8) backend_.write_scales(*copy, scales.data());
   }
   return [copies, turn = size_t{0}]() mutable -> const Matrix& {
     return *copies[turn++ % copies.size()];
   };
+}
+
+const float* Rig::frequencies(int rotary_dim) {
+  std::vector<float> values(rotary_dim / 2);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = std::pow(1e6F, -2.F * i / rotary_dim);
+  return put(values);
+}
+
+Batch Rig::batch(int count, int rows, int context, int vocab, const SamplingSettings& settings) {
+  const auto pages_each = static_cast<int32_t>(ceil_div(context, kPageTokens));
+  std::vector<int32_t> pages = counting(count * pages_each);
+  std::ranges::shuffle(pages, random_);
+  std::vector<int32_t> tokens(count * rows);
+  for (int32_t& token : tokens) token = static_cast<int32_t>(random_() % vocab);
+  std::vector<int32_t> sequence_of_row;
+  std::vector<int32_t> logit_rows(count);
+  std::vector<BatchSequence> sequences(count);
+  for (int i = 0; i < count; ++i) {
+    sequence_of_row.insert(sequence_of_row.end(), rows, i);
+    logit_rows[i] = (i + 1) * rows - 1;
+    sequences[i] = {.slot = i,
+                    .first_row = i * rows,
+                    .rows = rows,
+                    .start = context - rows,
+                    .prompt_tokens = context,
+                    .first_page = i * pages_each,
+                    .sampling = settings};
+  }
+  return {.row_count = count * rows,
+          .sequence_count = count,
+          .logit_count = count,
+          .tokens = put(tokens),
+          .sequence_of_row = put(sequence_of_row),
+          .logit_rows = put(logit_rows),
+          .sequences = put(sequences),
+          .pages = put(pages)};
 }
 
 double Rig::seconds_in_graph(const std::function<void()>& op) {

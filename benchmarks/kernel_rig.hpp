@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <random>
 #include <vector>
 
 #include "backend/backend.hpp"
@@ -15,17 +16,29 @@ struct Effort {
   int rounds;         // to take the median of
 };
 
+/// 0, 1, 2 and so on.
+std::vector<int32_t> counting(int64_t count);
+
 /// Random operands, and a clock, for timing ops as a model's step meets them: in a graph, and with
 /// nothing of theirs in the L2 cache. Each request for an operand gives memory that is new to it.
 class Rig {
  public:
   Rig(Backend& backend, Effort effort);
 
+  const Effort& effort() const { return effort_; }
+  std::mt19937& random() { return random_; }
+
   TensorView activations(int64_t rows, int64_t cols);
   TensorView floats(int64_t rows, int64_t cols);
   TensorView output(int64_t rows, int64_t cols, DType type = DType::kBFloat16);
   /// Returns copies of a random matrix in turn. They live as long as the function does.
-  std::function<const Matrix&()> matrices(int64_t rows, int64_t cols);
+  std::function<const Matrix&()> matrices(const MatrixFormat& format);
+  const float* vector(int64_t size) { return floats(1, size).row<float>(0); }
+  const float* frequencies(int rotary_dim);
+  /// A step in which each of `count` sequences runs the last `rows` of its `context` tokens, on
+  /// scattered pages.
+  Batch batch(int count, int rows, int context, int vocab = 1,
+              const SamplingSettings& settings = {});
 
   template <typename T>
   T* put(const std::vector<T>& values) {
@@ -53,6 +66,8 @@ class Rig {
   Backend& backend_;
   Effort effort_;
   std::vector<uint16_t> noise_;  // bfloat16. A pair of them is also an ordinary float.
+  std::vector<uint8_t> float8_noise_;
+  std::mt19937 random_{0};
   // Apart, as ops that work in place would leave bits that are NaN in the other type.
   Pool activations_;
   Pool floats_;

@@ -13,11 +13,13 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from benchmarks.gpu_check import answers, op_suite, speed
+from benchmarks.gpu_check import answers, families, op_suite, speed
 from benchmarks.gpu_check.session import Failed, Item, Row, Session, Skipped
 from benchmarks.report import SHAPES, machine, print_table
 
 WIDEST_DETAIL = 120
+LITE = "DeepSeek-V2-Lite"
+V3 = "DeepSeek-V3-FP8"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -41,35 +43,44 @@ def parse_arguments() -> argparse.Namespace:
 
 def all_items(session: Session, options: argparse.Namespace) -> list[Item]:
     """Those that may hang or take long come last, where they cannot starve the rest of time."""
-    small = answers.write_config(session, "Qwen2")
+    small = families.write_config(session, "Qwen2")
     shape = options.shape or (small if session.emulated else SHAPES / "qwen2.5-7b")
     sanitizer = options.sanitizer or (None if session.emulated else op_suite.find_sanitizer())
     against_cpu = partial(answers.against_cpu, session)
+    against_eager = partial(answers.against_eager, session)
     loads = speed.loads(session.emulated)
     engine = partial(speed.engine, session, shape)
+    small_lite = families.write_config(session, LITE)
+    lite = partial(
+        speed.v2_lite, session, small_lite if session.emulated else SHAPES / "deepseek-v2-lite"
+    )
 
     items = [
         Item("demo model's text", 60, partial(answers.demo_text, session)),
-        Item("op suite", 100, partial(op_suite.op_suite, session)),
+        Item("op suite", 120, partial(op_suite.op_suite, session)),
     ]
-    for family in answers.FAMILIES:
+    for family in families.FAMILIES:
         for dtype in answers.TOLERANCE:
             name = f"{family} in {dtype} against the CPU"
             items.append(Item(name, 30, partial(against_cpu, family, dtype, 1)))
     items += [
-        Item("graphs against eager", 30, partial(answers.against_eager, session, 1)),
-        Item("kernels", 60, partial(speed.kernels, session)),
+        Item("graphs against eager", 30, partial(against_eager, "Qwen2", 1)),
+        Item(f"{LITE}, graphs against eager", 30, partial(against_eager, LITE, 1)),
+        Item("kernels", 90, partial(speed.kernels, session)),
         *(Item(load.name, 60, partial(engine, load)) for load in loads),
+        # Each run takes seconds to draw its weights, so batch 8 is left out.
+        *(Item(f"{LITE} {it.name}", 60, partial(lite, it)) for it in loads if it.batch_size != 8),
         Item("NCCL on 2 ranks against the CPU", 45, partial(against_cpu, "Qwen2", "bfloat16", 2)),
         Item("NCCL on 3 ranks against the CPU", 45, partial(against_cpu, "Qwen2", "bfloat16", 3)),
-        Item("graphs against eager, on 2 ranks", 45, partial(answers.against_eager, session, 2)),
+        Item("graphs against eager, on 2 ranks", 45, partial(against_eager, "Qwen2", 2)),
+        Item(f"{V3} on 2 ranks against the CPU", 45, partial(against_cpu, V3, "bfloat16", 2)),
         Item("transformers", 90, partial(speed.transformers, session, shape)),
         Item(f"{loads[0].name}, eager", 40, partial(engine, loads[0], eager=True)),
         Item(f"{loads[0].name}, plain kernels", 40, partial(engine, loads[0], plain=True)),
     ]
     for tool in ("memcheck", "racecheck"):
         rows = partial(op_suite.sanitized, session, sanitizer, tool)
-        items.append(Item(f"op suite under {tool}", 90, rows))
+        items.append(Item(f"op suite under {tool}", 60, rows))
     return items
 
 

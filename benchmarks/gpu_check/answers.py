@@ -3,8 +3,8 @@
 import json
 import random
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
+from benchmarks.gpu_check.families import VOCABULARY, write_config
 from benchmarks.gpu_check.session import Failed, Json, Row, Session
 from tests.support.command import DEMO, id_list
 from tests.support.demo import WHO, answer_to
@@ -13,43 +13,9 @@ from tests.support.demo import WHO, answer_to
 # answer is off. Rounding moves the worst of them by about a quarter of these bounds.
 TOLERANCE = {"bfloat16": 0.1, "float16": 0.0125}
 TOP = 20
-VOCABULARY = 1031
-
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-FAMILIES: dict[str, Json] = {
-    "Qwen2": {"num_attention_heads": 14, "num_key_value_heads": 2, "head_dim": 64},
-    "Qwen3": {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128},
-    "Llama": {"num_attention_heads": 3, "head_dim": 64, "rope_scaling": LLAMA3_ROPE},
-}
 
 # Given a prompt and a count, returns that many greedy steps, as in `generate --json`'s "logprobs".
 Continuation = Callable[[list[int], int], list[Json]]
-
-
-def write_config(session: Session, family: str) -> Path:
-    config = {
-        "architectures": [f"{family}ForCausalLM"],
-        "model_type": family.lower(),
-        "hidden_size": 112 if session.emulated else 896,
-        "intermediate_size": 192 if session.emulated else 2432,
-        "num_hidden_layers": 2,
-        "vocab_size": VOCABULARY,
-        "max_position_embeddings": 1024,
-        "hidden_act": "silu",
-        "rms_norm_eps": 1e-5,
-        "dtype": "bfloat16",
-        **FAMILIES[family],
-    }
-    folder = session.scratch / family
-    folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
 
 
 def step_error(step: Json, expected: Json) -> float:
@@ -84,7 +50,9 @@ def compare(
     session: Session, name: str, family: str, dtype: str, ranks: int, *, with_eager: bool = False
 ) -> Row:
     """A random model on the GPU, against the CPU in float32 or against the GPU without graphs."""
-    model = write_config(session, family)
+    # Against float32, rounding would tip a router's near ties, and another expert changes more
+    # than any useful bound allows. The op suite checks the choosing, on exact inputs.
+    model = write_config(session, family, every_expert=not with_eager)
     # The prompt takes more than one step, and the answer crosses into a new page.
     length, chunk, count = (30, 20, 4) if session.emulated else (300, 200, 24)
     prompt = random.Random(0).choices(range(VOCABULARY), k=length)
@@ -122,8 +90,8 @@ def against_cpu(session: Session, family: str, dtype: str, ranks: int, name: str
     yield compare(session, name, family, dtype, ranks)
 
 
-def against_eager(session: Session, ranks: int, name: str) -> Iterator[Row]:
-    yield compare(session, name, "Qwen2", "bfloat16", ranks, with_eager=True)
+def against_eager(session: Session, family: str, ranks: int, name: str) -> Iterator[Row]:
+    yield compare(session, name, family, "bfloat16", ranks, with_eager=True)
 
 
 def demo_text(session: Session, name: str) -> Iterator[Row]:

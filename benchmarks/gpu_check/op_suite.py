@@ -63,7 +63,9 @@ def sanitized(session: Session, sanitizer: str | None, tool: str, name: str) -> 
     options += (
         ["--report-api-errors", "no"] if tool == "memcheck" else ["--kernel-name", "kns=tandem"]
     )
-    result = session.run([sanitizer, *options, *suite(session, "bfloat16*")])
+    # Shuffled, so that a run whose time ends early has still met all kinds of kernel.
+    order = ["--gtest_shuffle", "--gtest_random_seed=1"]
+    result = session.run([sanitizer, *options, *suite(session, "bfloat16*"), *order])
 
     if "Device not supported" in result.stdout + result.stderr:
         raise Skipped("compute-sanitizer does not support this device or sandbox")

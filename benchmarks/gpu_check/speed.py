@@ -1,23 +1,17 @@
 """The card's limits, and how near the kernels, the engine and transformers come to them."""
 
-import json
+import math
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.gpu_check.session import (
-    Failed,
-    Json,
-    Row,
-    Session,
-    Skipped,
-    json_lines,
-    require_success,
-)
+from benchmarks.gpu_check.families import has_experts, prefill_flops, read_config
+from benchmarks.gpu_check.session import Failed, Row, Session, Skipped, json_lines, require_success
 
 PEER = Path(__file__).with_name("transformers_speed.py")
 PEER_UNAVAILABLE = 3
+V2_LITE_CARD_BYTES = 38e9  # its weights take 31.4 GB
 
 
 @dataclass(frozen=True)
@@ -65,15 +59,6 @@ def kernels(session: Session, name: str) -> Iterator[Row]:
     require_success(result)
 
 
-def prefill_flops(config: Json, tokens: int) -> float:
-    """Of the layers' products and causal attention. Only the last token reaches the logits."""
-    hidden, heads = config["hidden_size"], config["num_attention_heads"]
-    head = config.get("head_dim") or hidden // heads
-    columns = 2 * head * (heads + config.get("num_key_value_heads", heads))
-    weights = hidden * (columns + 3 * config["intermediate_size"])
-    return float(2 * tokens * config["num_hidden_layers"] * (weights + tokens * heads * head))
-
-
 def engine(
     session: Session,
     shape: Path,
@@ -89,18 +74,24 @@ def engine(
     words += ["--max-model-len", 2 * (load.input_len + load.output_len)]
     bench = session.tandem(*words, *["--enforce-eager"] * eager, plain=plain)
 
-    rate = bench[load.rate_key]
+    config, rate = read_config(shape), bench[load.rate_key]
     detail, figures = f"{rate:.1f} tokens/s", {"tok_s": rate, "bench": bench}
     if session.card and load.output_len == 1:
-        config = json.loads((shape / "config.json").read_text(encoding="utf-8-sig"))
         flops_s = prefill_flops(config, load.input_len) * rate / load.input_len
         figures["share"] = flops_s / session.card["matrix_flops_s"]
         detail += f", {figures['share']:.0%} of the matrix rate"
-    elif session.card:
+    elif session.card and (load.batch_size == 1 or not has_experts(config)):
+        # Which experts a larger batch reads is not known.
         bytes_s = bench["ranks"][0]["decode_bytes"] * rate / load.batch_size
         figures["share"] = bytes_s / session.card["copy_bytes_s"]
         detail += f", weights read at {figures['share']:.0%} of the bandwidth"
     yield Row(name, "measured", detail, figures)
+
+
+def v2_lite(session: Session, shape: Path, load: Load, name: str) -> Iterator[Row]:
+    if not session.emulated and session.card.get("memory_bytes", math.inf) < V2_LITE_CARD_BYTES:
+        raise Skipped("needs a card of 40 GB")
+    yield from engine(session, shape, load, name)
 
 
 def transformers(session: Session, shape: Path, name: str) -> Iterator[Row]:

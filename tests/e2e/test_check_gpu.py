@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu_check.answers import largest_error
+from benchmarks.gpu_check.families import prefill_flops, read_config
+from benchmarks.report import SHAPES
 from tests.support.command import BUILD, run
 
 
@@ -59,7 +61,14 @@ def test_every_item_passes_and_is_called_emulated(emulate):
     for name in ("decode, batch 1", "decode, batch 8", "decode, batch 64", "prefill, 24 tokens"):
         assert rows[name]["figures"]["tok_s"] > 0 and "share" in rows[name]["figures"]
         assert rows[f"transformers: {name}"]["figures"]["tok_s"] > 0
-    assert math.isfinite(rows["gated product, 1 row"]["figures"]["share"])
+    for name in ("decode, batch 1", "prefill, 24 tokens"):
+        assert rows[f"DeepSeek-V2-Lite {name}"]["figures"]["share"] > 0
+    for family in ("Qwen3-MoE", "DeepSeek-V2-Lite", "DeepSeek-V3-FP8"):
+        assert rows[f"{family} in bfloat16 against the CPU"]["status"] == "ok"
+    for name in ("gated product", "FP8 gated product", "expert products", "FP8 expert products"):
+        assert math.isfinite(rows[f"{name}, 1 row"]["figures"]["share"])
+    assert "latent decode, 2 heads over 160, 1 row" in rows
+    assert "latent prefill, 2 heads over 24, 24 rows" in rows
 
     assert all(row["emulated"] for row in rows.values())
     assert result.stdout.startswith("EMULATED")
@@ -72,6 +81,12 @@ def test_it_carries_on_past_a_failure(emulate):
     result, rows = emulate(*only, env={"TANDEM_EMULATOR_MISSING": "libnccl"})
     assert (result.status, statuses(rows)) == (1, ["FAILED", "measured"])
     assert "FAILED" in result.stdout and "libnccl.so.2" in result.stdout
+
+
+@pytest.mark.parametrize("kernel", ["rotate_latent_kernel", "route_kernel"])
+def test_a_broken_kernel_fails_its_family(emulate, kernel):
+    result, rows = emulate("--only", "V2-Lite in bfloat16", env={"TANDEM_EMULATOR_BROKEN": kernel})
+    assert (result.status, statuses(rows)) == (1, ["FAILED"])
 
 
 def test_the_packaged_programs_fail_where_they_see_no_gpu(check):
@@ -140,3 +155,11 @@ def test_a_near_tie_costs_only_its_gap():
     assert error({3: -0.5, 4: -2.3}) == pytest.approx(0.3)
     assert error({4: -0.5, 3: -2}) == pytest.approx(1.5)
     assert error({9: -0.5, 4: -2}) == pytest.approx(1.5)
+
+
+# The weights that a token meets in the layers. With its output head, V2-Lite has 2.45 billion.
+@pytest.mark.parametrize(
+    ("shape", "weights"), [("qwen2.5-7b", 6.53e9), ("deepseek-v2-lite", 2.45e9 - 102400 * 2048)]
+)
+def test_a_token_costs_two_operations_for_each_active_weight(shape, weights):
+    assert prefill_flops(read_config(SHAPES / shape), 1) == pytest.approx(2 * weights, rel=0.01)

@@ -1,0 +1,113 @@
+"""A small random model of each family, and what a config says about the work of a step."""
+
+import json
+import tempfile
+from pathlib import Path
+
+from benchmarks.gpu_check.session import Json, Session
+from benchmarks.report import SHAPES
+
+VOCABULARY = 1031
+EXPERTS = 8
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+FAMILIES = ("Qwen2", "Qwen3", "Llama", "Qwen3-MoE", "DeepSeek-V2-Lite", "DeepSeek-V3-FP8")
+
+
+def read_config(folder: Path) -> Json:
+    return dict(json.loads((folder / "config.json").read_text(encoding="utf-8-sig")))
+
+
+def has_experts(config: Json) -> bool:
+    return bool(config.get("num_experts_per_tok"))
+
+
+def _grouped_query(name: str, heads: int, kv_heads: int, head_dim: int) -> Json:
+    return {
+        "architectures": [f"{name}ForCausalLM"],
+        "model_type": name.lower().replace("moe", "_moe"),
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+        "max_position_embeddings": 1024,
+        "hidden_act": "silu",
+        "rms_norm_eps": 1e-5,
+        "dtype": "bfloat16",
+    }
+
+
+def small_config(family: str, emulated: bool, every_expert: bool) -> Json:
+    """Experts begin in the first layer, as the last one's work on a prompt reaches only one logit
+    row. With `every_expert`, a router weighs and orders them, but drops none.
+    """
+    experts = {
+        "num_experts_per_tok": EXPERTS if every_expert else 3,
+        "moe_intermediate_size": 64 if emulated else 384,
+    }
+    heads = 2 if emulated else 20
+    deepseek = experts | {
+        "n_routed_experts": EXPERTS,
+        "first_k_dense_replace": 0,
+        "num_attention_heads": heads,
+        "num_key_value_heads": heads,
+        "kv_lora_rank": 64 if emulated else 512,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+    }
+    v3 = {"q_lora_rank": 128 if emulated else 384, "n_group": 2, "topk_group": 2}
+    own = {
+        "Qwen2": _grouped_query("Qwen2", 14, 2, 64),
+        "Qwen3": _grouped_query("Qwen3", 4, 2, 128),
+        "Llama": _grouped_query("Llama", 3, 3, 64) | {"rope_scaling": LLAMA3_ROPE},
+        "Qwen3-MoE": _grouped_query("Qwen3Moe", 4, 2, 128)
+        | experts
+        | {"num_experts": EXPERTS, "norm_topk_prob": True},
+        "DeepSeek-V2-Lite": read_config(SHAPES / "deepseek-v2-lite") | deepseek,
+        "DeepSeek-V3-FP8": read_config(SHAPES / "deepseek-v3") | deepseek | v3,
+    }[family]
+    return own | {
+        "hidden_size": 112 if emulated else 896,
+        "intermediate_size": 192 if emulated else 2432,
+        "num_hidden_layers": 2,
+        "vocab_size": VOCABULARY,
+    }
+
+
+def write_config(session: Session, family: str, *, every_expert: bool = False) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix=f"{family}-", dir=session.scratch))
+    config = small_config(family, session.emulated, every_expert)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def _attention_work(config: Json) -> tuple[int, int]:
+    """A layer's weights, and the multiplications for one query and one key, over all heads."""
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
+    if not (latent := config.get("kv_lora_rank")):
+        head = config.get("head_dim") or hidden // heads
+        kv_heads = config.get("num_key_value_heads", heads)
+        return 2 * hidden * head * (heads + kv_heads), 2 * heads * head
+    plain, rotary = config["qk_nope_head_dim"], config["qk_rope_head_dim"]
+    queries, values = heads * (plain + rotary), heads * config["v_head_dim"]
+    rank = config.get("q_lora_rank")
+    weights = rank * (hidden + queries) if rank else hidden * queries
+    weights += hidden * (latent + rotary + values) + latent * (heads * plain + values)
+    return weights, queries + values  # of the expanded form, which needs the fewest
+
+
+def prefill_flops(config: Json, tokens: int) -> float:
+    """Of the layers' products and causal attention. Only the last token reaches the logits."""
+    layers = config["num_hidden_layers"]
+    widths = layers * config["intermediate_size"]
+    if has_experts(config):
+        used = config["num_experts_per_tok"] + (config.get("n_shared_experts") or 0)
+        sparse = max(layers - config.get("first_k_dense_replace", 0), 0)
+        widths += sparse * (used * config["moe_intermediate_size"] - config["intermediate_size"])
+    weights, pair = _attention_work(config)
+    a_token = layers * (weights + tokens * pair / 2) + 3 * config["hidden_size"] * widths
+    return float(2 * tokens * a_token)
