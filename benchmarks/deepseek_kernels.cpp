@@ -96,11 +96,10 @@ class Benchmark {
     const char* phase = new_tokens == 1 ? "decode" : "prefill";
     const std::string name = fmt::format("latent {}, {} heads over {}", phase, heads, context);
     meter_.measure(name, rows, work, [&] {
-      gpu_.attend_absorbed(step, rig_.activations(rows, cols),
-                           rig_.activations(rows, heads * sizes_.query_dim()),
-                           cache(sequences, context),
-                           1 / std::sqrt(static_cast<float>(sizes_.key_dim())),
-                           rig_.output(rows, cols));
+      gpu_.attend_absorbed(
+          step, rig_.activations(rows, cols), rig_.activations(rows, heads * sizes_.query_dim()),
+          cache(sequences, context), 1 / std::sqrt(static_cast<float>(sizes_.key_dim())),
+          rig_.output(rows, cols));
     });
   }
 

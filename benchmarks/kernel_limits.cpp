@@ -90,8 +90,8 @@ class Benchmark {
     const auto weight = rig_.matrices({outputs, inputs, DType::kBFloat16});
     for (const int rows : {1, 8, sizes_.batch, sizes_.prompt}) {
       meter_.measure(name + " product", rows, product(rows, outputs, inputs, 2.0 * outputs), [&] {
-        gpu_.linear(rig_.activations(rows, inputs), weight(), biased ? rig_.vector(outputs) : nullptr,
-                    rig_.output(rows, outputs));
+        gpu_.linear(rig_.activations(rows, inputs), weight(),
+                    biased ? rig_.vector(outputs) : nullptr, rig_.output(rows, outputs));
       });
     }
   }
@@ -111,10 +111,11 @@ class Benchmark {
     const int hidden = sizes_.hidden;
     const auto table = rig_.matrices({sizes_.vocab, hidden, DType::kBFloat16});
     for (const int rows : {1, 8, sizes_.batch}) {
-      meter_.measure("logits product", rows, product(rows, sizes_.vocab, hidden, 4.0 * sizes_.vocab), [&] {
-        gpu_.linear(rig_.activations(rows, hidden), table(), nullptr,
-                    rig_.output(rows, sizes_.vocab, DType::kFloat32));
-      });
+      meter_.measure("logits product", rows,
+                     product(rows, sizes_.vocab, hidden, 4.0 * sizes_.vocab), [&] {
+                       gpu_.linear(rig_.activations(rows, hidden), table(), nullptr,
+                                   rig_.output(rows, sizes_.vocab, DType::kFloat32));
+                     });
     }
     for (const int rows : {1, sizes_.prompt}) {
       // Each call has tokens of its own, or it would find their rows in the cache.

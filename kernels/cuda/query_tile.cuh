@@ -18,13 +18,8 @@ struct QueryTile {
   /// The tile of `sequence` that begins with its query `first`.
   __device__ static QueryTile of_sequence(const Batch& batch, const BatchSequence& sequence,
                                           int first, int first_head, int group) {
-    return {first_head,
-            group,
-            batch.pages + sequence.first_page,
-            sequence.first_row,
-            sequence.start,
-            first,
-            min(sequence.rows * group - first, kQueries)};
+    return {first_head,     group, batch.pages + sequence.first_page,           sequence.first_row,
+            sequence.start, first, min(sequence.rows * group - first, kQueries)};
   }
 
   /// The batch's tile with that `number`. It is empty if its sequence has only one row.

@@ -38,8 +38,8 @@ void LatentAttention::attend(bool fast, const Batch& batch, TensorView absorbed,
                              const KvCache& cache, float scale, TensorView out) {
   cudaStream_t stream = queue_.stream();
   check(fast && fast_latent_serves(absorbed, queries, cache, out)
-            ? fast_attend_absorbed(stream, batch, absorbed, queries, cache, scale, out,
-                                   workspace_, sm_count_)
+            ? fast_attend_absorbed(stream, batch, absorbed, queries, cache, scale, out, workspace_,
+                                   sm_count_)
             : attend_absorbed(stream, batch, absorbed, queries, cache, scale, out),
         "run attend_absorbed");
 }
