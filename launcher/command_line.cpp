@@ -104,17 +104,21 @@ void add_model_options(CLI::App& command, Invocation& to) {
 }
 
 void add_engine_options(CLI::App& command, EngineOptions& to) {
-  Section ranks(command, "Ranks");
-  ranks.number<int>("--tensor-parallel-size,--tp,--tp-size", to.tensor_parallel_size,
-                    "Also -tp. Ranks that share each layer (default all)");
-  for (const std::string names :
-       {"--pipeline-parallel-size,--pp,--pp-size", "--data-parallel-size,--dp,--dp-size"}) {
-    Section(command, "").option(names, "N", "", [names](const std::string& value) {
-      if (value == "1") return;
-      refuse("{} {} is not supported; leave it out, and all ranks run tensor-parallel",
-             names.substr(0, names.find(',')), value);
-    });
-  }
+  Section layout(command, "Layout (with none given, it is chosen from measurements of the ranks)");
+  layout.number<int>("--tensor-parallel-size,--tp,--tp-size", to.tensor_parallel_size,
+                     "Also -tp. Ranks that share each layer");
+  layout.number<int>("--pipeline-parallel-size,--pp,--pp-size", to.pipeline_parallel_size,
+                     "Also -pp. Stages, each with a run of the layers");
+  layout.number<int>("--data-parallel-size,--dp,--dp-size", to.data_parallel_size,
+                     "Also -dp. Copies of the model");
+  layout.flag("--enable-expert-parallel", to.enable_expert_parallel,
+              "Deal out whole experts among the -tp ranks");
+  layout.flag("--enable-dp-attention", to.enable_dp_attention,
+              "-dp divides the -tp ranks' attention, and so the cache");
+  layout.choice<Goal>("--optimize-for", to.optimize_for,
+                      {{"latency", Goal::kLatency}, {"throughput", Goal::kThroughput}},
+                      "latency|throughput",
+                      "What to choose for (default throughput in serve and batch)");
 
   Section engine(command, "Engine");
   engine.choice<Device>("--device", to.device,
@@ -226,6 +230,10 @@ void add_commands(CLI::App& app, Invocation& to) {
       if (const CLI::Option* stop = command.get_option_no_throw("--stop")) {
         to.request.stop = stop->results();
       }
+      const CLI::Option* goal = command.get_option_no_throw("--optimize-for");
+      const std::string& chosen = command.get_name();
+      const bool many = chosen == "serve" || chosen == "batch" || to.bench.batch_size > 1;
+      if (goal != nullptr && goal->empty() && many) to.engine.optimize_for = Goal::kThroughput;
     });
     add_model_options(command, to);
     return command;

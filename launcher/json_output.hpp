@@ -10,7 +10,12 @@ namespace tandem::cli {
 using Json = nlohmann::ordered_json;
 
 inline Json layout_json(const EngineInfo& info) {
-  return {{"tp", info.tensor_parallel_size}, {"pp", 1}, {"dp", 1}};
+  Json layout = {{"tp", info.tensor_parallel_size},
+                 {"pp", info.pipeline_parallel_size},
+                 {"dp", info.data_parallel_size}};
+  if (info.expert_parallel) layout["expert_parallel"] = true;
+  if (info.dp_attention) layout["dp_attention"] = true;
+  return layout;
 }
 
 inline Json ranks_json(Engine& engine) {

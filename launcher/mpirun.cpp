@@ -69,6 +69,18 @@ long open_mpi_version() {
                                                    : 0;
 }
 
+/// The hosts' `slots`, unless -tp or the lack of hosts leaves it to the layout.
+int64_t ranks_for(const EngineOptions& options, int slots) {
+  if (slots > 0 && !options.tensor_parallel_size) return slots;
+  // A size out of range is refused by name later.
+  const auto size = [](std::optional<int> n) { return n > 0 && n <= kMostRanks ? *n : int64_t{1}; };
+  const int64_t stages = size(options.pipeline_parallel_size);
+  const int64_t data = size(options.data_parallel_size);
+  const int64_t tensor = size(options.tensor_parallel_size);
+  if (!options.enable_dp_attention) return tensor * stages * data;
+  return (options.tensor_parallel_size ? tensor : data) * stages;
+}
+
 [[noreturn]] void replace_process(Arguments command) {
   std::vector<char*> pointers;
   for (std::string& word : command) pointers.push_back(word.data());
@@ -94,10 +106,9 @@ void start_ranks_if_asked(const Invocation& invocation, const Arguments& argumen
     host_list += fmt::format("{}{}:{}", host_list.empty() ? "" : ",", host.name, host.ranks);
     slots += host.ranks;
   }
-  const int ranks =
-      launch.ranks.value_or(invocation.engine.tensor_parallel_size.value_or(std::max(slots, 1)));
+  const int64_t ranks = launch.ranks ? *launch.ranks : ranks_for(invocation.engine, slots);
   if (ranks < 1 || ranks > kMostRanks) {
-    refuse("{} is {}; give a number from 1 to {}", launch.ranks ? "-n" : "--tensor-parallel-size",
+    refuse("{} {} ranks; give from 1 to {}", launch.ranks ? "-n asks for" : "-tp, -pp and -dp take",
            ranks, kMostRanks);
   }
   if (ranks == 1 && hosts.empty()) return;

@@ -21,6 +21,10 @@ struct EngineInfo {
   std::string device{};  ///< "cpu" or "cuda".
   std::string dtype{};
   int tensor_parallel_size = 1;
+  int pipeline_parallel_size = 1;
+  int data_parallel_size = 1;
+  bool expert_parallel = false;
+  bool dp_attention = false;
   int max_model_len = 0;
   int vocab_size = 0;
   // Known on rank 0 only.

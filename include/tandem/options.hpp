@@ -29,6 +29,11 @@ enum class LoadFormat {
   kDummy,  ///< Random weights from config.json alone, for benchmarks.
 };
 
+enum class Goal {
+  kLatency,     ///< One request's speed.
+  kThroughput,  ///< Tokens a second over many requests.
+};
+
 /// Every rank passes the same options, though `model` may be a different path on each host.
 struct EngineOptions {
   std::string model{};     ///< A Hugging Face folder or a hub id.
@@ -37,13 +42,23 @@ struct EngineOptions {
   Precision dtype = Precision::kAuto;
   LoadFormat load_format = LoadFormat::kSafetensors;
 
-  std::optional<int>
-      tensor_parallel_size{};    ///< Must be the number of ranks, which is the default.
+  // The layout. With none of these five set, the engine measures its ranks and chooses. Otherwise
+  // it uses them all, and the tensor-parallel size defaults to what the other sizes leave.
+  std::optional<int> tensor_parallel_size{};    ///< Ranks that share each layer.
+  std::optional<int> pipeline_parallel_size{};  ///< Stages, each with a run of the layers.
+  std::optional<int> data_parallel_size{};      ///< Copies of the model, each with its requests.
+  /// Whether ranks that share a layer take whole experts, and not a part of each.
+  bool enable_expert_parallel = false;
+  /// Whether the data-parallel size copies only attention, dividing the tensor-parallel ranks and
+  /// so the cache.
+  bool enable_dp_attention = false;
+  Goal optimize_for = Goal::kLatency;  ///< When the engine chooses.
+
   std::optional<int> threads{};  ///< CPU threads a rank; by default its share of the host's cores.
 
   /// The longest prompt and answer together; by default the model's limit, or what memory holds.
   std::optional<int> max_model_len{};
-  int max_num_seqs = 256;  ///< Requests that run at once. Others wait their turn.
+  int max_num_seqs = 256;  ///< Requests that run at once in each replica. Others wait their turn.
   std::optional<int> max_num_batched_tokens{};  ///< In one step: 512 on the CPU, 2048 on a GPU.
   double gpu_memory_utilization = 0.9;
   std::optional<std::uint64_t> memory_limit{};  ///< Bytes that one rank may use on its device.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "base/range.hpp"
 #include "base/sampling.hpp"
 
 namespace tandem {
@@ -47,6 +48,13 @@ struct Batch {
   const int32_t* pages;            // position p is in pages[first_page + p / kPageTokens]
   const RankedToken* biases;       // to add to logits
   const int32_t* skipped;          // tokens that the prefix cache held, so that no step saw them
+};
+
+/// The rows whose attention this rank computes, as a batch of their own with no logit rows. Only
+/// under DP attention are they fewer than all.
+struct LaneBatch {
+  Range rows;
+  Batch batch;
 };
 
 }  // namespace tandem

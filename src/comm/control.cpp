@@ -15,7 +15,7 @@ namespace {
 constexpr Patience kUnhurried{.spin = Seconds(0.002)};
 /// Within a step a rank has nothing better to do than to notice its peer's message at once.
 constexpr Seconds kStepSpin{0.1};
-/// A broadcast's length and first bytes travel together, so that a plan is one message.
+/// A broadcast's length and first bytes travel together.
 constexpr size_t kFirstPartBytes = 32768;
 
 std::string host_name() {
@@ -114,10 +114,39 @@ void Control::exchange(std::span<const Outgoing> sends, std::span<const Incoming
   transfer(sends, receives, {kStepSpin, stall_timeout_});
 }
 
+void Control::hand_over(std::span<const Outgoing> sends, std::span<const Incoming> receives) {
+  transfer(sends, receives, {kStepSpin});
+}
+
+void Control::flush(Channel channel) {
+  if (transport_) wait(Awaited::work(), [&] { return transport_->flushed(channel); });
+}
+
+void Control::wait(Awaited awaited, const std::function<bool()>& ready) {
+  const auto checked = [&] {
+    check();
+    return ready();
+  };
+  poll_until(checked, awaited.kind == Awaited::Kind::kWork ? kUnhurried.spin : kStepSpin);
+}
+
+void Control::give_up(const std::exception_ptr& fault) {
+  std::call_once(first_fault_, [&] {
+    fault_ = fault;
+    given_up_ = true;
+  });
+}
+
+void Control::check() const {
+  if (given_up_) std::rethrow_exception(fault_);
+}
+
 void Control::transfer(std::span<const Outgoing> sends, std::span<const Incoming> receives,
-                       const Patience& patience) {
+                       Patience patience) {
   if (sends.empty() && receives.empty()) return;
+  patience.given_up = &given_up_;
   if (const std::optional<int> silent = transport_->exchange(sends, receives, patience)) {
+    check();
     fail(ErrorKind::kRank,
          "{} has not answered {} for {:g} s; check that host and its link, or raise "
          "--stall-timeout if it is only slow",

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <exception>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -9,7 +11,19 @@
 
 namespace tandem {
 
-/// Host messages between the ranks of one engine. All but the accessors are collective.
+/// What a thread waits for.
+struct Awaited {
+  enum class Kind { kWork, kDevice, kRank };
+
+  Kind kind;
+  int peer = kAnyRank;
+
+  static Awaited work() { return {Kind::kWork}; }
+  static Awaited device() { return {Kind::kDevice}; }
+  static Awaited rank(int peer) { return {Kind::kRank, peer}; }
+};
+
+/// Host messages between the ranks of one engine.
 class Control {
  public:
   /// A null `transport` means one rank. `stall_timeout` bounds the waits within a step.
@@ -18,6 +32,7 @@ class Control {
   int rank() const { return rank_; }
   int size() const { return static_cast<int>(hosts_.size()); }
   const std::string& host(int rank) const { return hosts_[rank]; }
+  const std::vector<std::string>& hosts() const { return hosts_; }
   /// A rank's index among the ranks on its host.
   int local_rank(int rank) const;
   int local_rank() const { return local_rank(rank_); }
@@ -25,23 +40,49 @@ class Control {
   std::string describe(int rank) const;
   Seconds stall_timeout() const { return stall_timeout_; }
 
+  // Collective.
+
   /// Gives every rank the `message` of rank 0. The others wait for as long as it takes.
   void broadcast(std::string& message);
   /// Every rank's message, in rank order. Waits for as long as the slowest takes.
   std::vector<std::string> all_gather(const std::string& mine);
   /// Runs `work`, which must not communicate. If it throws on any rank, all throw one Error.
   void together(const std::function<void()>& work);
+
+  // Between some ranks.
+
   /// Transfers within a step. Throws, naming the peer, if one is silent past the stall time-out.
   void exchange(std::span<const Outgoing> sends, std::span<const Incoming> receives);
+  /// The same between stages, which wait for as long as each other's steps take.
+  void hand_over(std::span<const Outgoing> sends, std::span<const Incoming> receives);
+
+  // From any thread.
+
+  void post(int peer, Channel channel, std::string bytes) {
+    transport_->post(peer, channel, std::move(bytes));
+  }
+  std::optional<Letter> poll(Channel channel, int from = kAnyRank) {
+    return transport_->poll(channel, from);
+  }
+  void flush(Channel channel);
+  /// Polls until `ready`, sleeping sooner if no work is due.
+  void wait(Awaited awaited, const std::function<bool()>& ready);
+  /// Makes every wait on this rank throw `fault`, or an earlier one.
+  void give_up(const std::exception_ptr& fault);
+  /// Throws that fault, if there is one.
+  void check() const;
 
  private:
   void transfer(std::span<const Outgoing> sends, std::span<const Incoming> receives,
-                const Patience& patience);
+                Patience patience);
 
   std::shared_ptr<Transport> transport_;
   Seconds stall_timeout_;
   int rank_ = 0;
   std::vector<std::string> hosts_;
+  std::once_flag first_fault_;
+  std::exception_ptr fault_;
+  std::atomic<bool> given_up_ = false;
 };
 
 }  // namespace tandem

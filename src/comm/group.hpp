@@ -26,8 +26,13 @@ class Group {
   /// `all` [members, bytes] receives each member's `mine`, in rank order. The two do not overlap,
   /// and `bytes` is a multiple of 4.
   virtual void all_gather(const void* mine, void* all, size_t bytes) = 0;
+  /// Between two members only, and outside a graph. A send may wait for its receive.
+  virtual void send(const void* data, size_t bytes, int member) = 0;
+  virtual void receive(void* data, size_t bytes, int member) = 0;
   /// Totals, up to the latest `all_gather`. Zero where collectives run on a device.
   virtual CollectiveTimes times() const { return {}; }
+  /// Brings `times` up to date, in a step that has no `all_gather`.
+  virtual void settle_times() {}
   /// Throws if an enqueued collective has failed. Polled while waiting for the device.
   virtual void check() {}
   /// After a fault: makes the destructor return even if other members never answer.

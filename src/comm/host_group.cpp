@@ -12,12 +12,16 @@ constexpr size_t kOneRoundBytes = 32768;
 
 class HostGroup final : public Group {
  public:
-  HostGroup(Control& control, DType wire_type) : control_(control), wire_type_(wire_type) {}
+  HostGroup(Control& control, std::vector<int> members, DType wire_type)
+      : control_(control),
+        members_(std::move(members)),
+        self_(static_cast<int>(std::ranges::find(members_, control.rank()) - members_.begin())),
+        wire_type_(wire_type) {}
 
   DType sum_type() const override { return DType::kFloat32; }
 
   void all_reduce(TensorView sum) override {
-    const int ranks = control_.size();
+    const int ranks = size();
     const int64_t count = sum.rows * sum.cols;
     const size_t width = size_of(wire_type_);
     // Between two ranks one round moves no more bytes than two would.
@@ -25,7 +29,7 @@ class HostGroup final : public Group {
     const auto share_of = [&](int rank) {
       return one_round ? Range{0, count} : Range{count * rank / ranks, count * (rank + 1) / ranks};
     };
-    const Range mine = share_of(control_.rank());
+    const Range mine = share_of(self_);
     grow(narrowed_, count * width);
     grow(received_, mine.size() * width * ranks);
     const auto part_for = [&](int rank) {
@@ -33,7 +37,7 @@ class HostGroup final : public Group {
                                           share_of(rank).size() * width);
     };
     const auto term_from = [&](int rank) {
-      if (rank == control_.rank()) return part_for(rank);
+      if (rank == self_) return part_for(rank);
       return std::span(received_).subspan(rank * mine.size() * width, mine.size() * width);
     };
 
@@ -46,7 +50,7 @@ class HostGroup final : public Group {
     if (ranks == 2) return;
 
     // Rounding the total after one round too keeps a row's result independent of its batch.
-    const std::span<std::byte> total = part_for(control_.rank());
+    const std::span<std::byte> total = part_for(self_);
     convert(values + mine.begin, DType::kFloat32, total.data(), wire_type_, mine.size());
     if (!one_round) swap_with_all([&](int) { return total; }, part_for);
     convert(narrowed_.data(), wire_type_, values, DType::kFloat32, count);
@@ -56,22 +60,22 @@ class HostGroup final : public Group {
   /// time in each exchange it spent waiting for a later arrival. That needs no common clock.
   void all_gather(const void* mine, void* all, size_t bytes) override {
     const size_t length = bytes + gaps_.size() * sizeof(float);
-    grow(received_, length * control_.size());
+    grow(received_, length * size());
     const auto message = [&](int rank) {
       return std::span(received_).subspan(rank * length, length);
     };
-    std::byte* own = message(control_.rank()).data();
+    std::byte* own = message(self_).data();
     std::memcpy(own, mine, bytes);
     std::ranges::copy(std::as_bytes(std::span(gaps_)), own + bytes);
     const size_t reported = gaps_.size();
-    swap_with_all([&](int) { return message(control_.rank()); }, message);
+    swap_with_all([&](int) { return message(self_); }, message);
 
-    for (int rank = 0; rank < control_.size(); ++rank) {
+    for (int rank = 0; rank < size(); ++rank) {
       std::memcpy(static_cast<std::byte*>(all) + rank * bytes, message(rank).data(), bytes);
     }
     for (size_t i = 0; i < reported; ++i) {
       float longest = 0;
-      for (int rank = 0; rank < control_.size(); ++rank) {
+      for (int rank = 0; rank < size(); ++rank) {
         float gap = 0;
         std::memcpy(&gap, &message(rank)[bytes + i * sizeof gap], sizeof gap);
         longest = std::max(longest, gap);
@@ -84,9 +88,27 @@ class HostGroup final : public Group {
     durations_.erase(durations_.begin(), durations_.end() - 1);
   }
 
+  void send(const void* data, size_t bytes, int member) override {
+    const Clock::time_point began = Clock::now();
+    control_.hand_over({{Outgoing{members_[member], {static_cast<const std::byte*>(data), bytes}}}},
+                       {});
+    times_.network += Clock::now() - began;
+  }
+
+  void receive(void* data, size_t bytes, int member) override {
+    control_.hand_over({}, {{Incoming{members_[member], {static_cast<std::byte*>(data), bytes}}}});
+  }
+
+  void settle_times() override {
+    std::byte nothing{};
+    all_gather(&nothing, &nothing, 0);
+  }
+
   CollectiveTimes times() const override { return times_; }
 
  private:
+  int size() const { return static_cast<int>(members_.size()); }
+
   static void grow(std::vector<std::byte>& buffer, size_t bytes) {
     if (buffer.size() < bytes) buffer.resize(bytes);
   }
@@ -95,10 +117,10 @@ class HostGroup final : public Group {
     sends_.clear();
     receives_.clear();
     // Each rank starts with its neighbour, so that no one link is hit by all at once.
-    for (int step = 1; step < control_.size(); ++step) {
-      const int peer = (control_.rank() + step) % control_.size();
-      sends_.push_back({peer, send_to(peer)});
-      receives_.push_back({peer, receive_from(peer)});
+    for (int step = 1; step < size(); ++step) {
+      const int peer = (self_ + step) % size();
+      sends_.push_back({members_[peer], send_to(peer)});
+      receives_.push_back({members_[peer], receive_from(peer)});
     }
     const Clock::time_point began = Clock::now();
     control_.exchange(sends_, receives_);
@@ -118,6 +140,9 @@ class HostGroup final : public Group {
   }
 
   Control& control_;
+  std::vector<int>
+      members_;  // their ranks in `control_`; elsewhere in this class, a rank is an index here
+  int self_;
   DType wire_type_;
   std::vector<std::byte> narrowed_;  // this rank's whole term
   std::vector<std::byte> received_;  // [ranks, this rank's share]
@@ -133,8 +158,9 @@ class HostGroup final : public Group {
 
 }  // namespace
 
-std::unique_ptr<Group> make_host_group(Control& control, DType wire_type) {
-  return std::make_unique<HostGroup>(control, wire_type);
+std::unique_ptr<Group> make_host_group(Control& control, std::vector<int> members,
+                                       DType wire_type) {
+  return std::make_unique<HostGroup>(control, std::move(members), wire_type);
 }
 
 }  // namespace tandem

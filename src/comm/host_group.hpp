@@ -7,7 +7,8 @@
 
 namespace tandem {
 
-/// All ranks of `control`, over host memory. Sums are fp32, and travel as `wire_type`.
-std::unique_ptr<Group> make_host_group(Control& control, DType wire_type);
+/// Joins `members`, ranks of `control` that include this one, over host memory. Sums are fp32, and
+/// travel as `wire_type`.
+std::unique_ptr<Group> make_host_group(Control& control, std::vector<int> members, DType wire_type);
 
 }  // namespace tandem

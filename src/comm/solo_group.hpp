@@ -1,5 +1,7 @@
 #pragma once
 
+#include <stdexcept>
+
 #include "backend/backend.hpp"
 #include "comm/group.hpp"
 
@@ -19,7 +21,12 @@ class SoloGroup final : public Group {
                   TensorView::dense(all, DType::kFloat32, 1, words));
   }
 
+  void send(const void* /*data*/, size_t /*bytes*/, int /*member*/) override { no_peer(); }
+  void receive(void* /*data*/, size_t /*bytes*/, int /*member*/) override { no_peer(); }
+
  private:
+  static void no_peer() { throw std::logic_error("a rank that is alone has no peer"); }
+
   Backend& backend_;
 };
 

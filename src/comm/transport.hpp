@@ -1,8 +1,10 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <optional>
 #include <span>
+#include <string>
 
 #include "base/poll.hpp"
 
@@ -22,6 +24,25 @@ struct Incoming {
 struct Patience {
   Seconds spin;
   Seconds deadline = Seconds::max();
+  const std::atomic<bool>* given_up = nullptr;  // ends the wait at once
+
+  /// False if the wait ended before `ready` returned true.
+  bool wait_for(const auto& ready) const {
+    bool done = false;
+    poll_until([&] { return (done = ready()) || (given_up != nullptr && *given_up); }, spin,
+               deadline);
+    return done;
+  }
+};
+
+/// Letters between two ranks on one channel arrive in order.
+enum class Channel { kOrders, kResults, kReports, kStats, kHealth };
+inline constexpr int kChannels = 5;
+inline constexpr int kAnyRank = -1;
+
+struct Letter {
+  int from;
+  std::string bytes;
 };
 
 /// Moves host bytes between ranks. The public headers know this class by name only.
@@ -37,6 +58,14 @@ class Transport {
   [[nodiscard]] virtual std::optional<int> exchange(std::span<const Outgoing> sends,
                                                     std::span<const Incoming> receives,
                                                     const Patience& patience) = 0;
+
+  // These never wait, and any thread may call them at any time.
+
+  /// `peer` may be this rank.
+  virtual void post(int peer, Channel channel, std::string bytes) = 0;
+  virtual std::optional<Letter> poll(Channel channel, int from) = 0;
+  /// Whether all that was posted is on its way, with no more help from this rank.
+  virtual bool flushed(Channel channel) = 0;
 };
 
 }  // namespace tandem

@@ -1,8 +1,9 @@
 # The engine leaves its CUDA entry points undefined. A program takes the engine's objects and adds
 # tandem_gpu or, in tests, the emulated build of the same code.
 tandem_library(engine
-  SOURCES cpu_share.cpp device_choice.cpp engine.cpp intake.cpp memory_plan.cpp rank.cpp
-          startup_checks.cpp step_loop.cpp token_channel.cpp
+  SOURCES cpu_share.cpp desk.cpp device_choice.cpp engine.cpp intake.cpp layout_choice.cpp
+          memory_plan.cpp messages.cpp rank.cpp replica.cpp roles.cpp startup_checks.cpp
+          token_channel.cpp
   PUBLIC tandem_cpu_backend tandem_text tandem_worker)
 
 tandem_library(without_cuda SOURCES without_cuda.cpp PUBLIC tandem_comm)

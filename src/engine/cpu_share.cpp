@@ -37,24 +37,25 @@ int quota_in_cores() {
 
 }  // namespace
 
-CpuShare share_cpus(Control& control) {
+CpuShare share_cpus(Control& control, bool working) {
   cpu_set_t mine;
   CPU_ZERO(&mine);
   sched_getaffinity(0, sizeof mine, &mine);
-  const auto masks = control.all_gather({reinterpret_cast<const char*>(&mine), sizeof mine});
+  const auto masks =
+      control.all_gather({reinterpret_cast<const char*>(&mine), working ? sizeof mine : 0});
 
   int neighbours = 0;
   int sharers = 0;
   for (int rank = 0; rank < control.size(); ++rank) {
-    if (control.host(rank) != control.host(control.rank())) continue;
+    if (masks[rank].empty() || control.host(rank) != control.host(control.rank())) continue;
     cpu_set_t common;
     std::memcpy(&common, masks[rank].data(), sizeof common);
     CPU_AND(&common, &common, &mine);
     ++neighbours;
     if (CPU_COUNT(&common) > 0) ++sharers;
   }
-  const int threads =
-      std::min(physical_cores(mine) / std::max(sharers, 1), quota_in_cores() / neighbours);
+  const int threads = std::min(physical_cores(mine) / std::max(sharers, 1),
+                               quota_in_cores() / std::max(neighbours, 1));
   return {CPU_COUNT(&mine), std::max(threads, 1)};
 }
 

@@ -9,8 +9,8 @@ struct CpuShare {
   int threads;  // that it should use
 };
 
-/// One thread for each physical core within the container's quota, divided between the ranks
-/// that may run on the same cores. Collective.
-CpuShare share_cpus(Control& control);
+/// One thread for each physical core within the container's quota, divided between the `working`
+/// ranks that may run on the same cores. Collective.
+CpuShare share_cpus(Control& control, bool working);
 
 }  // namespace tandem

@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "base/error.hpp"
-#include "engine/step_loop.hpp"
+#include "engine/roles.hpp"
 
 namespace tandem {
 namespace {
@@ -84,7 +84,7 @@ class Engine::Impl {
     intake_ = rank->intake();
     loaded.set_value();
     try {
-      rank_ == 0 ? lead(*rank, inbox_) : follow(*rank);
+      play_role(*rank, inbox_);
       ended_.set_value();
     } catch (...) {
       ended_.set_exception(std::current_exception());

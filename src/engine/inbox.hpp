@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/poll.hpp"
 #include "engine/token_channel.hpp"
 #include "scheduler/scheduler.hpp"
 #include "tandem/engine.hpp"
@@ -36,6 +37,8 @@ class Inbox {
     std::vector<Arrival> arrivals;
     std::vector<std::promise<std::vector<RankStats>>> stats_wanted;
     bool stop = false;
+
+    bool any() const { return stop || !arrivals.empty() || !stats_wanted.empty(); }
   };
 
   /// Calls `edit` on the waiting mail. Throws the engine's fault, if it has had one.
@@ -52,12 +55,21 @@ class Inbox {
     posted_.notify_one();
   }
 
-  /// With `wait`, sleeps until there is something to take.
-  Mail take(bool wait) {
+  bool has_mail() const {
+    const std::lock_guard lock(mutex_);
+    return mail_.any();
+  }
+
+  /// Sleeps for up to `patience` until there is something to take. Throws once it is closed.
+  Mail take(Seconds patience) {
     std::unique_lock lock(mutex_);
-    posted_.wait(lock, [&] {
-      return !wait || mail_.stop || !mail_.arrivals.empty() || !mail_.stats_wanted.empty();
-    });
+    const auto ready = [&] { return fault_ || mail_.any(); };
+    if (patience == Seconds::max()) {
+      posted_.wait(lock, ready);
+    } else if (patience > Seconds::zero()) {
+      posted_.wait_for(lock, patience, ready);
+    }
+    if (fault_) std::rethrow_exception(fault_);
     metrics_.waiting_requests += static_cast<int>(mail_.arrivals.size());
     return std::exchange(mail_, {});
   }
@@ -78,7 +90,9 @@ class Inbox {
   /// Answers all waiting and future mail with `fault`.
   void close(const std::exception_ptr& fault) {
     const std::lock_guard lock(mutex_);
+    if (fault_) return;
     fault_ = fault;
+    posted_.notify_one();
     for (const Arrival& arrival : mail_.arrivals) arrival.outlet.channel->fail(fault);
     for (auto& wanted : mail_.stats_wanted) wanted.set_exception(fault);
     mail_ = {};

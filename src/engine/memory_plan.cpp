@@ -29,10 +29,12 @@ int64_t least_of_all(int64_t mine, Control& control) {
   return mine;
 }
 
-size_t room_on(const Backend& backend, const EngineOptions& options, Control& control) {
+size_t room_on(const Backend& backend, bool idle, const EngineOptions& options, Control& control) {
   const DeviceInfo device = backend.info();
   const DeviceMemory memory = backend.memory();
-  const auto devices = control.all_gather(control.host(control.rank()) + " " + device.id);
+  const auto devices =
+      control.all_gather(idle ? "" : control.host(control.rank()) + " " + device.id);
+  if (idle) return std::numeric_limits<int64_t>::max();
   const auto sharers = std::ranges::count(devices, devices[control.rank()]);
   double room = static_cast<double>(memory.free) * kUsableShare;
   if (device.kind == "cuda") {
@@ -48,13 +50,20 @@ SchedulerLimits plan_memory(const EngineOptions& options, const RankParts& parts
                             const Weights& weights, int64_t model_context, Control& control,
                             const Reporter& reporter) {
   const bool on_gpu = parts.backend.info().kind == "cuda";
+  const Parallelism& parallelism = parts.layout.parallelism;
+  const auto for_lane = [&](int total) {
+    return static_cast<int32_t>(ceil_div(total, parallelism.lanes()));
+  };
   SchedulerLimits limits{
-      .sequences = options.max_num_seqs,
-      .step_tokens = options.max_num_batched_tokens.value_or(on_gpu ? 2048 : 512),
-      .context = options.max_model_len.value_or(static_cast<int>(model_context))};
-  const size_t room = room_on(parts.backend, options, control);
+      .sequences = for_lane(options.max_num_seqs),
+      .step_tokens = for_lane(options.max_num_batched_tokens.value_or(on_gpu ? 2048 : 512)),
+      .context = options.max_model_len.value_or(static_cast<int>(model_context)),
+      .stages = parallelism.pipeline,
+      .lanes = parallelism.lanes()};
+  const size_t room =
+      room_on(parts.backend, parts.layout.seats[control.rank()].idle(), options, control);
   const size_t weight_bytes = weights.bytes_on(parts.backend);
-  const size_t reserved = parts.backend.reserved_bytes(weights.op_limits(limits.step_tokens));
+  const size_t reserved = parts.backend.reserved_bytes(weights.op_limits(max_rows(limits)));
   const auto need_for = [&](int64_t context) {
     SchedulerLimits tried = limits;
     tried.context = static_cast<int32_t>(context);

@@ -1,7 +1,7 @@
 #include "engine/rank.hpp"
 
 #include <fstream>
-#include <sstream>
+#include <set>
 
 #include "backend/cpu/cpu_backend.hpp"
 #include "backend/cuda/cuda_backend.hpp"
@@ -12,6 +12,7 @@
 #include "comm/nccl/nccl_group.hpp"
 #include "comm/solo_group.hpp"
 #include "engine/device_choice.hpp"
+#include "engine/layout_choice.hpp"
 #include "engine/memory_plan.hpp"
 #include "engine/startup_checks.hpp"
 
@@ -40,33 +41,52 @@ uint64_t peak_rss_bytes() {
   return kib * 1024;
 }
 
+/// Such as "-tp 2 over all 2 ranks, on 2 hosts".
+std::string describe(const Layout& layout, const Control& control) {
+  std::set<std::string> hosts;
+  for (const int rank : layout.seated) hosts.insert(control.host(rank));
+  const int ranks = layout.parallelism.ranks();
+  return fmt::format("{} over {} {} ranks, on {} host{}", layout.parallelism.flags(),
+                     ranks == control.size() ? "all" : fmt::format("{} of", ranks), control.size(),
+                     hosts.size(), hosts.size() == 1 ? "" : "s");
+}
+
 }  // namespace
 
 Rank::Rank(const EngineOptions& options, std::shared_ptr<Transport> transport,
            const Reporter& reporter)
     : control_(std::move(transport), Seconds(options.stall_timeout_seconds)) {
-  control_.together([&] { check_options(options, control_.size()); });
-  declare_model(options, reporter);
+  control_.together([&] { check_options(options); });
+  open_model(options, reporter);
   check_ranks_agree(options, spec_.shape, spec_.context, type_, control_);
-  open_device(options, reporter);
-
-  const size_t weight_bytes = weights_->bytes_on(*backend_);
+  settle_layout(options, reporter);
+  control_.together([&] {
+    weights_.emplace(*checkpoint_, spec_.shape, layout_.shards[control_.rank()]);
+    model_ = spec_.build(*weights_);
+  });
+  join_groups();
   limits_ = plan_memory(options, parts(), *weights_, spec_.context, control_, reporter);
   control_.together([&] {
-    backend_->reserve(weights_->op_limits(limits_.step_tokens));
-    for (const std::string& warning : backend_->check_kernels()) {
-      reporter.log(LogLevel::kWarning, "{}: {}", control_.describe(control_.rank()), warning);
-    }
-    weights_->load(*backend_, reporter);
-    worker_.emplace(parts(), limits_, options.enforce_eager);
+    if (!seat().idle()) load(options, reporter);
   });
-  reporter.log(LogLevel::kDebug, "{} of weights; {} pages of cache, of {} each",
-               format_bytes(weight_bytes), limits_.pages, format_bytes(parts().page_bytes()));
 
+  stats_ = {.rank = control_.rank(),
+            .host = control_.host(control_.rank()),
+            .device_id = backend_->info().id,
+            .threads = cpus_.threads,
+            .cpus = cpus_.cpus,
+            .weight_bytes = seat().idle() ? 0 : weights_->bytes_on(*backend_),
+            .decode_bytes = seat().idle() ? 0 : weights_->step_bytes_on(*backend_),
+            .kv_bytes = parts().page_bytes()};
+  const Parallelism& parallelism = layout_.parallelism;
   const TextCodec* codec = intake_ ? intake_->codec() : nullptr;
   info_ = {.device = backend_->info().kind,
            .dtype = std::string(name_of(type_)),
-           .tensor_parallel_size = control_.size(),
+           .tensor_parallel_size = parallelism.tensor,
+           .pipeline_parallel_size = parallelism.pipeline,
+           .data_parallel_size = parallelism.data,
+           .expert_parallel = parallelism.expert,
+           .dp_attention = parallelism.dp_attention,
            .max_model_len = limits_.context,
            .vocab_size = static_cast<int>(spec_.shape.vocab),
            .has_tokenizer = codec != nullptr,
@@ -75,7 +95,7 @@ Rank::Rank(const EngineOptions& options, std::shared_ptr<Transport> transport,
 }
 
 /// All that can be checked from the small files is checked before any weight is downloaded.
-void Rank::declare_model(const EngineOptions& options, const Reporter& reporter) {
+void Rank::open_model(const EngineOptions& options, const Reporter& reporter) {
   ModelFolder folder;
   std::string revision = options.revision;
   const auto locate_if = [&](bool my_turn, ModelFiles files) {
@@ -104,6 +124,9 @@ void Rank::declare_model(const EngineOptions& options, const Reporter& reporter)
           "--max-model-len is {} but the model's limit is {}; lower it, or add YaRN scaling to {}",
           *options.max_model_len, spec_.context, config->file());
     }
+    if (const ParallelismRequest request = parallelism_request(options); !request.empty()) {
+      complete(request, spec_.shape, control_.size());
+    }
     if (control_.rank() == 0) {
       intake_ = std::make_shared<Intake>(folder.path, *config, spec_.shape.vocab);
     }
@@ -112,61 +135,86 @@ void Rank::declare_model(const EngineOptions& options, const Reporter& reporter)
   control_.together([&] {
     checkpoint_ = dummy ? dummy_checkpoint(dummy_type(*config), spec_.shape.scale_block.rows > 0)
                         : open_checkpoint(folder.path);
-    layout_ = tensor_parallel_layout(spec_.shape, control_.size());
-    weights_.emplace(*checkpoint_, spec_.shape, layout_.shards[control_.rank()]);
-    model_ = spec_.build(*weights_);
-    type_ = settle_type(options.dtype, weights_->stored_type());
+    type_ = settle_type(options.dtype, stored_type(*checkpoint_, spec_.shape));
   });
 }
 
-void Rank::open_device(const EngineOptions& options, const Reporter& reporter) {
+void Rank::settle_layout(const EngineOptions& options, const Reporter& reporter) {
   const DeviceChoice choice = choose_device(options, control_);
-  cpus_ = share_cpus(control_);
-  cpus_.threads = choice.cuda ? 1 : options.threads.value_or(cpus_.threads);
-  control_.together([&] {
-    backend_ = choice.cuda ? make_cuda_backend(control_.local_rank(), type_)
-                           : make_cpu_backend(cpus_.threads);
-  });
-  if (control_.size() == 1) {
-    group_ = std::make_unique<SoloGroup>(*backend_);
-  } else {
-    group_ = choice.cuda ? make_nccl_group(*backend_, control_, reporter)
-                         : make_host_group(control_, type_);
+  open_device(options, choice.cuda, true);
+  if (choice.cuda && control_.size() > 1) prepare_nccl(*backend_, control_, reporter);
+  LayoutChoice chosen = choose_layout(options, spec_, type_, *backend_, control_);
+  layout_ = std::move(chosen.layout);
+  // The cores of idle ranks go to their neighbours.
+  if (!choice.cuda && layout_.parallelism.ranks() < control_.size()) {
+    open_device(options, false, !seat().idle());
   }
   if (control_.rank() != 0) return;
 
-  int hosts = 0;
-  for (int rank = 0; rank < control_.size(); ++rank) hosts += control_.local_rank(rank) == 0;
   const DeviceInfo device = backend_->info();
   reporter.log(LogLevel::kInfo, "{} in {} on {} ({}){}", spec_.family, name_of(type_), device.kind,
-               device.description,
-               control_.size() == 1
-                   ? ""
-                   : fmt::format(", tensor-parallel over all {} ranks on {} host{}",
-                                 control_.size(), hosts, hosts == 1 ? "" : "s"));
+               device.description, control_.size() == 1 ? "" : ", " + describe(layout_, control_));
+  if (!chosen.reason.empty()) reporter.log(LogLevel::kInfo, "{}", chosen.reason);
   if (!choice.cuda && !choice.reason.empty()) {
     reporter.log(LogLevel::kInfo, "using the CPU: {}", choice.reason);
   }
 }
 
-RankParts Rank::parts() const {
-  return {*backend_, *group_, control_, *model_, spec_.shape, layout_, type_};
+void Rank::open_device(const EngineOptions& options, bool cuda, bool working) {
+  cpus_ = share_cpus(control_, working);
+  cpus_.threads = cuda || !working ? 1 : options.threads.value_or(cpus_.threads);
+  backend_.reset();
+  control_.together([&] {
+    backend_ =
+        cuda ? make_cuda_backend(control_.local_rank(), type_) : make_cpu_backend(cpus_.threads);
+  });
 }
 
-std::vector<RankStats> Rank::gather_stats(int32_t peak_pages) {
-  const std::vector<std::string> reports = control_.all_gather(
-      fmt::format("{} {} {} {} {} {} {}", backend_->info().id, cpus_.threads, cpus_.cpus,
-                  weights_->bytes_on(*backend_), weights_->step_bytes_on(*backend_),
-                  parts().page_bytes(), peak_rss_bytes()));
-  std::vector<RankStats> all;
-  for (int rank = 0; rank < control_.size(); ++rank) {
-    RankStats stats{.rank = rank, .host = control_.host(rank)};
-    std::istringstream(reports[rank]) >> stats.device_id >> stats.threads >> stats.cpus >>
-        stats.weight_bytes >> stats.decode_bytes >> stats.kv_bytes >> stats.peak_rss_bytes;
-    stats.kv_bytes *= peak_pages;
-    all.push_back(std::move(stats));
+void Rank::join_groups() {
+  const auto join = [&](int size, const std::vector<int>& members) {
+    std::unique_ptr<Group> group;
+    if (backend_->info().kind == "cuda" && size > 1) {
+      group = make_nccl_group(*backend_, control_, members);
+    } else if (members.size() > 1) {
+      group = make_host_group(control_, members, type_);
+    }
+    return group ? std::move(group) : std::make_unique<SoloGroup>(*backend_);
+  };
+  group_ = join(layout_.parallelism.tensor, layout_.group_of(control_.rank()));
+  pipeline_ = join(layout_.parallelism.pipeline, layout_.pipeline_of(control_.rank()));
+}
+
+void Rank::load(const EngineOptions& options, const Reporter& reporter) {
+  backend_->reserve(weights_->op_limits(max_rows(limits_)));
+  for (const std::string& warning : backend_->check_kernels()) {
+    reporter.log(LogLevel::kWarning, "{}", warning);
   }
-  return all;
+  weights_->load(*backend_, reporter);
+  worker_.emplace(parts(), limits_, options.enforce_eager);
+  reporter.log(LogLevel::kDebug, "{} of weights; {} pages of cache, of {} each",
+               format_bytes(weights_->bytes_on(*backend_)), limits_.pages,
+               format_bytes(parts().page_bytes()));
+}
+
+RankParts Rank::parts() {
+  return {*backend_, *group_, *pipeline_, control_, *model_, spec_.shape, layout_, type_};
+}
+
+CollectiveTimes Rank::collective_times() const {
+  CollectiveTimes times = group_->times();
+  times.network += pipeline_->times().network;
+  return times;
+}
+
+RankStats Rank::stats() const {
+  RankStats stats = stats_;
+  stats.peak_rss_bytes = peak_rss_bytes();
+  return stats;
+}
+
+void Rank::abandon() {
+  group_->abandon();
+  pipeline_->abandon();
 }
 
 }  // namespace tandem

@@ -20,22 +20,28 @@ class Rank {
        const Reporter& reporter);
 
   Control& control() { return control_; }
-  const Group& group() const { return *group_; }
+  const Layout& layout() const { return layout_; }
+  const Seat& seat() const { return layout_.seats[control_.rank()]; }
+  /// An idle rank has none.
   Worker& worker() { return *worker_; }
   const SchedulerLimits& limits() const { return limits_; }
   const EngineInfo& info() const { return info_; }
   /// Null except on rank 0.
   const std::shared_ptr<const Intake>& intake() const { return intake_; }
 
-  /// Collective. Only rank 0 knows `peak_pages`, and only its result is complete.
-  std::vector<RankStats> gather_stats(int32_t peak_pages);
+  CollectiveTimes collective_times() const;
+  /// From any thread. Its `kv_bytes` are those of one page.
+  RankStats stats() const;
   /// After a fault: lets this rank be destroyed without the others.
-  void abandon() { group_->abandon(); }
+  void abandon();
 
  private:
-  void declare_model(const EngineOptions& options, const Reporter& reporter);
-  void open_device(const EngineOptions& options, const Reporter& reporter);
-  RankParts parts() const;
+  void open_model(const EngineOptions& options, const Reporter& reporter);
+  void settle_layout(const EngineOptions& options, const Reporter& reporter);
+  void open_device(const EngineOptions& options, bool cuda, bool working);
+  void join_groups();
+  void load(const EngineOptions& options, const Reporter& reporter);
+  RankParts parts();
 
   Control control_;
   ModelSpec spec_;
@@ -44,13 +50,15 @@ class Rank {
   CpuShare cpus_{};
   SchedulerLimits limits_;
   EngineInfo info_;
+  RankStats stats_;
   std::shared_ptr<const Intake> intake_;
   std::unique_ptr<Checkpoint> checkpoint_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Group> group_;
+  std::unique_ptr<Group> pipeline_;
   std::optional<Weights> weights_;
   std::unique_ptr<Model> model_;
-  std::optional<Worker> worker_;  // after the group, whose end waits for the graphs' end
+  std::optional<Worker> worker_;  // after the groups, whose end waits for the graphs' end
 };
 
 }  // namespace tandem

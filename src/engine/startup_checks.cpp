@@ -8,10 +8,13 @@
 
 namespace tandem {
 
-void check_options(const EngineOptions& options, int ranks) {
+void check_options(const EngineOptions& options) {
   if (options.model.empty()) refuse("no model was given; name a folder or a hub id");
   constexpr int kMost = 1 << 30;
   const std::tuple<const char*, std::optional<int>, int, int> counts[] = {
+      {"--tensor-parallel-size", options.tensor_parallel_size, 1, 4096},
+      {"--pipeline-parallel-size", options.pipeline_parallel_size, 1, 4096},
+      {"--data-parallel-size", options.data_parallel_size, 1, 4096},
       {"--threads", options.threads, 1, 4096},
       {"--max-model-len", options.max_model_len, 2, kMost},
       {"--max-num-seqs", options.max_num_seqs, 1, 1 << 16},
@@ -29,10 +32,6 @@ void check_options(const EngineOptions& options, int ranks) {
     refuse("--stall-timeout is {}; give a positive number of seconds",
            options.stall_timeout_seconds);
   }
-  if (options.tensor_parallel_size.value_or(ranks) != ranks) {
-    refuse("--tensor-parallel-size is {0} but {1} rank{2} started; start {0}, or leave it out",
-           *options.tensor_parallel_size, ranks, ranks == 1 ? " was" : "s were");
-  }
 }
 
 void check_ranks_agree(const EngineOptions& options, const ModelShape& shape, int64_t context,
@@ -49,6 +48,12 @@ void check_ranks_agree(const EngineOptions& options, const ModelShape& shape, in
                    shape.experts.width, shape.experts.shared_width)},
       {"the model's FP8 blocks",
        fmt::format("{}x{}", shape.scale_block.rows, shape.scale_block.cols)},
+      {"--tensor-parallel-size", number(options.tensor_parallel_size)},
+      {"--pipeline-parallel-size", number(options.pipeline_parallel_size)},
+      {"--data-parallel-size", number(options.data_parallel_size)},
+      {"--enable-expert-parallel", options.enable_expert_parallel ? "set" : "unset"},
+      {"--enable-dp-attention", options.enable_dp_attention ? "set" : "unset"},
+      {"--optimize-for", options.optimize_for == Goal::kLatency ? "latency" : "throughput"},
       {"--device", kDevices[static_cast<int>(options.device)]},
       {"--dtype", std::string(name_of(type))},
       {"--load-format", options.load_format == LoadFormat::kDummy ? "dummy" : "safetensors"},

@@ -15,8 +15,10 @@ std::unique_ptr<Backend> make_cuda_backend(int /*local_rank*/, DType /*type*/) {
   refuse("{}", probe_cuda().reason);
 }
 
+void prepare_nccl(const Backend& /*backend*/, Control& /*control*/, const Reporter& /*reporter*/) {}
+
 std::unique_ptr<Group> make_nccl_group(Backend& /*backend*/, Control& /*control*/,
-                                       const Reporter& /*reporter*/) {
+                                       const std::vector<int>& /*members*/) {
   refuse("{}", probe_cuda().reason);
 }
 

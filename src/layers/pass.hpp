@@ -14,6 +14,7 @@ struct Pass {
   Backend& backend;
   Group& group;
   const Batch& batch;
+  const LaneBatch& lane;
   const SamplerState& sampler;
   std::span<const KvCache> caches;  // by layer
   TensorView residual;              // [hidden], fp32

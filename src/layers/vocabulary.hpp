@@ -7,22 +7,25 @@
 
 namespace tandem {
 
-/// The embedding and the output head, over this rank's token ids. Tied, they are stored once.
+/// The embedding and the output head, over this rank's token ids, of which a pipeline's inner
+/// stages have none. Tied and on one rank, they are stored once.
 class Vocabulary {
  public:
-  Vocabulary(Weights& weights, const std::string& embedding, const std::string& head, bool tied)
-      : first_id_(weights.range_of(Axis::kVocab).begin),
-        embedding_(weights.matrix({{embedding + ".weight", Axis::kVocab}}, Axis::kHidden,
-                                  tied ? Weights::Use::kBoth : Weights::Use::kLookup)),
-        head_(tied ? embedding_
-                   : weights.matrix({{head + ".weight", Axis::kVocab}}, Axis::kHidden)),
+  Vocabulary(Weights& weights, const std::string& embedding, const std::string& head)
+      : first_id_(weights.shard().embedding.begin),
+        shared_(weights.shape().tied && weights.shard().embedding == weights.shard().vocab),
+        embedding_(weights.matrix({{embedding + ".weight", Axis::kEmbedding}}, Axis::kHidden,
+                                  shared_ ? Weights::Use::kBoth : Weights::Use::kLookup)),
+        head_(shared_ ? embedding_
+                      : weights.matrix(
+                            {{(weights.shape().tied ? embedding : head) + ".weight", Axis::kVocab}},
+                            Axis::kHidden)),
         scratch_{weights.shape().hidden} {}
 
   int64_t scratch_cols() const { return scratch_.cols(); }
 
-  /// Starts the residual stream.
+  /// Zeros for the tokens that other ranks hold.
   PartialSum embed(const Pass& pass) const {
-    pass.backend.zero(pass.residual);
     pass.backend.embed(pass.batch, pass.sampler, *embedding_, first_id_, pass.sum);
     return {pass.sum};
   }
@@ -36,6 +39,7 @@ class Vocabulary {
 
  private:
   int64_t first_id_;
+  bool shared_;
   const Weights::MatrixSlot& embedding_;
   const Weights::MatrixSlot& head_;
   ScratchCuts scratch_;

@@ -14,8 +14,8 @@ size_t bytes_of(const MatrixFormat& format, const Backend& backend) {
 
 }  // namespace
 
-Weights::Weights(const Checkpoint& checkpoint, const ModelShape& shape, Shard shard)
-    : checkpoint_(checkpoint), shape_(shape), shard_(std::move(shard)) {}
+Weights::Weights(const Checkpoint& checkpoint, ModelShape shape, Shard shard)
+    : checkpoint_(checkpoint), shape_(std::move(shape)), shard_(std::move(shard)) {}
 
 int64_t Weights::rows_of(const std::vector<Part>& parts) const {
   int64_t rows = 0;

@@ -24,7 +24,7 @@ class Weights {
  public:
   using MatrixSlot = std::unique_ptr<Matrix>;
 
-  Weights(const Checkpoint& checkpoint, const ModelShape& shape, Shard shard);
+  Weights(const Checkpoint& checkpoint, ModelShape shape, Shard shard);
 
   const ModelShape& shape() const { return shape_; }
   const Shard& shard() const { return shard_; }
@@ -42,8 +42,6 @@ class Weights {
   /// A table that is computed rather than stored.
   const Buffer& constant(std::span<const std::byte> bytes);
 
-  /// The checkpoint's type for the first matrix declared.
-  DType stored_type() const { return matrices_.front().recipe.format().stored; }
   /// What the ops over these weights will be asked, in steps of up to `rows` tokens.
   OpLimits op_limits(int64_t rows) const;
   size_t bytes_on(const Backend& backend) const;

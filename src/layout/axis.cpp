@@ -40,6 +40,8 @@ Extent extent_of(Axis axis, const ModelShape& shape, const Shard& shard) {
       return {shape.experts.width, shard.expert_width};
     case Axis::kSharedWidth:
       return {shape.experts.shared_width, shard.shared_width};
+    case Axis::kEmbedding:
+      return {shape.vocab, shard.embedding};
     case Axis::kVocab:
       return {shape.vocab, shard.vocab};
   }

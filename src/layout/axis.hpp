@@ -21,6 +21,7 @@ enum class Axis {
   kFfn,
   kExpertWidth,
   kSharedWidth,
+  kEmbedding,
   kVocab,
 };
 

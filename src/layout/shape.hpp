@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace tandem {
 
@@ -18,6 +19,7 @@ struct ExpertShape {
   int64_t chosen = 0;
   int64_t width = 0;
   int64_t shared_width = 0;  // of the MLP that every token also passes through
+  std::vector<bool> sparse;  // by layer: whether it has experts
 };
 
 /// The values of an FP8 weight that share one scale. 0 in a model without FP8 weights.
@@ -38,6 +40,9 @@ struct ModelShape {
   LatentShape latent;
   ExpertShape experts;
   ScaleBlock scale_block;
+  bool tied = false;  // whether the head is the embedding
+
+  bool is_sparse(int64_t layer) const { return experts.count > 0 && experts.sparse[layer]; }
 };
 
 }  // namespace tandem

@@ -5,27 +5,32 @@
 
 #include "base/error.hpp"
 #include "layers/boundary.hpp"
+#include "layers/in_lane.hpp"
 #include "layers/vocabulary.hpp"
 
 namespace tandem {
 namespace {
 
+constexpr int64_t kMaxLayers = 4096;
+constexpr const char* kEmbedding = "model.embed_tokens";
+
 struct Plan {
   SublayerMaker attention;
   SublayerMaker feed_forward;
   float epsilon;
-  bool tied;
 };
 
 class Decoder final : public Model {
  public:
   Decoder(Weights& weights, const Plan& plan)
-      : vocabulary_(weights, "model.embed_tokens", "lm_head", plan.tied),
+      : vocabulary_(weights, kEmbedding, "lm_head"),
         final_norm_(weights, "model.norm", plan.epsilon) {
-    for (int64_t index = 0; index < weights.shape().layers; ++index) {
+    const Range layers = weights.shard().layers;
+    for (int64_t index = layers.begin; index < layers.end; ++index) {
       const std::string layer = fmt::format("model.layers.{}.", index);
-      blocks_.push_back({Boundary(weights, layer + "input_layernorm", plan.epsilon),
-                         plan.attention(weights, layer + "self_attn", index)});
+      blocks_.push_back(
+          {Boundary(weights, layer + "input_layernorm", plan.epsilon),
+           std::make_unique<InLane>(plan.attention(weights, layer + "self_attn", index))});
       blocks_.push_back({Boundary(weights, layer + "post_attention_layernorm", plan.epsilon),
                          plan.feed_forward(weights, layer + "mlp", index)});
     }
@@ -62,27 +67,47 @@ ModelBuilder decoder_of(const Config& config, SublayerMaker attention, SublayerM
     refuse("{}: hidden_act \"{}\" is not supported; use a model with silu", config.file(),
            activation);
   }
-  const Plan plan{std::move(attention), std::move(feed_forward), norm_epsilon(config),
-                  config.flag("tie_word_embeddings").value_or(false)};
+  const Plan plan{std::move(attention), std::move(feed_forward), norm_epsilon(config)};
   return [plan](Weights& weights) { return std::make_unique<Decoder>(weights, plan); };
+}
+
+DType stored_type(const Checkpoint& checkpoint, const ModelShape& shape) {
+  const int64_t table[] = {shape.vocab, shape.hidden};
+  return checkpoint.expect(std::string(kEmbedding) + ".weight", table);
 }
 
 float norm_epsilon(const Config& config) {
   return static_cast<float>(config.number("rms_norm_eps").value_or(1e-6));
 }
 
-ExpertShape read_experts(const Config& config, std::initializer_list<std::string_view> count_keys) {
+ModelShape read_common_shape(const Config& config) {
+  ModelShape shape{.layers = config.size("num_hidden_layers"),
+                   .hidden = config.size("hidden_size"),
+                   .query_heads = config.size("num_attention_heads"),
+                   .ffn = config.size("intermediate_size"),
+                   .vocab = config.size("vocab_size"),
+                   .tied = config.flag("tie_word_embeddings").value_or(false)};
+  if (shape.layers > kMaxLayers) {
+    refuse("{}: num_hidden_layers is {}, and the limit is {}; restore the model's own file",
+           config.file(), shape.layers, kMaxLayers);
+  }
+  return shape;
+}
+
+ExpertShape read_experts(const Config& config, std::initializer_list<std::string_view> count_keys,
+                         const std::function<bool(int64_t layer)>& is_sparse) {
   const auto* key = std::ranges::find_if(
       count_keys, [&](std::string_view one) { return config.integer(one).has_value(); });
-  const ExpertShape experts{
-      .count = config.size(key == count_keys.end() ? *count_keys.begin() : *key),
-      .chosen = config.size("num_experts_per_tok"),
-      .width = config.size("moe_intermediate_size")};
+  ExpertShape experts{.count = config.size(key == count_keys.end() ? *count_keys.begin() : *key),
+                      .chosen = config.size("num_experts_per_tok"),
+                      .width = config.size("moe_intermediate_size")};
   if (experts.count > kMaxExperts ||
       experts.chosen > std::min<int64_t>(experts.count, kMaxChosenExperts)) {
     refuse("{}: choosing {} of {} experts is not supported; use at most {} of at most {}",
            config.file(), experts.chosen, experts.count, kMaxChosenExperts, kMaxExperts);
   }
+  const int64_t layers = config.size("num_hidden_layers");
+  for (int64_t layer = 0; layer < layers; ++layer) experts.sparse.push_back(is_sparse(layer));
   return experts;
 }
 

@@ -17,8 +17,11 @@ using SublayerMaker =
 ModelBuilder decoder_of(const Config& config, SublayerMaker attention, SublayerMaker feed_forward);
 
 float norm_epsilon(const Config& config);
+/// All but the size of the heads, and the experts.
+ModelShape read_common_shape(const Config& config);
 /// Reads the experts' number from the first of `count_keys` that is there, and leaves
 /// `shared_width` at 0.
-ExpertShape read_experts(const Config& config, std::initializer_list<std::string_view> count_keys);
+ExpertShape read_experts(const Config& config, std::initializer_list<std::string_view> count_keys,
+                         const std::function<bool(int64_t layer)>& is_sparse);
 
 }  // namespace tandem

@@ -14,17 +14,13 @@ int64_t count_or_zero(const Config& config, std::string_view key, int64_t if_abs
 }
 
 ModelShape read_shape(const Config& config, bool v3) {
-  ModelShape shape{.layers = config.size("num_hidden_layers"),
-                   .hidden = config.size("hidden_size"),
-                   .query_heads = config.size("num_attention_heads"),
-                   .kv_heads = 1,
-                   .ffn = config.size("intermediate_size"),
-                   .vocab = config.size("vocab_size"),
-                   .latent = {.width = config.size("kv_lora_rank", 512),
-                              .rotary = config.size("qk_rope_head_dim", 64),
-                              .plain = config.size("qk_nope_head_dim", 128),
-                              .value = config.size("v_head_dim", 128),
-                              .query_rank = count_or_zero(config, "q_lora_rank", 1536)}};
+  ModelShape shape = read_common_shape(config);
+  shape.kv_heads = 1;
+  shape.latent = {.width = config.size("kv_lora_rank", 512),
+                  .rotary = config.size("qk_rope_head_dim", 64),
+                  .plain = config.size("qk_nope_head_dim", 128),
+                  .value = config.size("v_head_dim", 128),
+                  .query_rank = count_or_zero(config, "q_lora_rank", 1536)};
   const LatentShape& latent = shape.latent;
   shape.head_dim = latent.width + latent.rotary;
   if (latent.rotary % 2 != 0 || std::max({shape.head_dim, latent.plain, latent.value}) > 4096) {
@@ -36,7 +32,11 @@ ModelShape read_shape(const Config& config, bool v3) {
   if (config.has("n_routed_experts") && count_or_zero(config, "n_routed_experts", 0) == 0) {
     return shape;
   }
-  shape.experts = read_experts(config, {"n_routed_experts", "num_local_experts", "num_experts"});
+  const int64_t dense_layers = count_or_zero(config, "first_k_dense_replace", v3 ? 3 : 0);
+  const int64_t period = config.size("moe_layer_freq", 1);
+  shape.experts =
+      read_experts(config, {"n_routed_experts", "num_local_experts", "num_experts"},
+                   [&](int64_t layer) { return layer >= dense_layers && layer % period == 0; });
   shape.experts.shared_width =
       shape.experts.width * count_or_zero(config, "n_shared_experts", v3 ? 1 : 2);
   return shape;
@@ -100,13 +100,9 @@ ModelSpec read_deepseek_spec(const Config& config, const std::string& family) {
 
   const bool sparse = shape.experts.count > 0;
   const MoeStyle routing = sparse ? read_routing(config, shape.experts, v3) : MoeStyle{};
-  const int64_t dense_layers = count_or_zero(config, "first_k_dense_replace", v3 ? 3 : 0);
-  const int64_t period = config.size("moe_layer_freq", 1);
   const auto feed_forward = [=](Weights& weights, const std::string& module,
                                 int64_t layer) -> std::unique_ptr<Sublayer> {
-    if (sparse && layer >= dense_layers && layer % period == 0) {
-      return std::make_unique<Moe>(weights, module, routing);
-    }
+    if (weights.shape().is_sparse(layer)) return std::make_unique<Moe>(weights, module, routing);
     return std::make_unique<Mlp>(weights, module, Axis::kFfn, false);
   };
   return {family, shape, rope.context, decoder_of(config, attention, feed_forward)};

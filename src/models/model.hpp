@@ -16,7 +16,7 @@ class Model {
   virtual ~Model() = default;
 
   virtual int64_t scratch_cols() const = 0;
-  /// Enqueues the pass from the batch's tokens to its logits.
+  /// Enqueues this rank's layers, which add to `pass.residual`, and any logits that it has.
   virtual void forward(const Pass& pass) const = 0;
 };
 
@@ -30,6 +30,9 @@ struct ModelSpec {
   int64_t context = 0;
   ModelBuilder build;
 };
+
+/// The type that the checkpoint keeps its embedding in, which no quantisation narrows.
+DType stored_type(const Checkpoint& checkpoint, const ModelShape& shape);
 
 /// Refuses, by name, a family or a feature that Tandem does not run.
 ModelSpec read_model_spec(const Config& config);

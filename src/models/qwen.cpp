@@ -10,11 +10,7 @@ namespace tandem {
 namespace {
 
 ModelShape read_shape(const Config& config, const std::string& family) {
-  ModelShape shape{.layers = config.size("num_hidden_layers"),
-                   .hidden = config.size("hidden_size"),
-                   .query_heads = config.size("num_attention_heads"),
-                   .ffn = config.size("intermediate_size"),
-                   .vocab = config.size("vocab_size")};
+  ModelShape shape = read_common_shape(config);
   shape.kv_heads = config.size("num_key_value_heads", shape.query_heads);
   shape.head_dim =
       config.size("head_dim", family == "qwen3" ? 128 : shape.hidden / shape.query_heads);
@@ -27,7 +23,11 @@ ModelShape read_shape(const Config& config, const std::string& family) {
            config.file(), shape.head_dim);
   }
   if (family == "qwen3_moe") {
-    shape.experts = read_experts(config, {"num_experts", "num_local_experts"});
+    const std::vector<int64_t> dense = config.integers("mlp_only_layers");
+    const int64_t period = config.size("decoder_sparse_step", 1);
+    shape.experts = read_experts(config, {"num_experts", "num_local_experts"}, [&](int64_t layer) {
+      return (layer + 1) % period == 0 && std::ranges::count(dense, layer) == 0;
+    });
   }
   return shape;
 }
@@ -50,14 +50,10 @@ void check_no_sliding(const Config& config, int64_t layers, int64_t context) {
 SublayerMaker read_feed_forward(const Config& config, const ExpertShape& experts, bool biased) {
   const MoeStyle routing{{.chosen = static_cast<int32_t>(experts.chosen),
                           .normalise = config.flag("norm_topk_prob").value_or(false)}};
-  const std::vector<int64_t> dense_layers = config.integers("mlp_only_layers");
-  const int64_t period = config.size("decoder_sparse_step", 1);
   return
       [=](Weights& weights, const std::string& module, int64_t layer) -> std::unique_ptr<Sublayer> {
-        if (experts.count > 0 && (layer + 1) % period == 0 &&
-            std::ranges::count(dense_layers, layer) == 0) {
+        if (weights.shape().is_sparse(layer))
           return std::make_unique<Moe>(weights, module, routing);
-        }
         return std::make_unique<Mlp>(weights, module, Axis::kFfn, biased);
       };
 }

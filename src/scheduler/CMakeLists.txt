@@ -1,1 +1,1 @@
-tandem_library(scheduler SOURCES page_pool.cpp scheduler.cpp step.cpp PUBLIC tandem_base)
+tandem_library(scheduler SOURCES lanes.cpp page_pool.cpp request_router.cpp scheduler.cpp step.cpp PUBLIC tandem_base)

@@ -7,6 +7,19 @@
 
 namespace tandem {
 
+SchedulerCounts& SchedulerCounts::operator+=(const SchedulerCounts& other) {
+  running += other.running;
+  waiting += other.waiting;
+  held_pages += other.held_pages;
+  peak_pages = std::max(peak_pages, other.peak_pages);
+  steps += other.steps;
+  prompt_tokens += other.prompt_tokens;
+  cached_tokens += other.cached_tokens;
+  generated_tokens += other.generated_tokens;
+  preemptions += other.preemptions;
+  return *this;
+}
+
 int32_t Scheduler::Sequence::pages_short(int32_t more_tokens) const {
   return static_cast<int32_t>(ceil_div(scheduled + more_tokens, kPageTokens) - std::ssize(pages));
 }
@@ -53,15 +66,40 @@ std::optional<SequenceEvent> Scheduler::cancel(RequestId id) {
   return std::nullopt;
 }
 
+Scheduler::Budget Scheduler::next_budget() const {
+  const int32_t most = limits_.step_tokens;
+  if (limits_.stages == 1) return {most, most};
+  int64_t decodes = 0;
+  int64_t prompt_tokens = 0;
+  for (const Sequence& sequence : running_) {
+    decodes += sequence.decoding();
+    prompt_tokens += sequence.decoding() ? 0 : sequence.unscheduled();
+  }
+  // A pipeline fills and drains for as long as its largest step takes, so prompts go in several
+  // chunks for each stage, though not in ones so small that reading the weights is most of the
+  // cost.
+  const int64_t chunks = int64_t{2} * limits_.stages;
+  for (auto next = waiting_.begin(); next != waiting_.end() && prompt_tokens < chunks * most;
+       ++next) {
+    prompt_tokens += next->length();
+  }
+  decodes = ceil_div(decodes, limits_.stages);
+  const int64_t chunk = std::max(ceil_div(prompt_tokens, chunks), ceil_div(most, 8));
+  return {static_cast<int32_t>(std::min<int64_t>(decodes + chunk, most)),
+          static_cast<int32_t>(decodes)};
+}
+
 std::optional<StepPlan> Scheduler::plan() {
   StepPlan plan;
   std::vector<Flight> flights;
-  int32_t budget = limits_.step_tokens;
+  auto [budget, decodes] = next_budget();
   bool starved = false;
   // A prompt still being read is the youngest, so it gets what the decodes leave of the budget.
   for (auto sequence = running_.begin(); sequence != running_.end() && !starved; ++sequence) {
     const int32_t tokens = std::min(sequence->unscheduled(), budget);
-    if (tokens == 0) continue;
+    // Only the last stage has a token that is still on its way, and the first needs it.
+    if (tokens == 0 || (limits_.stages > 1 && sequence->awaited > 0)) continue;
+    if (sequence->decoding() && decodes-- <= 0) continue;
     starved = !make_room(sequence, tokens);
     if (!starved) schedule(sequence, tokens, plan, flights);
     budget -= tokens;
@@ -115,6 +153,8 @@ SchedulerCounts Scheduler::counts() const {
   SchedulerCounts counts = totals_;
   counts.running = static_cast<int32_t>(running_.size());
   counts.waiting = static_cast<int32_t>(waiting_.size());
+  counts.held_pages = limits_.pages - pages_.available();
+  counts.peak_pages = pages_.peak();
   counts.steps = next_step_;
   return counts;
 }

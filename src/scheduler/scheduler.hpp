@@ -37,12 +37,16 @@ struct SequenceEvent {
 struct SchedulerCounts {
   int32_t running = 0;
   int32_t waiting = 0;
+  int64_t held_pages = 0;
+  int64_t peak_pages = 0;  // of any one scheduler
   // Totals.
   uint64_t steps = 0;
   uint64_t prompt_tokens = 0;
   uint64_t cached_tokens = 0;
   uint64_t generated_tokens = 0;
   uint64_t preemptions = 0;
+
+  SchedulerCounts& operator+=(const SchedulerCounts& other);
 };
 
 /// Continuous batching over a paged cache, first come first served. It has no threads, I/O or
@@ -57,7 +61,8 @@ class Scheduler {
   /// Nothing, if the request has already ended.
   std::optional<SequenceEvent> cancel(RequestId id);
   /// The next step, which may be planned before earlier ones are committed. Nothing, if no work
-  /// can start before a commit or a submission.
+  /// can start before a commit or a submission. In a pipeline it holds one stage's share of the
+  /// work, and no sequence whose last token is still on its way.
   std::optional<StepPlan> plan();
   /// Takes the result of the oldest plan in flight.
   std::vector<SequenceEvent> commit(const StepResult& result);
@@ -89,6 +94,7 @@ class Scheduler {
 
     int32_t length() const { return static_cast<int32_t>(tokens.size()) + awaited; }
     int32_t unscheduled() const { return length() < max_length ? length() - scheduled : 0; }
+    bool decoding() const { return length() > prompt_tokens && length() - scheduled <= 1; }
     int32_t pages_short(int32_t more_tokens) const;
     std::vector<RankedToken> next_biases() const;
   };
@@ -99,6 +105,13 @@ class Scheduler {
     int32_t logit_rows;
   };
 
+  /// What one step may hold.
+  struct Budget {
+    int32_t tokens;
+    int32_t decodes;
+  };
+
+  Budget next_budget() const;
   bool admit(Queue::iterator sequence, int32_t& skip_budget);
   void publish_pages(Sequence& sequence);
   bool make_room(Queue::iterator sequence, int32_t tokens);

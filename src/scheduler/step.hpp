@@ -1,20 +1,22 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
-#include <string>
-#include <string_view>
 #include <vector>
 
 #include "base/batch.hpp"
 
 namespace tandem {
 
+/// Of each lane.
 struct SchedulerLimits {
   int32_t sequences = 0;    // running at once
   int32_t step_tokens = 0;  // computed in one step
   int32_t context = 0;      // prompt and answer together; the pages must hold this many
   int32_t pages = 0;
   int32_t idle_pages = 0;  // kept only for their prefix; 0 turns the prefix cache off
+  int32_t stages = 1;      // of the pipeline, each of which should have a step to work on
+  int32_t lanes = 1;
 
   /// Refuses a prompt that can never be answered.
   void check_prompt(size_t tokens) const;
@@ -33,6 +35,7 @@ struct SequenceStep {
   /// The tokens before `start`, if the sampler needs them and has not seen them. A plan holds at
   /// most one context's worth.
   std::vector<int32_t> skipped;
+  int32_t lane = 0;  // whose ranks hold its pages
 };
 
 /// All that a rank needs to know in order to run a step.
@@ -45,9 +48,5 @@ struct StepResult {
   int64_t step = 0;
   std::vector<std::vector<SampledToken>> tokens;  // zero or more for each sequence of the plan
 };
-
-/// The form in which a plan travels between ranks, which all run the same build.
-void append_plan(const StepPlan& plan, std::string& bytes);
-StepPlan read_plan(std::string_view bytes);
 
 }  // namespace tandem

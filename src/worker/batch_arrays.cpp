@@ -12,16 +12,20 @@ constexpr int64_t kBiasWords = sizeof(RankedToken) / sizeof(int32_t);
 
 size_t list_capacity(const SchedulerLimits& limits) {
   const int64_t bias_words = (kMaxLogitBiases + kMaxStopTokens + 1) * kBiasWords;
-  return limits.sequences * (ceil_div(limits.context, kPageTokens) + bias_words) + limits.context;
+  return limits.lanes *
+         (limits.sequences * (ceil_div(limits.context, kPageTokens) + bias_words) + limits.context);
 }
 
 struct Arrays {
-  Arrays(std::byte* block, const Batch& counts) {
+  /// `lane` counts nothing if it is the whole batch.
+  Arrays(std::byte* block, const Batch& counts, const Batch& lane) {
     Arena arena(block);
     sequences = arena.take<BatchSequence>(counts.sequence_count);
     tokens = arena.take<int32_t>(counts.row_count);
     sequence_of_row = arena.take<int32_t>(counts.row_count);
     logit_rows = arena.take<int32_t>(counts.logit_count);
+    lane_sequences = arena.take<BatchSequence>(lane.sequence_count);
+    lane_sequence_of_row = arena.take<int32_t>(lane.row_count);
     lists = arena.take<int32_t>(0);
     bytes_before_lists = arena.used();
   }
@@ -30,40 +34,86 @@ struct Arrays {
   int32_t* tokens;
   int32_t* sequence_of_row;
   int32_t* logit_rows;
+  BatchSequence* lane_sequences;
+  int32_t* lane_sequence_of_row;
   /// Pages, biases and skipped tokens share this last array, so that their number moves no address.
   int32_t* lists;
   size_t bytes_before_lists;
 };
 
-Batch describe(const StepPlan& plan, int32_t padding, std::byte* device) {
-  Batch batch{.row_count = padding, .sequence_count = padding, .logit_count = padding};
-  for (const SequenceStep& step : plan.sequences) {
+const SequenceStep& or_padding(const SequenceStep* step) {
+  static const SequenceStep kPadding{.slot = -1, .logit_rows = 1, .tokens = {0}};
+  return step != nullptr ? *step : kPadding;
+}
+
+Batch count(const Lineup& lineup, Range sequences) {
+  Batch batch{.sequence_count = static_cast<int32_t>(sequences.size())};
+  for (int64_t index = sequences.begin; index < sequences.end; ++index) {
+    const SequenceStep& step = or_padding(lineup.sequences[index]);
     batch.row_count += static_cast<int32_t>(step.tokens.size());
-    ++batch.sequence_count;
     batch.logit_count += step.logit_rows;
   }
-  const Arrays arrays(device, batch);
+  return batch;
+}
+
+void point_into(const Arrays& arrays, Batch& batch) {
   batch.tokens = arrays.tokens;
   batch.sequence_of_row = arrays.sequence_of_row;
   batch.logit_rows = arrays.logit_rows;
   batch.sequences = arrays.sequences;
   batch.pages = batch.skipped = arrays.lists;
   batch.biases = reinterpret_cast<const RankedToken*>(arrays.lists);
-  return batch;
+}
+
+/// Copies the `own` sequences, with their rows counted from the first of them.
+LaneBatch fill_lane(const Lineup& lineup, const Arrays& host, const Arrays& device) {
+  const int32_t first_row = count(lineup, {0, lineup.own.begin}).row_count;
+  Batch lane = count(lineup, lineup.own);
+  for (int32_t index = 0; index < lane.sequence_count; ++index) {
+    BatchSequence& sequence = host.lane_sequences[index] = host.sequences[lineup.own.begin + index];
+    sequence.first_row -= first_row;
+    std::fill_n(host.lane_sequence_of_row + sequence.first_row, sequence.rows, index);
+  }
+  point_into(device, lane);
+  lane.logit_count = 0;
+  lane.tokens += first_row;
+  lane.sequences = device.lane_sequences;
+  lane.sequence_of_row = device.lane_sequence_of_row;
+  return {{first_row, first_row + lane.row_count}, lane};
 }
 
 }  // namespace
 
+Lineup line_up(const StepPlan& plan, int32_t lanes, int32_t own_lane, int32_t bucket) {
+  Lineup lineup;
+  auto next = plan.sequences.begin();
+  for (int32_t lane = 0; lane < lanes; ++lane) {
+    const int64_t begin = std::ssize(lineup.sequences);
+    for (; next != plan.sequences.end() && next->lane == lane; ++next) {
+      lineup.sequences.push_back(&*next);
+    }
+    lineup.sequences.resize(std::max(std::ssize(lineup.sequences), begin + bucket));
+    if (lane == own_lane) lineup.own = {begin, std::ssize(lineup.sequences)};
+  }
+  return lineup;
+}
+
 size_t batch_block_bytes(const SchedulerLimits& limits) {
-  const Arrays largest(nullptr, {.row_count = limits.step_tokens,
-                                 .sequence_count = limits.sequences,
-                                 .logit_count = max_logit_rows(limits)});
+  const Arrays largest(nullptr,
+                       {.row_count = max_rows(limits),
+                        .sequence_count = limits.lanes * limits.sequences,
+                        .logit_count = max_logit_rows(limits)},
+                       {.row_count = limits.step_tokens, .sequence_count = limits.sequences});
   return largest.bytes_before_lists + list_capacity(limits) * sizeof(int32_t);
 }
 
-FilledBatch fill_batch(const StepPlan& plan, int32_t padding, std::byte* host, std::byte* device) {
-  const Batch batch = describe(plan, padding, device);
-  const Arrays arrays(host, batch);
+FilledBatch fill_batch(const Lineup& lineup, std::byte* host, std::byte* device) {
+  Batch batch = count(lineup, {0, std::ssize(lineup.sequences)});
+  const bool one_lane = lineup.own.size() == batch.sequence_count;
+  const Batch lane_counts = one_lane ? Batch{} : count(lineup, lineup.own);
+  const Arrays arrays(host, batch, lane_counts);
+  const Arrays placed(device, batch, lane_counts);
+  point_into(placed, batch);
   size_t list_bytes = 0;
   // Returns the list's index, counted in its own elements.
   const auto append = [&]<typename T>(const std::vector<T>& list) {
@@ -73,11 +123,10 @@ FilledBatch fill_batch(const StepPlan& plan, int32_t padding, std::byte* host, s
     list_bytes = (index + list.size()) * sizeof(T);
     return static_cast<int32_t>(index);
   };
-  const SequenceStep filler{.slot = -1, .logit_rows = 1, .tokens = {0}};
   int32_t first_row = 0;
   int32_t* logit_row = arrays.logit_rows;
   for (int32_t index = 0; index < batch.sequence_count; ++index) {
-    const SequenceStep& step = index < std::ssize(plan.sequences) ? plan.sequences[index] : filler;
+    const SequenceStep& step = or_padding(lineup.sequences[index]);
     const auto rows = static_cast<int32_t>(step.tokens.size());
     arrays.sequences[index] = {.slot = step.slot,
                                .first_row = first_row,
@@ -95,7 +144,8 @@ FilledBatch fill_batch(const StepPlan& plan, int32_t padding, std::byte* host, s
     first_row += rows;
     for (int32_t row = first_row - step.logit_rows; row < first_row; ++row) *logit_row++ = row;
   }
-  return {batch, arrays.bytes_before_lists + list_bytes};
+  return {batch, one_lane ? LaneBatch{{0, first_row}, batch} : fill_lane(lineup, arrays, placed),
+          arrays.bytes_before_lists + list_bytes};
 }
 
 }  // namespace tandem

@@ -9,14 +9,16 @@ namespace tandem {
 ShardedSampler::ShardedSampler(Arena& arena, const Layout& layout, int rank,
                                const SchedulerLimits& limits)
     : mine_(layout.shards[rank].vocab) {
-  for (const Shard& shard : layout.shards) {
+  for (const int member : layout.group_of(rank)) {
+    const Shard& shard = layout.shards[member];
     shards_.push_back(shard.vocab);
     stride_ = std::max(stride_, round_up(shard.vocab.size(), 8));
   }
   const int64_t vocab = shards_.back().end;
   const size_t rows = max_logit_rows(limits);
-  state_ = {.last_output = arena.take<int32_t>(limits.sequences),
-            .history = arena.take<uint32_t>(limits.sequences * vocab),
+  const int64_t slots = int64_t{limits.lanes} * limits.sequences;
+  state_ = {.last_output = arena.take<int32_t>(slots),
+            .history = arena.take<uint32_t>(slots * vocab),
             .vocab_size = static_cast<int32_t>(vocab)};
   logits_ = arena.take<float>(rows * shards_.size() * stride_);
   scratch_ = arena.take<float>(rows * shards_.size() * stride_);

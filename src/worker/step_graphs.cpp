@@ -17,11 +17,13 @@ std::optional<int32_t> bucket_for(const StepPlan& plan, const SchedulerLimits& l
   const auto decodes = [](const SequenceStep& step) {
     return step.tokens.size() == 1 && step.logit_rows == 1;
   };
-  const size_t rows = plan.sequences.size();
+  std::vector<size_t> lane_rows(limits.lanes);
+  for (const SequenceStep& step : plan.sequences) ++lane_rows[step.lane];
+  const size_t rows = std::ranges::max(lane_rows);
   if (rows > kMaxGraphRows || !std::ranges::all_of(plan.sequences, decodes)) return std::nullopt;
   const auto power = static_cast<int64_t>(std::bit_ceil(rows));
   const int64_t bucket = rows <= 8 ? power : round_up(rows, std::max<int64_t>(power / 8, 8));
-  return std::min(static_cast<int32_t>(bucket), max_logit_rows(limits));
+  return std::min(static_cast<int32_t>(bucket), max_logit_rows(limits) / limits.lanes);
 }
 
 void StepGraphs::run(int32_t bucket, bool whole_rows, const std::function<void()>& enqueue) {

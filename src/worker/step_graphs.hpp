@@ -9,8 +9,8 @@
 
 namespace tandem {
 
-/// The rows that a decode step is padded to, so that a few graphs serve every batch. Nothing for
-/// any other step. It depends on the plan alone, so all ranks agree.
+/// The rows that each lane of a decode step is padded to, so that a few graphs serve every batch.
+/// Nothing for any other step. It depends on the plan alone, so all ranks agree.
 std::optional<int32_t> bucket_for(const StepPlan& plan, const SchedulerLimits& limits);
 
 /// A graph for each kind of decode step, made when that kind comes for the second time. By then

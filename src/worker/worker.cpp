@@ -1,25 +1,27 @@
 #include "worker/worker.hpp"
 
+#include <utility>
+
 #include "base/error.hpp"
 
 namespace tandem {
 
 KvCache RankParts::cache() const {
   return {.type = cache_type,
-          .kv_heads = static_cast<int32_t>(layout.shards[control.rank()].kv_heads.size()),
+          .kv_heads = static_cast<int32_t>(shard().kv_heads.size()),
           .head_dim = static_cast<int32_t>(shape.head_dim),
           .latent_dim = static_cast<int32_t>(shape.latent.width)};
 }
 
 Worker::Workspace::Workspace(Arena& arena, const RankParts& parts, const SchedulerLimits& limits)
     : batch(arena.take<std::byte>(batch_block_bytes(limits))),
-      residual(arena.take(DType::kFloat32, limits.step_tokens, parts.shape.hidden)),
-      sum(arena.take(parts.group.sum_type(), limits.step_tokens, parts.shape.hidden)),
+      link(arena, parts.layout, parts.control.rank(), max_rows(limits), parts.shape.hidden),
+      sum(arena.take(parts.group.sum_type(), max_rows(limits), parts.shape.hidden)),
       normed(
-          arena.take(parts.backend.info().activation_type, limits.step_tokens, parts.shape.hidden)),
-      scratch(arena.take(normed.type, limits.step_tokens, parts.model.scratch_cols())),
-      router_logits(arena.take(DType::kFloat32, limits.step_tokens, parts.shape.experts.count)),
-      choices(arena.take<ExpertChoice>(limits.step_tokens * parts.shape.experts.chosen)),
+          arena.take(parts.backend.info().activation_type, max_rows(limits), parts.shape.hidden)),
+      scratch(arena.take(normed.type, max_rows(limits), parts.model.scratch_cols())),
+      router_logits(arena.take(DType::kFloat32, max_rows(limits), parts.shape.experts.count)),
+      choices(arena.take<ExpertChoice>(max_rows(limits) * parts.shape.experts.chosen)),
       sampler(arena, parts.layout, parts.control.rank(), limits) {}
 
 size_t Worker::workspace_bytes(const RankParts& parts, const SchedulerLimits& limits) {
@@ -40,79 +42,100 @@ Worker::Worker(const RankParts& parts, const SchedulerLimits& limits, bool eager
   Backend& backend = parts.backend;
   for (int64_t layer = 0; layer < parts.shape.layers; ++layer) {
     KvCache& cache = caches_.emplace_back(parts.cache());
+    if (!parts.shard().layers.contains(layer)) continue;
     cache.data =
         cache_blocks_.emplace_back(backend.allocate(limits.pages * cache.page_bytes())).get();
   }
-  // A second stage lets the next step be queued while the device still runs this one.
+  // A second one lets the next step be queued while the device still runs this one.
   for (int i = 0; i < (backend.info().asynchronous ? 2 : 1); ++i) {
-    stages_.push_back({backend.allocate_staging(batch_block_bytes(limits)),
-                       backend.allocate_staging(max_logit_rows(limits) * sizeof(SampledToken))});
+    stagings_.push_back({backend.allocate_staging(batch_block_bytes(limits)),
+                         backend.allocate_staging(max_logit_rows(limits) * sizeof(SampledToken))});
   }
 }
 
 void Worker::start(const StepPlan& plan) {
+  Backend& backend = parts_.backend;
+  const StageLink& link = workspace_.link;
+  const std::optional<int32_t> bucket = pads_ ? bucket_for(plan, limits_) : std::nullopt;
+  const Lineup lineup = line_up(
+      plan, limits_.lanes, parts_.layout.seats[parts_.control.rank()].lane, bucket.value_or(0));
   Flight flight{.step = plan.step};
   bool whole_rows = false;
-  for (const SequenceStep& sequence : plan.sequences) {
-    flight.logit_rows.push_back(sequence.logit_rows);
-    whole_rows |= sequence.logit_rows > 0 && sequence.sampling.needs_whole_row();
+  int64_t logit_row = 0;
+  for (const SequenceStep* sequence : lineup.sequences) {
+    const int64_t begin =
+        std::exchange(logit_row, logit_row + (sequence ? sequence->logit_rows : 1));
+    if (sequence == nullptr || !link.last()) continue;
+    flight.logit_rows.push_back({begin, logit_row});
+    whole_rows |= logit_row > begin && sequence->sampling.needs_whole_row();
   }
-  whole_rows &= parts_.control.size() > 1;  // a lone rank has them anyway, and needs one graph
-  Backend& backend = parts_.backend;
-  const Stage& stage = stage_of(plan.step);
-  const std::optional<int32_t> bucket = pads_ ? bucket_for(plan, limits_) : std::nullopt;
-  const int32_t padding = bucket ? *bucket - static_cast<int32_t>(plan.sequences.size()) : 0;
-  const FilledBatch filled = fill_batch(plan, padding, stage.batch.get(), workspace_.batch);
+  whole_rows &= parts_.layout.parallelism.tensor > 1;  // a lone rank has them, and needs one graph
+
+  const Staging& staging = staging_of(plan.step);
+  const FilledBatch filled = fill_batch(lineup, staging.batch.get(), workspace_.batch);
   // The copies stay outside the graph, as their sizes and staging memory change with each step.
-  backend.upload(workspace_.batch, stage.batch.get(), filled.bytes);
-  const auto enqueue = [&] { run(filled.batch, whole_rows); };
+  backend.upload(workspace_.batch, staging.batch.get(), filled.bytes);
+  link.receive(parts_.pipeline, parts_.group, filled.batch.row_count);
+  const auto enqueue = [&] { run(filled, whole_rows); };
   bucket && !eager_ ? graphs_.run(*bucket, whole_rows, enqueue) : enqueue();
-  backend.download(stage.tokens.get(), workspace_.sampler.tokens(),
-                   (filled.batch.logit_count - padding) * sizeof(SampledToken));
+  link.send(parts_.pipeline, filled.batch.row_count);
+  if (link.last()) {
+    backend.download(staging.tokens.get(), workspace_.sampler.tokens(),
+                     flight.logit_rows.back().end * sizeof(SampledToken));
+  }
   flight.done = backend.fence();
+  if (!busy()) oldest_began_ = Clock::now();
   in_flight_.push_back(std::move(flight));
 }
 
-void Worker::run(const Batch& batch, bool whole_rows) {
+void Worker::run(const FilledBatch& filled, bool whole_rows) {
+  const Batch& batch = filled.batch;
+  const TensorView residual = workspace_.link.residual(batch.row_count);
+  if (workspace_.link.first()) parts_.backend.zero(residual);
   parts_.model.forward({.backend = parts_.backend,
                         .group = parts_.group,
                         .batch = batch,
+                        .lane = filled.lane,
                         .sampler = workspace_.sampler.state(),
                         .caches = caches_,
-                        .residual = workspace_.residual.first_rows(batch.row_count),
+                        .residual = residual,
                         .sum = workspace_.sum.first_rows(batch.row_count),
                         .normed = workspace_.normed.first_rows(batch.row_count),
                         .scratch = workspace_.scratch.first_rows(batch.row_count),
                         .logits = workspace_.sampler.logits(batch.logit_count),
                         .router_logits = workspace_.router_logits.first_rows(batch.row_count),
                         .choices = workspace_.choices});
-  workspace_.sampler.sample(parts_.backend, parts_.group, batch, whole_rows);
-}
-
-StepResult Worker::collect() {
-  const Flight& flight = in_flight_.front();
-  wait_for(flight.done);
-  StepResult result{.step = flight.step};
-  const auto* token = data_of<SampledToken>(stage_of(flight.step).tokens);
-  for (const int32_t rows : flight.logit_rows) {
-    result.tokens.emplace_back(token, token + rows);
-    token += rows;
+  if (workspace_.link.last()) {
+    workspace_.sampler.sample(parts_.backend, parts_.group, batch, whole_rows);
+  } else {
+    parts_.group.settle_times();
   }
-  in_flight_.pop_front();
-  return result;
 }
 
-void Worker::wait_for(Fence fence) {
-  const auto reached = [&] {
-    parts_.group.check();
-    return parts_.backend.reached(fence);
-  };
+bool Worker::finished() {
+  if (!busy()) return false;
+  parts_.group.check();
+  parts_.pipeline.check();
+  if (parts_.backend.reached(in_flight_.front().done)) return true;
   const Control& control = parts_.control;
-  if (poll_until(reached, Seconds(0.1), control.stall_timeout())) return;
+  if (Clock::now() - oldest_began_ < control.stall_timeout()) return false;
   fail(control.size() > 1 ? ErrorKind::kRank : ErrorKind::kDevice,
        "the GPU of {} has not finished a step in {:g} s; check that every rank and link is alive, "
        "or raise --stall-timeout",
        control.describe(control.rank()), control.stall_timeout().count());
+}
+
+StepResult Worker::collect() {
+  parts_.control.wait(Awaited::device(), [&] { return finished(); });
+  const Flight& flight = in_flight_.front();
+  StepResult result{.step = flight.step};
+  const auto* tokens = data_of<SampledToken>(staging_of(flight.step).tokens);
+  for (const Range rows : flight.logit_rows) {
+    result.tokens.emplace_back(tokens + rows.begin, tokens + rows.end);
+  }
+  in_flight_.pop_front();
+  oldest_began_ = Clock::now();
+  return result;
 }
 
 }  // namespace tandem

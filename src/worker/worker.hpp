@@ -7,6 +7,7 @@
 #include "models/model.hpp"
 #include "worker/batch_arrays.hpp"
 #include "worker/sharded_sampler.hpp"
+#include "worker/stage_link.hpp"
 #include "worker/step_graphs.hpp"
 
 namespace tandem {
@@ -15,7 +16,8 @@ namespace tandem {
 struct RankParts {
   Backend& backend;
   Group& group;
-  const Control& control;
+  Group& pipeline;
+  Control& control;
   const Model& model;
   const ModelShape& shape;
   const Layout& layout;
@@ -23,11 +25,12 @@ struct RankParts {
 
   /// One page of one layer's cache, not yet given memory.
   KvCache cache() const;
-  /// One page in every layer.
-  size_t page_bytes() const { return shape.layers * cache().page_bytes(); }
+  const Shard& shard() const { return layout.shards[control.rank()]; }
+  /// One page in each of this rank's layers.
+  size_t page_bytes() const { return shard().layers.size() * cache().page_bytes(); }
 };
 
-/// Executes plans on this rank. Every rank starts and collects the same plans in the same order.
+/// Executes plans on this rank. A replica's ranks start the same plans in the same order.
 class Worker {
  public:
   /// An `eager` worker uses no graphs. It pads its steps all the same, and so gives the same bits.
@@ -36,14 +39,18 @@ class Worker {
   /// The device memory that a worker takes besides its pages.
   static size_t workspace_bytes(const RankParts& parts, const SchedulerLimits& limits);
 
-  bool busy() const { return !in_flight_.empty(); }
-  /// Whether a step must be collected before another is started.
-  bool full() const { return in_flight_.size() == stages_.size(); }
+  size_t in_flight() const { return in_flight_.size(); }
+  /// The most steps that may be in flight.
+  size_t capacity() const { return stagings_.size(); }
+  bool busy() const { return in_flight() > 0; }
+  bool full() const { return in_flight() == capacity(); }
   uint64_t graph_replays() const { return graphs_.replays(); }
 
   /// Enqueues a step, without allocating device memory or waiting for the device.
   void start(const StepPlan& plan);
-  /// Waits for the oldest step.
+  /// Whether the oldest step is ready to collect. Throws if the device has failed or stalled.
+  bool finished();
+  /// Waits for the oldest step. Only the last stage's result has tokens.
   StepResult collect();
 
  private:
@@ -51,7 +58,7 @@ class Worker {
     Workspace(Arena& arena, const RankParts& parts, const SchedulerLimits& limits);
 
     std::byte* batch;
-    TensorView residual;
+    StageLink link;
     TensorView sum;
     TensorView normed;
     TensorView scratch;
@@ -60,19 +67,18 @@ class Worker {
     ShardedSampler sampler;
   };
   /// The host memory that one step in flight uses.
-  struct Stage {
+  struct Staging {
     Buffer batch;
     Buffer tokens;
   };
   struct Flight {
     int64_t step;
-    std::vector<int32_t> logit_rows;  // by sequence
+    std::vector<Range> logit_rows;  // by sequence of the plan
     Fence done;
   };
 
-  const Stage& stage_of(int64_t step) const { return stages_[step % stages_.size()]; }
-  void run(const Batch& batch, bool whole_rows);
-  void wait_for(Fence fence);
+  const Staging& staging_of(int64_t step) const { return stagings_[step % stagings_.size()]; }
+  void run(const FilledBatch& filled, bool whole_rows);
 
   RankParts parts_;
   SchedulerLimits limits_;
@@ -83,8 +89,9 @@ class Worker {
   Workspace workspace_;
   std::vector<Buffer> cache_blocks_;
   std::vector<KvCache> caches_;
-  std::vector<Stage> stages_;
+  std::vector<Staging> stagings_;
   std::deque<Flight> in_flight_;
+  Clock::time_point oldest_began_;
   // Last, so that it goes first: freeing memory waits for the stream, and after a fault that waits
   // for NCCL's abort, which waits until the graphs are gone.
   StepGraphs graphs_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 
 #include "backend/cuda/cuda_backend.hpp"
 #include "comm/nccl/nccl_group.hpp"
@@ -23,7 +24,10 @@ class Nccl : public testing::Test {
     const Reporter reporter{.on_log = [this](LogLevel level, std::string_view line) {
       if (level == LogLevel::kWarning) warnings_.emplace_back(line);
     }};
-    return make_nccl_group(*device, control_, reporter);
+    std::vector<int> all(size_);
+    std::iota(all.begin(), all.end(), 0);
+    prepare_nccl(*device, control_, reporter);
+    return make_nccl_group(*device, control_, all);
   }
 
   /// Rank r contributes (r + 1) times some small integers, so that every sum is exact.

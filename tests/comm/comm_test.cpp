@@ -63,7 +63,9 @@ float term(int rank, size_t index) { return std::sin(static_cast<float>(index * 
 std::vector<float> reduce(Control& control, DType wire, size_t count) {
   std::vector<float> values(count);
   for (size_t i = 0; i < count; ++i) values[i] = term(control.rank(), i);
-  make_host_group(control, wire)
+  std::vector<int> members(control.size());
+  std::iota(members.rbegin(), members.rend(), 0);
+  make_host_group(control, members, wire)
       ->all_reduce(TensorView::dense(values.data(), DType::kFloat32, 1, std::ssize(values)));
   return values;
 }

@@ -17,7 +17,7 @@ target_include_directories(tandem_emulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_D
 target_compile_options(tandem_emulator PRIVATE -O2 -fno-sanitize=all -ftls-model=initial-exec)
 
 if(TANDEM_HAVE_NCCL)
-  target_sources(tandem_emulator PRIVATE libraries/collective.cpp libraries/nccl.cpp)
+  target_sources(tandem_emulator PRIVATE libraries/collective.cpp libraries/nccl.cpp libraries/transfer.cpp)
   target_include_directories(tandem_emulator SYSTEM PUBLIC ${TANDEM_NCCL_INCLUDE_DIR})
   target_link_libraries(tandem_emulator PRIVATE MPI::MPI_CXX)
   set_source_files_properties(libraries/shared_library.cpp PROPERTIES

@@ -55,7 +55,7 @@ TEST(CommandLine, NamesWhatIsWrong) {
   EXPECT_THAT(parsing({"generate", "m", "--colour"}), Refuses("--colour"));
   EXPECT_THAT(parsing({"generate", "m", "--top-k", "1.5"}), Refuses("--top-k", "whole number"));
   EXPECT_THAT(parsing({"generate", "m", "--dtype", "int8"}), Refuses("--dtype", "bfloat16"));
-  EXPECT_THAT(parsing({"generate", "m", "-pp", "2"}), Refuses("--pipeline-parallel-size 2"));
+  EXPECT_THAT(parsing({"generate", "m", "-pp", "two"}), Refuses("--pipeline-parallel-size"));
 }
 
 TEST(CommandLine, ReadsSizes) {

@@ -2,6 +2,10 @@
 
 #include <gmock/gmock.h>
 
+#include <random>
+
+#include "tests/support/errors.hpp"
+
 namespace tandem {
 namespace {
 
@@ -9,8 +13,9 @@ using testing::Each;
 using testing::ElementsAre;
 
 Layout layout_of(int64_t query_heads, int64_t kv_heads, int ranks) {
-  return tensor_parallel_layout(
-      {.query_heads = query_heads, .kv_heads = kv_heads, .ffn = 1000, .vocab = 151936}, ranks);
+  return make_layout(
+      {.layers = 1, .query_heads = query_heads, .kv_heads = kv_heads, .ffn = 1000, .vocab = 151936},
+      {.tensor = ranks}, std::vector<std::string>(ranks));
 }
 
 std::vector<int64_t> sizes(const Layout& layout, Range Shard::*axis) {
@@ -63,6 +68,138 @@ TEST(Layout, CoversEverythingOnceAndEvenly) {
       }
     }
   }
+}
+
+ModelShape half_billion() {
+  return {.layers = 24,
+          .hidden = 896,
+          .query_heads = 14,
+          .kv_heads = 2,
+          .head_dim = 64,
+          .ffn = 4864,
+          .vocab = 151936};
+}
+
+ModelShape random_shape(std::mt19937& random) {
+  const auto draw = [&](int64_t most) { return 1 + static_cast<int64_t>(random() % most); };
+  ModelShape shape{.layers = draw(7),
+                   .hidden = 64,
+                   .kv_heads = draw(4),
+                   .head_dim = 8,
+                   .ffn = draw(600),
+                   .vocab = draw(300)};
+  shape.query_heads = shape.kv_heads * draw(5);
+  if (draw(2) == 1) shape.scale_block = {128, 128};
+  if (draw(3) > 1)
+    shape.experts = {draw(9), 1, draw(300), draw(300), std::vector(shape.layers, true)};
+  return shape;
+}
+
+/// How many of a replica's ranks hold each of `count` things.
+std::vector<int> holders(const Layout& layout, int replica, int64_t count,
+                         const std::function<Range(const Shard&, const Seat&)>& held) {
+  std::vector<int> all(count);
+  for (size_t rank = 0; rank < layout.seats.size(); ++rank) {
+    if (layout.seats[rank].replica != replica) continue;
+    const Range range = held(layout.shards[rank], layout.seats[rank]);
+    for (int64_t index = range.begin; index < range.end; ++index) ++all.at(index);
+  }
+  return all;
+}
+
+void expect_exact_cover(const ModelShape& shape, const Layout& layout, int replica) {
+  const auto expect_once = [&](int64_t count, const auto& held) {
+    ASSERT_THAT(holders(layout, replica, count, held), Each(1));
+  };
+  expect_once(shape.vocab, [](const Shard& shard, const Seat&) { return shard.embedding; });
+  expect_once(shape.vocab, [](const Shard& shard, const Seat&) { return shard.vocab; });
+  for (int64_t layer = 0; layer < shape.layers; ++layer) {
+    const auto in_layer = [&](int64_t count, Range Shard::*axis, int lane, int64_t expert) {
+      expect_once(count, [&](const Shard& shard, const Seat& seat) {
+        const bool holds = shard.layers.contains(layer) && (lane < 0 || seat.lane == lane) &&
+                           (expert < 0 || shard.experts.contains(expert));
+        return holds ? shard.*axis : Range{};
+      });
+    };
+    in_layer(shape.ffn, &Shard::ffn, -1, -1);
+    in_layer(shape.experts.shared_width, &Shard::shared_width, -1, -1);
+    for (int lane = 0; lane < layout.parallelism.lanes(); ++lane) {
+      in_layer(shape.query_heads, &Shard::query_heads, lane, -1);
+    }
+    for (int64_t expert = 0; expert < shape.experts.count; ++expert) {
+      in_layer(shape.experts.width, &Shard::expert_width, -1, expert);
+    }
+  }
+}
+
+TEST(Layout, EveryLayoutCoversEachWeightOnceInEachReplica) {
+  std::mt19937 random(0);
+  for (int trial = 0; trial < 60; ++trial) {
+    const ModelShape shape = random_shape(random);
+    const int ranks = 1 + trial % 12;
+    std::vector<std::string> hosts;
+    std::vector<double> room;
+    for (int rank = 0; rank < ranks + trial % 2; ++rank) {
+      hosts.push_back(std::to_string(random() % 3));
+      if (trial % 5 < 2) room.push_back(static_cast<double>(1 + random() % 9));
+    }
+    for (const Parallelism& parallelism : parallelisms_for(shape, ranks)) {
+      SCOPED_TRACE(testing::Message() << "trial " << trial << ", " << parallelism.flags());
+      const Layout layout = make_layout(shape, parallelism, hosts, room);
+      ASSERT_EQ(layout.lead_of(0), 0);
+      ASSERT_EQ(std::ranges::count_if(layout.seats, &Seat::idle), trial % 2);
+      for (int replica = 0; replica < parallelism.replicas(); ++replica) {
+        expect_exact_cover(shape, layout, replica);
+        int64_t next = 0;
+        for (const int rank : layout.pipeline_of(layout.lead_of(replica))) {
+          ASSERT_EQ(layout.shards[rank].layers.begin, next);
+          ASSERT_GT(layout.shards[rank].layers.end, next);
+          next = layout.shards[rank].layers.end;
+        }
+      }
+    }
+  }
+}
+
+TEST(Layout, KeepsGroupsOnOneHostHoweverRanksAreNumbered) {
+  const std::vector<std::string> hosts{"a", "b", "a", "c", "b", "a"};
+  const Layout layout = make_layout(half_billion(), {.tensor = 2, .data = 3}, hosts);
+  EXPECT_THAT(layout.group_of(0), ElementsAre(0, 2));
+  EXPECT_THAT(layout.group_of(4), ElementsAre(1, 4));
+  EXPECT_THAT(layout.group_of(3), ElementsAre(5, 3));
+}
+
+TEST(Layout, GivesTheStageWithTheHeadFewerLayers) {
+  const Layout layout = make_layout(half_billion(), {.pipeline = 2}, std::vector<std::string>(2));
+  EXPECT_THAT(sizes(layout, &Shard::layers), ElementsAre(15, 9));
+}
+
+TEST(Layout, FollowsUnequalRoom) {
+  const std::vector<std::string> hosts(2);
+  const std::vector<double> room{24, 12};
+  const Layout tensor = make_layout(half_billion(), {.tensor = 2}, hosts, room);
+  EXPECT_THAT(sizes(tensor, &Shard::query_heads), ElementsAre(9, 5));
+  EXPECT_THAT(sizes(tensor, &Shard::ffn), ElementsAre(3232, 1632));
+  const Layout pipeline = make_layout(half_billion(), {.pipeline = 2}, hosts, room);
+  EXPECT_THAT(sizes(pipeline, &Shard::layers), ElementsAre(19, 5));
+}
+
+TEST(Parallelism, GroupsTakeTheRanksThatRemain) {
+  EXPECT_EQ(complete({.pipeline = 2}, half_billion(), 8).flags(), "-tp 4 -pp 2");
+  EXPECT_EQ(complete({.data = 2}, half_billion(), 2).flags(), "-tp 1 -dp 2");
+  EXPECT_EQ(complete({.dp_attention = true}, half_billion(), 8).flags(),
+            "-tp 8 -dp 8 --enable-dp-attention");
+}
+
+TEST(Parallelism, AnImpossibleOneIsRefusedWithThePossibleOnes) {
+  const auto completing = [](ParallelismRequest request, int ranks) {
+    return [=] { complete(request, half_billion(), ranks); };
+  };
+  EXPECT_THAT(completing({.tensor = 3}, 2),
+              test::Refuses("takes 3 ranks", R"("-tp 2", "-tp 1 -pp 2", "-tp 1 -dp 2")"));
+  EXPECT_THAT(completing({.pipeline = 25}, 25), test::Refuses("has 24", "-tp 5 -pp 5"));
+  EXPECT_THAT(completing({.expert = true}, 2), test::Refuses("needs a model with experts"));
+  EXPECT_THAT(completing({.data = 3, .dp_attention = true}, 4), test::Refuses("must divide -tp 4"));
 }
 
 }  // namespace

@@ -1,1 +1,1 @@
-tandem_test(scheduler SOURCES scheduler_test.cpp LINK tandem_scheduler)
+tandem_test(scheduler SOURCES request_router_test.cpp scheduler_test.cpp LINK tandem_scheduler)

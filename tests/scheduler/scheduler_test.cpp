@@ -148,7 +148,25 @@ TEST(Scheduler, ComputesOnlyWhatThePrefixCacheLacks) {
   EXPECT_EQ(first_step(prompt).start, 0);
 }
 
-/// Random arrivals and cancellations in a small pool, with up to three plans in flight.
+TEST(Scheduler, GivesEachStageAShareOfTheDecodesAndOfALongPrompt) {
+  const SchedulerLimits limits{
+      .sequences = 8, .step_tokens = 64, .context = 999, .pages = 99, .stages = 2};
+  Scheduler scheduler(limits);
+  FakeWorker worker(limits);
+  for (RequestId id = 0; id < 7; ++id) scheduler.submit({id, {5}, 2});
+  const StepPlan prompts = scheduler.plan().value();
+  EXPECT_FALSE(scheduler.plan());
+  scheduler.commit(worker.run(prompts));
+  EXPECT_EQ(scheduler.plan().value().sequences.size(), 4);
+  EXPECT_EQ(scheduler.plan().value().sequences.size(), 3);
+
+  scheduler.submit({7, Tokens(40), 1});
+  int chunks = 0;
+  while (scheduler.plan()) ++chunks;
+  EXPECT_GE(chunks, 3);
+}
+
+/// Random arrivals and cancellations in a small pool, with several plans in flight.
 class Traffic {
  public:
   explicit Traffic(uint32_t seed) : random_(seed) {}
@@ -192,13 +210,12 @@ class Traffic {
 
   bool advance() {
     if (const std::optional<StepPlan> plan = scheduler_.plan()) {
-      std::string bytes;
-      append_plan(*plan, bytes);
-      in_flight_.push_back(read_plan(bytes));
+      in_flight_.push_back(*plan);
       int64_t rows = 0;
       int64_t skipped = 0;
       for (const SequenceStep& step : in_flight_.back().sequences) {
         rows += std::ssize(step.tokens);
+        EXPECT_TRUE(limits_.stages == 1 || std::ranges::count(step.tokens, kLastOutput) == 0);
         skipped += std::ssize(step.skipped);
       }
       EXPECT_LE(rows, limits_.step_tokens);
@@ -219,8 +236,9 @@ class Traffic {
   }
 
   std::mt19937 random_;
-  SchedulerLimits limits_{draw(1, 8), draw(1, 48), 80, draw(5, 14), draw(0, 12)};
-  size_t depth_ = draw(1, 3);
+  SchedulerLimits limits_{draw(1, 8),  draw(1, 48), 80,
+                          draw(5, 14), draw(0, 12), draw(0, 1) == 0 ? 1 : draw(2, 4)};
+  size_t depth_ = limits_.stages > 1 ? limits_.stages : draw(1, 3);
   Scheduler scheduler_{limits_};
   FakeWorker worker_{limits_};
   std::deque<StepPlan> in_flight_;

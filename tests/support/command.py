@@ -84,14 +84,21 @@ def tandem(
     *words: object,
     ranks: int = 1,
     device: str = "cpu",
+    layout: str | None = None,
     stdin: bytes = b"",
     env: Environment | None = None,
     timeout: float = TIMEOUT_S,
 ) -> Result:
-    """A command that runs a model. `device` is "cpu", or "emulated" for CUDA on the emulator."""
+    """A command that runs a model. `device` is "cpu", or "emulated" for CUDA on the emulator.
+
+    `layout` is flags such as "-pp 2". By default all ranks share each layer; with "" the engine
+    chooses.
+    """
     program, kind = {"cpu": (TANDEM, "cpu"), "emulated": (EMULATED, "cuda")}[device]
     launch = ["-n", ranks] if ranks > 1 else []
-    line = [program, command, *words, "--device", kind, *launch]
+    if layout is None:
+        layout = f"-tp {ranks}" if ranks > 1 and "-tp" not in words else ""
+    line = [program, command, *words, *layout.split(), "--device", kind, *launch]
     return run(line, stdin=stdin, env=env, timeout=timeout)
 
 

@@ -15,6 +15,7 @@ struct Links {
   int size;
   std::mutex mutex;
   std::map<std::pair<int, int>, std::deque<std::vector<std::byte>>> queues;  // by (from, to)
+  std::map<std::pair<int, Channel>, std::deque<Letter>> letters;             // by recipient
 };
 
 class ThreadTransport final : public Transport {
@@ -31,7 +32,9 @@ class ThreadTransport final : public Transport {
         const std::lock_guard lock(links_.mutex);
         return ready();
       };
-      return poll_until(locked, Seconds(0.001), patience.deadline);
+      Patience sleepy = patience;
+      sleepy.spin = Seconds(0.001);
+      return sleepy.wait_for(locked);
     };
     for (const Outgoing& send : sends) {
       const std::lock_guard lock(links_.mutex);
@@ -45,6 +48,24 @@ class ThreadTransport final : public Transport {
     }
     return std::nullopt;
   }
+
+  void post(int peer, Channel channel, std::string bytes) override {
+    const std::lock_guard lock(links_.mutex);
+    links_.letters[{peer, channel}].push_back({rank_, std::move(bytes)});
+  }
+
+  std::optional<Letter> poll(Channel channel, int from) override {
+    const std::lock_guard lock(links_.mutex);
+    std::deque<Letter>& letters = links_.letters[{rank_, channel}];
+    const auto found = std::ranges::find_if(
+        letters, [&](const Letter& letter) { return from == kAnyRank || letter.from == from; });
+    if (found == letters.end()) return std::nullopt;
+    Letter letter = std::move(*found);
+    letters.erase(found);
+    return letter;
+  }
+
+  bool flushed(Channel /*channel*/) override { return true; }
 
  private:
   bool take(const Incoming& receive) {

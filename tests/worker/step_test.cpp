@@ -31,6 +31,7 @@ class Steps {
     rank_.emplace(EngineOptions{.model = folder_.path(),
                                 .device = Device::kCuda,
                                 .load_format = LoadFormat::kDummy,
+                                .tensor_parallel_size = 2,
                                 .max_num_seqs = kSlots,
                                 .max_num_batched_tokens = 64,
                                 .enforce_eager = eager,

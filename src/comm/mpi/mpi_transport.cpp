@@ -1,4 +1,7 @@
 #include <algorithm>
+#include <array>
+#include <list>
+#include <mutex>
 #include <vector>
 
 #include "base/error.hpp"
@@ -20,6 +23,27 @@ void check(int status, const char* call) {
   fail(ErrorKind::kRank, "{} failed: {}; check the other ranks and the network", call, reason);
 }
 
+bool has_ended(MPI_Request& request) {
+  int done = 0;
+  check(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
+  return done != 0;
+}
+
+/// A letter that MPI is still moving.
+struct Parcel {
+  int peer;
+  std::string bytes;
+  MPI_Request request = MPI_REQUEST_NULL;
+};
+
+struct Mailbox {
+  std::list<Parcel> leaving;
+  std::list<Parcel> arriving;
+};
+
+/// Tag 0 is for exchanges.
+int tag_of(Channel channel) { return 1 + static_cast<int>(channel); }
+
 class MpiTransport final : public Transport {
  public:
   explicit MpiTransport(MPI_Comm parent) {
@@ -32,7 +56,19 @@ class MpiTransport final : public Transport {
   ~MpiTransport() override {
     int finalized = 0;
     MPI_Finalized(&finalized);
-    if (finalized == 0 && requests_.empty()) MPI_Comm_free(&communicator_);
+    const auto unfinished = [](const Mailbox& box) {
+      return !box.leaving.empty() || !box.arriving.empty();
+    };
+    if (finalized != 0) return;
+    if (requests_.empty() && std::ranges::none_of(mailboxes_, unfinished)) {
+      MPI_Comm_free(&communicator_);
+    } else {
+      // After a fault. MPI cannot take a send back, and may yet use these buffers.
+      static auto& abandoned = *new std::list<Mailboxes>;
+      static std::mutex guard;
+      const std::lock_guard lock(guard);
+      abandoned.push_back(std::move(mailboxes_));
+    }
   }
 
   int rank() const override { return rank_; }
@@ -40,24 +76,86 @@ class MpiTransport final : public Transport {
 
   std::optional<int> exchange(std::span<const Outgoing> sends, std::span<const Incoming> receives,
                               const Patience& patience) override {
-    for (const Incoming& receive : receives) post(receive, MPI_Irecv, "MPI_Irecv");
-    for (const Outgoing& send : sends) post(send, MPI_Isend, "MPI_Isend");
+    {
+      const std::lock_guard lock(mutex_);
+      for (const Incoming& receive : receives) begin(receive, MPI_Irecv, "MPI_Irecv");
+      for (const Outgoing& send : sends) begin(send, MPI_Isend, "MPI_Isend");
+    }
     // The deadline runs from the last piece that moved, so that a slow link is no fault.
     for (size_t i = 0; i < requests_.size(); ++i) {
-      const auto finished = [&] {
-        int done = 0;
-        check(MPI_Test(&requests_[i], &done, MPI_STATUS_IGNORE), "MPI_Test");
-        return done != 0;
+      const auto moved = [&] {
+        const std::lock_guard lock(mutex_);
+        return has_ended(requests_[i]);
       };
-      if (!poll_until(finished, patience.spin, patience.deadline)) return peers_[i];
+      if (!patience.wait_for(moved)) return peers_[i];
     }
     requests_.clear();
     peers_.clear();
     return std::nullopt;
   }
 
+  void post(int peer, Channel channel, std::string bytes) override {
+    const std::lock_guard lock(mutex_);
+    Parcel& parcel = mailbox(channel).leaving.emplace_back(Parcel{peer, std::move(bytes)});
+    check(MPI_Isend(parcel.bytes.data(), static_cast<int>(parcel.bytes.size()), MPI_BYTE, peer,
+                    tag_of(channel), communicator_, &parcel.request),
+          "MPI_Isend");
+    forget_sent(channel);
+  }
+
+  std::optional<Letter> poll(Channel channel, int from) override {
+    const std::lock_guard lock(mutex_);
+    std::list<Parcel>& arriving = mailbox(channel).arriving;
+    const auto wanted = [&] {
+      return std::ranges::find_if(
+          arriving, [&](const Parcel& parcel) { return from == kAnyRank || parcel.peer == from; });
+    };
+    while (wanted() == arriving.end()) {
+      if (!begin_receiving(channel)) return std::nullopt;
+    }
+    const auto parcel = wanted();
+    if (!has_ended(parcel->request)) return std::nullopt;
+    Letter letter{parcel->peer, std::move(parcel->bytes)};
+    arriving.erase(parcel);
+    return letter;
+  }
+
+  bool flushed(Channel channel) override {
+    const std::lock_guard lock(mutex_);
+    forget_sent(channel);
+    return mailbox(channel).leaving.empty();
+  }
+
  private:
-  void post(const auto& transfer, auto start, const char* call) {
+  using Mailboxes = std::array<Mailbox, kChannels>;
+
+  Mailbox& mailbox(Channel channel) { return mailboxes_[static_cast<int>(channel)]; }
+
+  void forget_sent(Channel channel) {
+    std::list<Parcel>& leaving = mailbox(channel).leaving;
+    while (!leaving.empty() && has_ended(leaving.front().request)) leaving.pop_front();
+  }
+
+  bool begin_receiving(Channel channel) {
+    int found = 0;
+    MPI_Message message = MPI_MESSAGE_NULL;
+    MPI_Status status;
+    // Open MPI looks first and then reads its sockets, so what that brings takes a second look.
+    for (int look = 0; look < 2 && found == 0; ++look) {
+      check(MPI_Improbe(MPI_ANY_SOURCE, tag_of(channel), communicator_, &found, &message, &status),
+            "MPI_Improbe");
+    }
+    if (found == 0) return false;
+    int bytes = 0;
+    MPI_Get_count(&status, MPI_BYTE, &bytes);
+    Parcel& parcel =
+        mailbox(channel).arriving.emplace_back(Parcel{status.MPI_SOURCE, std::string(bytes, 0)});
+    check(MPI_Imrecv(parcel.bytes.data(), bytes, MPI_BYTE, &message, &parcel.request),
+          "MPI_Imrecv");
+    return true;
+  }
+
+  void begin(const auto& transfer, auto start, const char* call) {
     for (size_t done = 0; done < transfer.bytes.size(); done += kPieceBytes) {
       const auto count = static_cast<int>(std::min(kPieceBytes, transfer.bytes.size() - done));
       peers_.push_back(transfer.peer);
@@ -72,6 +170,8 @@ class MpiTransport final : public Transport {
   int size_ = 0;
   std::vector<MPI_Request> requests_;  // left over only by a fault
   std::vector<int> peers_;
+  Mailboxes mailboxes_;
+  std::mutex mutex_;  // also held for each call to MPI, so that MPI_THREAD_SERIALIZED is enough
 };
 
 }  // namespace

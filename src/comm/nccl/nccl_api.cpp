@@ -18,6 +18,8 @@ NcclApi NcclApi::load() {
       .get_last_error = library.get<decltype(ncclGetLastError)>("ncclGetLastError"),
       .all_reduce = library.get<decltype(ncclAllReduce)>("ncclAllReduce"),
       .all_gather = library.get<decltype(ncclAllGather)>("ncclAllGather"),
+      .send = library.get<decltype(ncclSend)>("ncclSend"),
+      .receive = library.get<decltype(ncclRecv)>("ncclRecv"),
   };
 }
 

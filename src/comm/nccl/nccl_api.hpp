@@ -22,6 +22,8 @@ struct NcclApi {
   decltype(&ncclGetLastError) get_last_error;
   decltype(&ncclAllReduce) all_reduce;
   decltype(&ncclAllGather) all_gather;
+  decltype(&ncclSend) send;
+  decltype(&ncclRecv) receive;
 };
 
 }  // namespace tandem

@@ -78,6 +78,14 @@ class NcclGroup final : public Group {
     api_.check(api_.all_gather(mine, all, bytes, ncclInt8, comm_, stream_), "start an all-gather");
   }
 
+  void send(const void* data, size_t bytes, int member) override {
+    api_.check(api_.send(data, bytes, ncclInt8, member, comm_, stream_), "start a send");
+  }
+
+  void receive(void* data, size_t bytes, int member) override {
+    api_.check(api_.receive(data, bytes, ncclInt8, member, comm_, stream_), "start a receive");
+  }
+
   void check() override {
     if (comm_ == nullptr) return;
     ncclResult_t state = ncclSuccess;
@@ -122,11 +130,11 @@ std::optional<std::pair<int, int>> find_shared_gpu(const Backend& backend, Contr
 
 /// Sends a one from the last rank to all, so that a link that connects but carries nothing shows
 /// before the model loads. Returns false if it has not arrived by the deadline.
-bool warm_up(Backend& backend, Group& group, const Control& control, Seconds deadline) {
+bool warm_up(Backend& backend, Group& group, bool is_last, Seconds deadline) {
   const DType type = group.sum_type();
   const Buffer device = backend.allocate(size_of(type));
   const Buffer host = backend.allocate_staging(size_of(type));
-  float value = control.rank() == control.size() - 1 ? 1 : 0;
+  float value = is_last ? 1 : 0;
   convert(&value, DType::kFloat32, host.get(), type, 1);
   backend.upload(device.get(), host.get(), size_of(type));
   group.all_reduce(TensorView::dense(device.get(), type, 1, 1));
@@ -173,8 +181,7 @@ void together_in_time(Control& control, Seconds deadline, std::string_view actio
 
 }  // namespace
 
-std::unique_ptr<Group> make_nccl_group(Backend& backend, Control& control,
-                                       const Reporter& reporter) {
+void prepare_nccl(const Backend& backend, Control& control, const Reporter& reporter) {
   set_nccl_defaults();
   if (const auto sharing = find_shared_gpu(backend, control)) {
     pose_as_separate_host(control.host(control.rank()), control.rank());
@@ -185,26 +192,32 @@ std::unique_ptr<Group> make_nccl_group(Backend& backend, Control& control,
                    sharing->first, sharing->second, control.host(sharing->first));
     }
   }
+}
 
+std::unique_ptr<Group> make_nccl_group(Backend& backend, Control& control,
+                                       const std::vector<int>& members) {
+  const auto size = static_cast<int>(members.size());
+  const auto self = static_cast<int>(std::ranges::find(members, control.rank()) - members.begin());
   std::unique_ptr<NcclGroup> group;
   ncclUniqueId id{};
   control.together([&] {
+    if (size == 1) return;
     const NcclApi api = NcclApi::load();
     group = std::make_unique<NcclGroup>(backend, api);
-    if (control.rank() == 0) api.check(api.get_unique_id(&id), "open its first socket");
+    if (self == 0) api.check(api.get_unique_id(&id), "open its first socket");
   });
-  std::string message(id.internal, sizeof(id.internal));
-  control.broadcast(message);
-  message.copy(id.internal, sizeof(id.internal));
+  const auto ids = control.all_gather({id.internal, sizeof(id.internal)});
+  ids[members.front()].copy(id.internal, sizeof(id.internal));
 
   const Seconds deadline = std::max(kStartUpDeadline, control.stall_timeout());
   try {
     together_in_time(control, deadline, "connect the ranks",
-                     [&] { return group->join(id, control.rank(), control.size(), deadline); });
-    together_in_time(control, deadline, "finish its first all-reduce",
-                     [&] { return warm_up(backend, *group, control, deadline); });
+                     [&] { return !group || group->join(id, self, size, deadline); });
+    together_in_time(control, deadline, "finish its first all-reduce", [&] {
+      return !group || warm_up(backend, *group, self == size - 1, deadline);
+    });
   } catch (const Error&) {
-    group->abandon();
+    if (group) group->abandon();
     throw;
   }
   return group;

@@ -9,9 +9,13 @@
 
 namespace tandem {
 
-/// All ranks of `control`, joined by NCCL on the stream of the CUDA `backend`. It sums in the
-/// backend's activation type. Collective: it returns on every rank or throws on every rank.
+/// Sets NCCL's environment, before its first use. Collective.
+void prepare_nccl(const Backend& backend, Control& control, const Reporter& reporter);
+
+/// Joins `members`, ranks of `control` that include this one, by NCCL on the stream of the CUDA
+/// `backend`. The group sums in the backend's activation type. Collective: all ranks join their own
+/// groups at once, and it returns on every rank or throws on every rank. A lone member gets null.
 std::unique_ptr<Group> make_nccl_group(Backend& backend, Control& control,
-                                       const Reporter& reporter);
+                                       const std::vector<int>& members);
 
 }  // namespace tandem

@@ -5,8 +5,10 @@
 
 namespace tandem {
 
+void prepare_nccl(const Backend& /*backend*/, Control& /*control*/, const Reporter& /*reporter*/) {}
+
 std::unique_ptr<Group> make_nccl_group(Backend& /*backend*/, Control& /*control*/,
-                                       const Reporter& /*reporter*/) {
+                                       const std::vector<int>& /*members*/) {
   refuse(
       "this build has no NCCL, which several GPU ranks need; install libnccl-dev and rebuild, run "
       "one rank, or pass --device cpu");

@@ -51,6 +51,11 @@ bool mpi_is_running() {
   return initialised != 0 && finalised == 0;
 }
 
+void abandon(std::vector<std::byte> buffer) {
+  static auto& abandoned = *new std::vector<std::vector<std::byte>>;
+  abandoned.push_back(std::move(buffer));
+}
+
 size_t CollectiveCall::input_bytes() const { return count * info_of(type).bytes; }
 
 std::string CollectiveCall::text() const {
@@ -67,9 +72,7 @@ Collective::Collective(std::shared_ptr<Ring> ring, uint64_t number, CollectiveCa
 
 bool Collective::step() {
   if (ring_->aborted || (ring_->size > 1 && !mpi_is_running())) {
-    // MPI cannot take a send back, and may yet use these buffers.
-    static auto& abandoned = *new std::vector<std::vector<Message>>;
-    abandoned.push_back(std::move(messages_));
+    for (Message& message : messages_) abandon(std::move(message));
     return true;
   }
   if (messages_.empty()) send();

@@ -12,7 +12,12 @@
 
 namespace tandem::emulator {
 
+/// Collectives use the MPI tags below this one.
+inline constexpr int kTransferTag = 32767;
+
 bool mpi_is_running();
+/// Keeps a buffer for ever, as MPI cannot take a send back and may yet use it.
+void abandon(std::vector<std::byte> buffer);
 
 /// The ranks of one NCCL communicator. Queued collectives keep it alive.
 struct Ring {
@@ -56,7 +61,7 @@ class Collective {
   void write_output() const;
   void reduce() const;
   const std::byte* input_of(int rank) const { return messages_[rank].data() + sizeof call_; }
-  int tag() const { return static_cast<int>(number_ % 32768); }
+  int tag() const { return static_cast<int>(number_ % kTransferTag); }
 
   std::shared_ptr<Ring> ring_;
   uint64_t number_;

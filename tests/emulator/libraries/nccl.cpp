@@ -16,6 +16,7 @@
 #include "tests/emulator/fault.hpp"
 #include "tests/emulator/libraries/collective.hpp"
 #include "tests/emulator/libraries/exports.hpp"
+#include "tests/emulator/libraries/transfer.hpp"
 #include "tests/emulator/machine.hpp"
 
 struct ncclComm {
@@ -168,16 +169,48 @@ ncclResult_t enqueue(ncclComm_t comm, cudaStream_t handle, const CollectiveCall&
   return ncclSuccess;
 }
 
+ncclResult_t enqueue_transfer(ncclComm_t comm, cudaStream_t handle, const CollectiveCall& call,
+                              const void* input, void* output) {
+  if (comm == nullptr) return failure(ncclInvalidArgument, "comm argument is NULL");
+  if (call.root < 0 || call.root >= comm->ring->size || call.root == comm->ring->rank) {
+    return failure(ncclInvalidArgument, "invalid peer");
+  }
+  const Driver driver;
+  const std::shared_ptr<Stream> stream = driver.stream(handle);
+  if (stream == nullptr || stream->device != comm->device) {
+    return failure(ncclUnhandledCudaError, "the stream is not one of the communicator's device");
+  }
+  if (stream->capture) fault("ncclSend and ncclRecv are not emulated in a graph");
+  const size_t bytes = call.input_bytes();
+  driver->memory.require_reachable("the data of a transfer", input != nullptr ? input : output,
+                                   bytes, comm->device);
+  ++driver->tally.collectives;
+  submit_node(stream, [=, peer = call.root, &streams = driver->streams](const auto& on) {
+    auto transfer = std::make_shared<Transfer>(comm->ring, peer, bytes, input, output);
+    comm->last_collective =
+        streams.enqueue(on, [transfer] { return transfer->step(); }, {comm->last_collective});
+  });
+  return ncclSuccess;
+}
+
 }  // namespace
 
 const Exports& nccl_exports() {
   static const Exports exports{
-      EXPORTED(ncclGetVersion),        EXPORTED(ncclGetErrorString),
-      EXPORTED(ncclGetLastError),      EXPORTED(ncclGetUniqueId),
-      EXPORTED(ncclCommInitRank),      EXPORTED(ncclCommInitRankConfig),
-      EXPORTED(ncclCommGetAsyncError), EXPORTED(ncclCommDestroy),
-      EXPORTED(ncclCommAbort),         EXPORTED(ncclAllReduce),
-      EXPORTED(ncclAllGather),         EXPORTED(ncclBroadcast),
+      EXPORTED(ncclGetVersion),
+      EXPORTED(ncclGetErrorString),
+      EXPORTED(ncclGetLastError),
+      EXPORTED(ncclGetUniqueId),
+      EXPORTED(ncclCommInitRank),
+      EXPORTED(ncclCommInitRankConfig),
+      EXPORTED(ncclCommGetAsyncError),
+      EXPORTED(ncclCommDestroy),
+      EXPORTED(ncclCommAbort),
+      EXPORTED(ncclAllReduce),
+      EXPORTED(ncclAllGather),
+      EXPORTED(ncclBroadcast),
+      EXPORTED(ncclSend),
+      EXPORTED(ncclRecv),
   };
   return exports;
 }
@@ -293,4 +326,16 @@ ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDa
 ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type,
                            int root, ncclComm_t comm, cudaStream_t stream) {
   return enqueue(comm, stream, {count, Kind::kBroadcast, type, ncclSum, root}, input, output);
+}
+
+ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t type, int peer,
+                      ncclComm_t comm, cudaStream_t stream) {
+  return enqueue_transfer(comm, stream, {.count = count, .type = type, .root = peer}, input,
+                          nullptr);
+}
+
+ncclResult_t ncclRecv(void* output, size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
+                      cudaStream_t stream) {
+  return enqueue_transfer(comm, stream, {.count = count, .type = type, .root = peer}, nullptr,
+                          output);
 }

@@ -1,0 +1,54 @@
+#pragma once
+
+// What the ranks tell each other while the engine runs.
+
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "comm/group.hpp"
+#include "scheduler/scheduler.hpp"
+#include "tandem/engine.hpp"
+
+namespace tandem {
+
+/// From the desk to a replica's lead.
+struct Submit {
+  int32_t lane = 0;
+  Submission submission;
+};
+struct Cancel {
+  int32_t lane = 0;
+  RequestId id = 0;
+};
+/// From the desk to any rank, which answers with its RankStats.
+struct SendStats {};
+/// From the desk to leads and idle ranks, and from a lead to its replica.
+struct Stop {};
+/// A StepPlan goes from a lead to its replica.
+using Order = std::variant<Submit, Cancel, SendStats, Stop, StepPlan>;
+
+/// A replica's state after its latest step or order.
+struct ReplicaStatus {
+  SchedulerCounts counts;
+  bool idle = true;
+  uint64_t graph_replays = 0;
+  Seconds computing{};
+  CollectiveTimes collectives;
+};
+
+/// From a lead to the desk.
+struct Report {
+  std::vector<SequenceEvent> events;
+  ReplicaStatus status;
+  uint64_t orders_obeyed = 0;
+};
+
+/// For Order, Report, StepResult and RankStats.
+template <typename Message>
+std::string pack(const Message& message);
+template <typename Message>
+Message unpack(std::string_view bytes);
+
+}  // namespace tandem

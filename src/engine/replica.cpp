@@ -1,0 +1,135 @@
+#include "engine/replica.hpp"
+
+#include <utility>
+
+namespace tandem {
+
+LocalReplica::LocalReplica(Rank& rank) : rank_(rank), lanes_(rank.limits()) {
+  const Layout& layout = rank.layout();
+  const int replica = rank.seat().replica;
+  const int stages = layout.parallelism.pipeline;
+  for (const int other : layout.seated) {
+    if (layout.seats[other].replica == replica && other != rank.control().rank()) {
+      members_.push_back(other);
+    }
+  }
+  last_stage_ = layout.rank_at(replica, stages - 1, 0);
+  depth_ = stages > 1 ? stages : rank.worker().capacity();
+}
+
+void LocalReplica::tell_members(const Order& order) {
+  if (members_.empty()) return;
+  const std::string bytes = pack(order);
+  for (const int member : members_) rank_.control().post(member, Channel::kOrders, bytes);
+}
+
+bool LocalReplica::start_step() {
+  Worker& worker = rank_.worker();
+  if (lanes_.plans_in_flight() == depth_ || worker.full()) return false;
+  account();
+  std::optional<StepPlan> plan = lanes_.plan();
+  if (!plan) return false;
+  const Order order(std::move(*plan));
+  tell_members(order);
+  // NCCL may hold this thread until the others join in, and MPI sends only while it is called.
+  if (worker.capacity() > 1) rank_.control().flush(Channel::kOrders);
+  worker.start(std::get<StepPlan>(order));
+  return true;
+}
+
+std::optional<StepResult> LocalReplica::finished_step() {
+  Control& control = rank_.control();
+  Worker& worker = rank_.worker();
+  const bool finished = worker.finished();
+  if (last_stage_ == control.rank()) {
+    if (!finished) return std::nullopt;
+    account();
+    return worker.collect();
+  }
+  account();
+  if (finished) worker.collect();
+  const std::optional<Letter> letter = control.poll(Channel::kResults, last_stage_);
+  if (!letter) return std::nullopt;
+  // The last stage has ended this step, so the first has too.
+  if (worker.in_flight() == lanes_.plans_in_flight()) worker.collect();
+  return unpack<StepResult>(letter->bytes);
+}
+
+std::optional<StepResult> LocalReplica::await_step(const std::function<bool()>& interrupted) {
+  std::optional<StepResult> result;
+  const bool was_full = rank_.worker().full();
+  rank_.control().wait(Awaited::rank(last_stage_), [&] {
+    result = finished_step();
+    const bool can_start = lanes_.plans_in_flight() < depth_ && !rank_.worker().full();
+    return result || (can_start && (was_full || interrupted()));
+  });
+  return result;
+}
+
+std::vector<SequenceEvent> LocalReplica::advance(const std::function<bool()>& interrupted) {
+  // A result that is already here comes first, so that its sequences join the next step.
+  std::optional<StepResult> result;
+  if (lanes_.plans_in_flight() > 0) result = finished_step();
+  if (!result && start_step()) {
+    result = finished_step();
+  } else if (!result && lanes_.plans_in_flight() > 0) {
+    result = await_step(interrupted);
+  }
+  return result ? lanes_.commit(std::move(*result)) : std::vector<SequenceEvent>();
+}
+
+/// Books the time since the last call to whatever the replica has been doing.
+void LocalReplica::account() {
+  const Seconds passed = Clock::now() - accounted_;
+  accounted_ = Clock::now();
+  if (rank_.worker().busy()) {
+    working_ += passed;
+  } else if (lanes_.plans_in_flight() > 0) {
+    stage_waits_ += passed;
+  }
+}
+
+ReplicaStatus LocalReplica::status() const {
+  CollectiveTimes times = rank_.collective_times();
+  const Seconds computing = working_ - times.network - times.waiting;
+  times.waiting += stage_waits_;
+  return {lanes_.counts(), lanes_.idle(), rank_.worker().graph_replays(), computing, times};
+}
+
+void LocalReplica::stop() {
+  while (lanes_.plans_in_flight() > 0) {
+    if (auto result = await_step([] { return false; })) lanes_.commit(std::move(*result));
+  }
+  tell_members(Stop{});
+  rank_.control().flush(Channel::kOrders);
+}
+
+void RemoteReplica::send(const Order& order) {
+  control_.post(lead_, Channel::kOrders, pack(order));
+  ++orders_sent_;
+}
+
+std::vector<SequenceEvent> RemoteReplica::advance(const std::function<bool()>& /*interrupted*/) {
+  std::vector<SequenceEvent> events;
+  while (const std::optional<Letter> letter = control_.poll(Channel::kReports, lead_)) {
+    latest_ = unpack<Report>(letter->bytes);
+    events.insert(events.end(), latest_.events.begin(), latest_.events.end());
+  }
+  return events;
+}
+
+ReplicaStatus RemoteReplica::status() const {
+  ReplicaStatus status = latest_.status;
+  status.idle &= latest_.orders_obeyed == orders_sent_;
+  return status;
+}
+
+void RemoteReplica::stop() {
+  send(Stop{});
+  control_.wait(Awaited::work(), [&] {
+    advance({});
+    return latest_.orders_obeyed == orders_sent_;
+  });
+}
+
+}  // namespace tandem

@@ -1,0 +1,86 @@
+#include "layout/parallelism.hpp"
+
+#include <algorithm>
+
+#include "base/error.hpp"
+
+namespace tandem {
+namespace {
+
+constexpr size_t kMostListed = 12;
+
+std::string plural(int64_t count, const char* noun) {
+  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+/// Empty if there is none.
+std::string objection_to(const Parallelism& asked, const ModelShape& shape, int ranks) {
+  if (asked.expert && shape.experts.count == 0) {
+    return "--enable-expert-parallel needs a model with experts";
+  }
+  if (asked.tensor % asked.lanes() != 0) {
+    return fmt::format("under --enable-dp-attention, -dp {} must divide -tp {}", asked.data,
+                       asked.tensor);
+  }
+  if (asked.pipeline > shape.layers) {
+    return fmt::format("-pp {} needs a layer for each stage, and the model has {}", asked.pipeline,
+                       shape.layers);
+  }
+  const int64_t needed = int64_t{asked.tensor} * asked.pipeline * asked.replicas();
+  if (needed == ranks) return "";
+  return fmt::format("{} takes {}, but {} {} started", asked.flags(), plural(needed, "rank"), ranks,
+                     ranks == 1 ? "was" : "were");
+}
+
+}  // namespace
+
+std::string Parallelism::flags() const {
+  std::string text = fmt::format("-tp {}", tensor);
+  if (pipeline > 1) text += fmt::format(" -pp {}", pipeline);
+  if (data > 1) text += fmt::format(" -dp {}", data);
+  if (dp_attention) text += " --enable-dp-attention";
+  if (expert) text += " --enable-expert-parallel";
+  return text;
+}
+
+std::vector<Parallelism> parallelisms_for(const ModelShape& shape, int ranks) {
+  std::vector<Parallelism> all;
+  for (int tensor = ranks; tensor >= 1; --tensor) {
+    for (int pipeline = ranks / tensor; pipeline >= 1; --pipeline) {
+      if (ranks % (tensor * pipeline) != 0 || pipeline > shape.layers) continue;
+      const int replicas = ranks / tensor / pipeline;
+      all.push_back({tensor, pipeline, replicas});
+      if (shape.experts.count == 0 || tensor == 1) continue;
+      all.push_back({tensor, pipeline, replicas, true});
+      for (int lanes = 2; replicas == 1 && lanes <= tensor; ++lanes) {
+        if (tensor % lanes != 0) continue;
+        for (const bool expert : {false, true})
+          all.push_back({tensor, pipeline, lanes, expert, true});
+      }
+    }
+  }
+  return all;
+}
+
+Parallelism complete(const ParallelismRequest& request, const ModelShape& shape, int ranks) {
+  Parallelism asked{1, request.pipeline.value_or(1), request.data.value_or(1), request.expert,
+                    request.dp_attention};
+  asked.tensor = request.tensor.value_or(std::max(ranks / asked.pipeline / asked.replicas(), 1));
+  if (asked.dp_attention) asked.data = request.data.value_or(asked.tensor);
+  asked.dp_attention &= asked.data > 1;
+  const std::string objection = objection_to(asked, shape, ranks);
+  if (objection.empty()) return asked;
+
+  std::vector<Parallelism> possible = parallelisms_for(shape, ranks);
+  std::erase_if(possible, [&](const Parallelism& one) {
+    return one.expert || (one.dp_attention && !request.dp_attention);
+  });
+  std::string list;
+  for (size_t i = 0; i < std::min(possible.size(), kMostListed); ++i) {
+    list += fmt::format("{}\"{}\"", i == 0 ? "" : ", ", possible[i].flags());
+  }
+  refuse("{}; on {} use {}{}, or leave these flags out and Tandem chooses", objection,
+         plural(ranks, "rank"), list, possible.size() > kMostListed ? ", ..." : "");
+}
+
+}  // namespace tandem
