@@ -36,7 +36,15 @@ ALLOWED = {
     "src/engine": [r"(?!cluster/|kernels/|launcher/|tests/).*"],
     "src/cluster": [BASE, BACKEND, COMM, "layout/.*"],
     "src/server": [PUBLIC, "base/.*"],
-    "launcher": [PUBLIC, "server/.*", BASE, "checkpoint/.*", "cluster/.*", "text/.*", r"comm/control\.hpp"],
+    "launcher": [
+        PUBLIC,
+        "server/.*",
+        BASE,
+        "checkpoint/.*",
+        "cluster/.*",
+        "text/.*",
+        r"comm/control\.hpp",
+    ],
     "examples": [PUBLIC],
 }
 

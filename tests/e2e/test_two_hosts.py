@@ -1,6 +1,5 @@
 """Two hosts, as network namespaces on this machine."""
 
-import contextlib
 import re
 import shutil
 
@@ -8,36 +7,15 @@ import pytest
 
 from tests.support.command import DEMO, MPIRUN_AS_ROOT, TANDEM, run, started
 from tests.support.demo import STORY, WHO, answer_to
-from tests.support.hosts import LINK, HostsUnavailable, two_hosts
+from tests.support.hosts import LINK
 from tests.support.streaming import arrivals
 
 either_launch = pytest.mark.parametrize("launch", ["mpirun", "--hosts"])
 
 
-@contextlib.contextmanager
-def hosts_or_skip(**options):
-    try:
-        with two_hosts(**options) as hosts:
-            yield hosts
-    except HostsUnavailable as reason:
-        pytest.skip(str(reason))
-
-
-@pytest.fixture
-def hosts():
-    with hosts_or_skip() as hosts:
-        yield hosts
-
-
-@pytest.fixture
-def docker_hosts():
-    with hosts_or_skip(docker=True) as hosts:
-        yield hosts
-
-
 def generate(hosts, launch, *words, env=None):
     """The command line and the environment, for `run` or `started`."""
-    words = [TANDEM, "generate", *words, "--device", "cpu"]
+    words = [TANDEM, "generate", *words, "--device", "cpu", "-tp", 2]
     env = hosts.env | (env or {})
     if launch == "mpirun":
         return {"words": hosts.on("a", "mpirun", "-H", "a,b", *words), "env": env | MPIRUN_AS_ROOT}

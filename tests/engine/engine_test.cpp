@@ -3,54 +3,11 @@
 #include <cmath>
 #include <future>
 
-#include "tandem/tandem.hpp"
+#include "tests/engine/engines.hpp"
 #include "tests/support/errors.hpp"
-#include "tests/support/files.hpp"
-#include "tests/support/thread_ranks.hpp"
 
-namespace tandem {
+namespace tandem::test {
 namespace {
-
-using test::Refuses;
-
-EngineOptions demo() {
-  return {
-      .model = test::demo_model(), .device = Device::kCpu, .threads = 1, .on_log = [](auto...) {}};
-}
-
-std::string text_of(Generation generation) {
-  std::string text;
-  for (const Token& token : generation) text += token.text;
-  return text;
-}
-
-using Trace = std::vector<TokenId>;
-
-Trace trace_of(Generation generation) {
-  Trace trace;
-  for (const Token& token : generation) trace.push_back(token.id);
-  return trace;
-}
-
-/// Requests that differ in length and in the way that they sample.
-Request numbered(int number) {
-  Request request{.sampling = {.temperature = 2.F, .seed = number},
-                  .max_tokens = 30 + number,
-                  .ignore_eos = true};
-  for (int i = 0; i < 1 + number * 3; ++i) request.prompt_token_ids.push_back(i * 5 % 200);
-  if (number % 2 == 0) request.sampling.frequency_penalty = 1;
-  if (number % 3 == 0) request.sampling.top_k = 8;
-  if (number % 4 == 1) request.sampling.top_p = 0.9F;
-  if (number % 5 == 0) request.sampling.repetition_penalty = 1.3F;
-  return request;
-}
-
-void on_ranks(int ranks, const EngineOptions& options, const std::function<void(Engine&)>& work) {
-  test::run_on_ranks(ranks, [&](std::shared_ptr<Transport> transport) {
-    Engine engine(options, std::move(transport));
-    engine.rank() == 0 ? work(engine) : engine.wait();
-  });
-}
 
 TEST(Engine, TwoShareAProcessAndAgree) {
   Engine first(demo());
@@ -125,7 +82,7 @@ TEST(Engine, WakesAnEventLoop) {
 }
 
 TEST(Engine, DroppingAGenerationFreesItsPlace) {
-  const test::TempFolder folder;
+  const TempFolder folder;
   folder.write("config.json", R"({"model_type": "llama", "hidden_size": 64, "vocab_size": 99,
       "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 64,
       "max_position_embeddings": 1000000})");
@@ -143,7 +100,7 @@ TEST(Engine, DroppingAGenerationFreesItsPlace) {
   queued.cancel();
   EXPECT_FALSE(reader.get());
   { const Engine destroyed = std::move(engine); }
-  EXPECT_THAT([&] { trace_of(std::move(open)); }, test::Fails(ErrorKind::kStopped, "destroyed"));
+  EXPECT_THAT([&] { trace_of(std::move(open)); }, Fails(ErrorKind::kStopped, "destroyed"));
 }
 
 TEST(Engine, ABadRequestFailsAlone) {
@@ -188,7 +145,7 @@ TEST(Engine, TheContextShrinksToFitUnlessItWasAskedFor) {
 }
 
 TEST(Engine, RanksWithDifferentOptionsAllRefuse) {
-  test::run_on_ranks(2, [](const std::shared_ptr<Transport>& transport) {
+  run_on_ranks(2, [](const std::shared_ptr<Transport>& transport) {
     EngineOptions options = demo();
     options.dtype = transport->rank() == 0 ? Precision::kFloat16 : Precision::kFloat32;
     EXPECT_THAT([&] { Engine refused(options, transport); },
@@ -197,4 +154,4 @@ TEST(Engine, RanksWithDifferentOptionsAllRefuse) {
 }
 
 }  // namespace
-}  // namespace tandem
+}  // namespace tandem::test

@@ -27,7 +27,8 @@ def continue_ids(folder: Path, prompt: list[int], count: int, *options, **launch
     assert answer["prompt_token_ids"] == prompt
     assert len(answer["token_ids"]) == count
     assert answer["finish_reason"] == "length"
-    assert answer["layout"]["tp"] == len(answer["ranks"]) == launch.get("ranks", 1)
+    assert len(answer["ranks"]) == launch.get("ranks", 1)
+    assert "layout" in launch or answer["layout"]["tp"] == len(answer["ranks"])
     return answer
 
 

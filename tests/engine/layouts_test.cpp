@@ -1,0 +1,114 @@
+// Every kind of layout under concurrent requests, with a thread for each rank.
+
+#include <gmock/gmock.h>
+
+#include <future>
+
+#include "tests/engine/engines.hpp"
+#include "tests/support/errors.hpp"
+
+namespace tandem::test {
+namespace {
+
+constexpr int kRequests = 12;
+
+struct Case {
+  int tensor;
+  int pipeline;
+  int data;
+  bool expert = false;
+  bool dp_attention = false;
+
+  int ranks() const { return tensor * pipeline * (dp_attention ? 1 : data); }
+
+  EngineOptions applied_to(EngineOptions options) const {
+    options.tensor_parallel_size = tensor;
+    options.pipeline_parallel_size = pipeline;
+    options.data_parallel_size = data;
+    options.enable_expert_parallel = expert;
+    options.enable_dp_attention = dp_attention;
+    return options;
+  }
+};
+
+class Layouts : public testing::TestWithParam<Case> {
+ protected:
+  Layouts() {
+    folder_.write("config.json", R"({"model_type": "deepseek_v3", "hidden_size": 64,
+        "vocab_size": 200, "num_hidden_layers": 3, "first_k_dense_replace": 1,
+        "num_attention_heads": 4, "intermediate_size": 96, "moe_intermediate_size": 64,
+        "n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1,
+        "q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8,
+        "v_head_dim": 16, "tie_word_embeddings": true, "max_position_embeddings": 1000000})");
+    options_.model = folder_.path();
+    options_.load_format = LoadFormat::kDummy;
+    options_.dtype = Precision::kFloat32;
+    options_.max_num_seqs = 8;
+    options_.max_num_batched_tokens = 24;
+  }
+
+  void run(const std::function<void(Engine&)>& work) const {
+    on_ranks(GetParam().ranks(), GetParam().applied_to(options_), work);
+  }
+  const EngineOptions& options() const { return options_; }
+
+ private:
+  TempFolder folder_;
+  EngineOptions options_ = demo();
+};
+
+std::vector<Token> tokens_of(Generation generation) {
+  std::vector<Token> tokens;
+  for (const Token& token : generation) tokens.push_back(token);
+  return tokens;
+}
+
+TEST_P(Layouts, AnswerConcurrentRequestsAsOneRankDoes) {
+  Engine alone(options());
+  run([&](Engine& engine) {
+    std::vector<Generation> together;
+    together.reserve(kRequests);
+    for (int i = 0; i < kRequests; ++i) together.push_back(engine.generate(numbered(i)));
+    for (int i = 0; i < kRequests; ++i) {
+      const std::vector<Token> expected = tokens_of(alone.generate(numbered(i)));
+      const std::vector<Token> seen = tokens_of(std::move(together[i]));
+      ASSERT_EQ(seen.size(), expected.size());
+      for (size_t at = 0; at < seen.size(); ++at) {
+        ASSERT_EQ(seen[at].id, expected[at].id) << "request " << i << ", token " << at;
+        ASSERT_NEAR(seen[at].logprob, expected[at].logprob, 1e-4);
+      }
+    }
+    EXPECT_EQ(engine.metrics().generated_tokens, alone.metrics().generated_tokens);
+    EXPECT_EQ(engine.metrics().kv_cache_usage, 0);
+    for (const RankStats& rank : engine.rank_stats()) EXPECT_GT(rank.kv_bytes, 0) << rank.rank;
+  });
+}
+
+TEST_P(Layouts, CancelAndStopWithStepsInFlight) {
+  const Request endless{.prompt_token_ids = {1, 2, 3}};
+  std::vector<Generation> open;
+  run([&](Engine& engine) {
+    // More than fit at once, so each must have freed its place.
+    for (int i = 0; i < 20; ++i) EXPECT_TRUE(engine.generate(endless).next());
+    for (int i = 0; i < 4; ++i) EXPECT_TRUE(open.emplace_back(engine.generate(endless)).next());
+  });
+  for (Generation& generation : open) {
+    EXPECT_THAT([&] { trace_of(std::move(generation)); }, Fails(ErrorKind::kStopped, "destroyed"));
+  }
+}
+
+std::string name_of(const testing::TestParamInfo<Case>& info) {
+  const Case& layout = info.param;
+  return "tp" + std::to_string(layout.tensor) + "pp" + std::to_string(layout.pipeline) + "dp" +
+         std::to_string(layout.data) + (layout.expert ? "Experts" : "") +
+         (layout.dp_attention ? "Lanes" : "");
+}
+
+INSTANTIATE_TEST_SUITE_P(Engine, Layouts,
+                         testing::Values(Case{1, 3, 1}, Case{3, 2, 1}, Case{1, 1, 3}, Case{2, 1, 2},
+                                         Case{1, 2, 2}, Case{3, 1, 1, true},
+                                         Case{4, 1, 2, false, true}, Case{2, 2, 2, true, true}),
+                         name_of);
+
+}  // namespace
+}  // namespace tandem::test
