@@ -56,9 +56,9 @@ Worker::Worker(const RankParts& parts, const SchedulerLimits& limits, bool eager
 void Worker::start(const StepPlan& plan) {
   Backend& backend = parts_.backend;
   const StageLink& link = workspace_.link;
-  const std::optional<int32_t> bucket = pads_ ? bucket_for(plan, limits_) : std::nullopt;
-  const Lineup lineup = line_up(
-      plan, limits_.lanes, parts_.layout.seats[parts_.control.rank()].lane, bucket.value_or(0));
+  const int32_t bucket = pads_ ? bucket_for(plan, limits_).value_or(0) : 0;
+  const Lineup lineup =
+      line_up(plan, limits_.lanes, parts_.layout.seats[parts_.control.rank()].lane, bucket);
   Flight flight{.step = plan.step};
   bool whole_rows = false;
   int64_t logit_row = 0;
@@ -77,7 +77,7 @@ void Worker::start(const StepPlan& plan) {
   backend.upload(workspace_.batch, staging.batch.get(), filled.bytes);
   link.receive(parts_.pipeline, parts_.group, filled.batch.row_count);
   const auto enqueue = [&] { run(filled, whole_rows); };
-  bucket && !eager_ ? graphs_.run(*bucket, whole_rows, enqueue) : enqueue();
+  bucket > 0 && !eager_ ? graphs_.run(bucket, whole_rows, enqueue) : enqueue();
   link.send(parts_.pipeline, filled.batch.row_count);
   if (link.last()) {
     backend.download(staging.tokens.get(), workspace_.sampler.tokens(),
