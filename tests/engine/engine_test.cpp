@@ -39,8 +39,7 @@ TEST(Engine, ARequestIsTheSameAloneAndAmongOthersThatPreemptIt) {
     on_ranks(ranks, options, [&](Engine& engine) {
       std::vector<std::future<Trace>> together(16);
       for (int i = 0; i < 16; ++i) {
-        together[i] = std::async(std::launch::async,
-                                 [&, i] { return trace_of(engine.generate(numbered(i))); });
+        together[i] = std::async(std::launch::deferred, trace_of, engine.generate(numbered(i)));
       }
       for (int i = 0; i < 16; ++i) EXPECT_EQ(together[i].get(), alone[i]) << "request " << i;
       const EngineMetrics metrics = engine.metrics();

@@ -23,8 +23,8 @@ TEST(RequestRouter, SendsAConversationBackToItsCacheUnlessThatIsMuchBusier) {
   EXPECT_EQ(router.assign(1, Tokens(600, 2)), 1);
   router.ended(0);
   router.ended(1);
-  for (RequestId id = 2; id < 4; ++id) EXPECT_EQ(router.assign(id, Tokens(640, 2)), 1);
-  EXPECT_EQ(router.assign(4, Tokens(640, 2)), 0);
+  for (RequestId id = 2; id < 5; ++id) EXPECT_EQ(router.assign(id, Tokens(640, 2)), 1);
+  EXPECT_EQ(router.assign(5, Tokens(640, 2)), 0);
 }
 
 }  // namespace
