@@ -69,7 +69,7 @@ struct Stage {
 
   __device__ void load_weights(int row, LeftSquare (&squares)[kStageSquares]) {
     // The codes of two squares load as one square of 16-bit values.
-    constexpr int kPerLoad = sizeof(T) / sizeof(W);
+    constexpr int kPerLoad = kIsFloat8<W> ? 2 : 1;
 #pragma unroll
     for (int k = 0; k < kStageSquares; k += kPerLoad) {
       const LeftSquare loaded = load_left(weights, row, k / kPerLoad * kSquare);
