@@ -10,6 +10,16 @@ void add(const float* addend, float* total, int64_t count) {
   for (; i < count; ++i) total[i] += addend[i];
 }
 
+void add_weighted(const float* addend, float weight, float* total, int64_t count) {
+  const Wide tag;
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const Vector term = hn::Mul(hn::Set(tag, weight), hn::LoadU(tag, addend + i));
+    hn::StoreU(hn::Add(hn::LoadU(tag, total + i), term), tag, total + i);
+  }
+  for (; i < count; ++i) total[i] += weight * addend[i];
+}
+
 void rms_norm(const float* x, const float* weight, float epsilon, float* out, int64_t count) {
   const Wide tag;
   const int64_t whole = count / kLanes * kLanes;

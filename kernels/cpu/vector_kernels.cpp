@@ -28,8 +28,15 @@ namespace {
 #include "kernels/cpu/product-inl.hpp"
 
 VectorKernels kernel_table() {
-  return {
-      hwy::TargetName(HWY_TARGET), kBlockRows, multiply, attend, add, rms_norm, swiglu, summarise};
+  return {hwy::TargetName(HWY_TARGET),
+          kBlockRows,
+          multiply,
+          attend,
+          add,
+          add_weighted,
+          rms_norm,
+          swiglu,
+          summarise};
 }
 
 }  // namespace

@@ -48,7 +48,7 @@ struct LogitSummary {
 
 /// The kernels that are compiled once for each instruction set. All run on the calling thread.
 ///
-/// Each output is one chain of additions in an order that its neighbours do not affect, so a
+/// Each output's additions are in an order that its neighbours do not affect, so a
 /// row's result is the same, bit for bit, in any batch and with any number of threads.
 struct VectorKernels {
   const char* instruction_set;
@@ -59,6 +59,7 @@ struct VectorKernels {
                    TensorView out);
   void (*attend)(const AttentionTile& tile, const HeadPages& head);
   void (*add)(const float* addend, float* total, int64_t count);
+  void (*add_weighted)(const float* addend, float weight, float* total, int64_t count);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, float* out, int64_t count);
   void (*swiglu)(const float* gate, const float* up, float* out, int64_t count);
   LogitSummary (*summarise)(const float* logits, int64_t count);

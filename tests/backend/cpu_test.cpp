@@ -143,13 +143,17 @@ TEST(CpuRows, ExpertsIgnoreTheBatchAndTheThreads) {
 
 TEST(CpuFloat8, PassesOnANaNCode) {
   Device device(make_cpu_backend(1));
-  std::vector<uint8_t> codes(2 * 3 * 40, 0x38);
-  codes[4 * 40 + 33] = 0xff;
-  const Stack stack = float8_stack({3, 40, DType::kFloat8, 2, 128, 128}, codes, {1, 1});
-  const TensorView out = device.blank(1, 6, DType::kFloat32);
-  device->per_head_linear(device.put(Grid(1, 80, 1), DType::kFloat32), device.matrix(stack), out);
-  EXPECT_TRUE(identical(device.get(out).slice_cols({0, 3}), Grid(1, 3, 40)));
-  EXPECT_TRUE(std::isnan(device.get(out).at(0, 4)));
+  constexpr int kSide = 35;
+  for (const int row : {5, 34}) {  // loaded among many rows, and alone
+    std::vector<uint8_t> codes(2 * kSide * kSide, 0x7e);
+    codes[(kSide + row) * kSide + 9] = 0xff;
+    const Stack stack = float8_stack({kSide, kSide, DType::kFloat8, 2, 128, 128}, codes, {1, 1});
+    const TensorView out = device.blank(1, 2 * kSide, DType::kFloat32);
+    device->per_head_linear(device.put(Grid(1, 2 * kSide, 1), DType::kFloat32),
+                            device.matrix(stack), out);
+    EXPECT_TRUE(identical(device.get(out).slice_cols({0, kSide}), Grid(1, kSide, 448 * kSide)));
+    EXPECT_TRUE(std::isnan(device.get(out).at(0, kSide + row))) << row;
+  }
 }
 
 TEST(CpuScratch, IsSmallAtDeepSeekV3sSize) {

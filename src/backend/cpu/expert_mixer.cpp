@@ -86,12 +86,11 @@ void ExpertMixer::run_wave(Workers& workers, const Call& call, Range experts) {
   multiply(gated, call.experts.down, outer);
   // By columns, as several choices may add to one row.
   workers.for_ranges(ceil_div(outer.cols, kLine), count * kLine, [&](Range lines) {
-    const int64_t end = std::min(lines.end * kLine, outer.cols);
+    const Range cols{lines.begin * kLine, std::min(lines.end * kLine, outer.cols)};
     for (int64_t i = 0; i < count; ++i) {
-      const float weight = call.choices[sorted[i]].weight;
-      const float* term = outer.row<float>(i);
-      float* total = call.sum.row<float>(sorted[i] / call.chosen);
-      for (int64_t col = lines.begin * kLine; col < end; ++col) total[col] += weight * term[col];
+      workers.kernels().add_weighted(
+          outer.row<float>(i) + cols.begin, call.choices[sorted[i]].weight,
+          call.sum.row<float>(sorted[i] / call.chosen) + cols.begin, cols.size());
     }
   });
 }
