@@ -65,7 +65,7 @@ TEST(CpuRows, ProductIgnoresTheBatchAndTheThreads) {
 TEST(CpuRows, AttentionIgnoresTheBatchAndTheThreads) {
   std::mt19937 random(2);
   for (const DType kv_type : kAllTypes) {
-    const AttentionShape shape{80, {0, 7, 10}, kv_type};
+    const AttentionShape shape{80, {0, 7, 10}, {kv_type}};
     const int64_t cols = shape.query_cols() + 2 * shape.kv_cols();
     const std::vector sequences{random_grid(random, 300, cols, DType::kFloat32),
                                 random_grid(random, 20, cols, DType::kFloat32)};
