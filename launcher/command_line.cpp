@@ -149,7 +149,7 @@ void add_engine_options(CLI::App& command, EngineOptions& to) {
                              {"dummy", LoadFormat::kDummy}},
                             "safetensors|dummy", "dummy makes random weights from config.json");
   engine.number<double>("--stall-timeout", to.stall_timeout_seconds,
-                        "Seconds that a step may wait for another rank (default 30)");
+                        "Seconds that a rank may be silent or stuck (default 30)");
   engine.flag("--enable-prefix-caching,!--no-enable-prefix-caching", to.enable_prefix_caching,
               "Reuse the cache of earlier prompts that began alike (default on)");
   engine.flag("--enforce-eager", to.enforce_eager, "Use no CUDA graphs");

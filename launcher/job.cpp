@@ -6,10 +6,16 @@
 #include "cluster/interfaces.hpp"
 #include "cluster/launch_context.hpp"
 #include "cluster/mpirun_output.hpp"
+#include "launcher/watchdog.hpp"
 #include "tandem/mpi.hpp"
 
 namespace tandem::cli {
 namespace {
+
+constexpr Seconds kLeastForMpi{5};
+constexpr Seconds kEnginesHeadStart{3};
+/// For rank 0 to tell its clients, before another rank's exit makes mpirun end it.
+constexpr Seconds kLinger{1.5};
 
 bool is_kind(const std::exception& error, ErrorKind kind) {
   const auto* ours = dynamic_cast<const Error*>(&error);
@@ -18,15 +24,34 @@ bool is_kind(const std::exception& error, ErrorKind kind) {
 
 }  // namespace
 
-Job::Job() : uses_mpi_(started_as_rank()) {
-  if (uses_mpi_) {
-    interfaces_ = pin_network_interfaces();
-    int provided = 0;
-    MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
+Job::Job(Seconds stall_timeout) : uses_mpi_(started_as_rank()) {
+  {
+    const Watchdog watchdog(
+        std::max(stall_timeout, kLeastForMpi),
+        "the ranks have not all found each other in time; a rank may be frozen, a firewall may "
+        "block "
+        "the hosts, or they may use different network interfaces (set OMPI_MCA_btl_tcp_if_include) "
+        "or versions of Open MPI; raise --stall-timeout if they are only slow");
+    if (uses_mpi_) {
+      interfaces_ = pin_network_interfaces();
+      int provided = 0;
+      MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
+    }
+    // The engine's own heartbeats know more, and so get to speak first.
+    control_.emplace(new_transport(), stall_timeout + kEnginesHeadStart);
   }
-  control_.emplace(new_transport(), Seconds::max());
   if (uses_mpi_) undo_default_binding(*control_);
   console_.emplace(leads() ? "" : control_->describe(control_->rank()));
+  if (size() > 1) {
+    health_.emplace(*control_, Reporter{}, [this](const std::exception_ptr& fault) {
+      try {
+        std::rethrow_exception(fault);
+      } catch (const std::exception& error) {
+        abort(error);
+      }
+    });
+    signals_.emplace([this](int signal) { handle_signal(signal); });
+  }
   if (leads() && mpirun_holds_partial_lines()) {
     if (reaches_terminal(STDERR_FILENO)) bypass_mpirun(STDERR_FILENO);
     streams_in_lines_ = !bypass_mpirun(STDOUT_FILENO);
@@ -34,8 +59,13 @@ Job::Job() : uses_mpi_(started_as_rank()) {
 }
 
 Job::~Job() {
+  const Seconds timeout = control_->stall_timeout();
+  signals_.reset();
+  health_.reset();
   control_.reset();
-  if (uses_mpi_) MPI_Finalize();
+  if (!uses_mpi_) return;
+  const Watchdog watchdog(timeout, "a rank was lost while the job was ending; its work was done");
+  MPI_Finalize();
 }
 
 std::shared_ptr<Transport> Job::new_transport() const {
@@ -59,6 +89,7 @@ void Job::on_leader(const std::function<void()>& work) {
   try {
     on_all([&] {
       try {
+        const Vitals::Excused excused(Vitals::kIndefinitely);  // it may wait for the user
         if (leads()) work();
       } catch (...) {
         failure = std::current_exception();
@@ -76,23 +107,48 @@ void Job::with_engine(EngineOptions options, const std::function<void(Engine&)>&
   options.on_log = reporter.on_log;
   options.on_progress = reporter.on_progress;
   const Clock::time_point began = Clock::now();
-  Engine engine(options, new_transport());
+  std::shared_ptr<Transport> transport = new_transport();
+  const Vitals::Excused excused(Vitals::kIndefinitely);  // the engine watches its own thread
+  Engine engine(options, std::move(transport));
   load_time_ = Clock::now() - began;
   try {
     leads() ? work(engine) : engine.wait();
   } catch (const std::exception& error) {
     if (is_kind(error, ErrorKind::kInput) || is_kind(error, ErrorKind::kModel)) throw;
-    // The other ranks or the device may never answer again, so nothing is shut down in order.
-    // Leaving makes mpirun end the rest.
-    console_->log(LogLevel::kError, error.what());
-    _exit(1);
+    abort(error);
   }
 }
 
+/// The other ranks or the device may never answer again, so nothing is shut down in order. Leaving
+/// makes mpirun end the rest.
+void Job::abort(const std::exception& fault) {
+  const bool relayed = dynamic_cast<const RelayedFault*>(&fault) != nullptr;
+  if (!aborting_.exchange(true) && !relayed) console_->log(LogLevel::kError, fault.what());
+  if (!leads()) std::this_thread::sleep_for(kLinger);
+  _exit(1);
+}
+
+std::shared_ptr<void> Job::on_stop_signal(std::function<void()> act) {
+  const auto set = [this](std::function<void()> handler) {
+    const std::lock_guard lock(stop_mutex_);
+    on_stop_ = std::move(handler);
+  };
+  set(std::move(act));
+  if (!signals_) signals_.emplace([this](int signal) { handle_signal(signal); });
+  return {nullptr, [set](void*) { set({}); }};
+}
+
+void Job::handle_signal(int signal) {
+  // SIGTERM is also how mpirun and srun say that another rank has died.
+  const std::optional<std::string> lost = health_ ? health_->roll_call() : std::nullopt;
+  if (lost && !aborting_.exchange(true)) console_->log(LogLevel::kError, *lost);
+  const std::lock_guard lock(stop_mutex_);
+  on_stop_ ? on_stop_() : StopSignals::die_of(signal);
+}
+
 int Job::report(const std::exception& error) {
-  const bool alone = is_kind(error, ErrorKind::kRank);
-  if (leads() || alone) console_->log(LogLevel::kError, error.what());
-  if (alone) _exit(1);
+  if (is_kind(error, ErrorKind::kRank)) abort(error);
+  if (leads()) console_->log(LogLevel::kError, error.what());
   return is_kind(error, ErrorKind::kInput) ? 2 : 1;
 }
 

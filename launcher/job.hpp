@@ -5,8 +5,9 @@
 #include <memory>
 #include <optional>
 
-#include "comm/control.hpp"
+#include "comm/health.hpp"
 #include "launcher/console.hpp"
+#include "launcher/stop_signals.hpp"
 #include "tandem/engine.hpp"
 
 namespace tandem::cli {
@@ -14,7 +15,8 @@ namespace tandem::cli {
 /// This process as one of the job's ranks. It initialises MPI only if a launcher started it.
 class Job {
  public:
-  Job();
+  /// The ranks watch each other from here on, with this time-out.
+  explicit Job(Seconds stall_timeout);
   ~Job();
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
@@ -36,18 +38,29 @@ class Job {
   /// How long that loading took.
   Seconds load_time() const { return load_time_; }
 
+  /// While the result lives, SIGTERM and SIGINT call `act`, on another thread, in place of ending
+  /// the process.
+  [[nodiscard]] std::shared_ptr<void> on_stop_signal(std::function<void()> act);
+
   /// Prints an error that all ranks share, once, and returns the exit status for it.
   int report(const std::exception& error);
 
  private:
   std::shared_ptr<Transport> new_transport() const;
+  void handle_signal(int signal);
+  [[noreturn]] void abort(const std::exception& fault);
 
   bool uses_mpi_;
   bool streams_in_lines_ = false;
   std::string interfaces_;
   std::optional<Control> control_;
   std::optional<Console> console_;
+  std::optional<Health> health_;
+  std::atomic<bool> aborting_ = false;
   Seconds load_time_{};
+  std::mutex stop_mutex_;
+  std::function<void()> on_stop_;
+  std::optional<StopSignals> signals_;
 };
 
 }  // namespace tandem::cli

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -9,6 +10,19 @@
 
 namespace tandem::cli {
 namespace {
+
+constexpr double kLongestTimeout = 1e8;  // that the clock can count
+
+/// It is needed before MPI starts, and so before a bad command line can be refused on all ranks.
+Seconds stall_timeout_in(const std::vector<std::string>& arguments) {
+  const double usual = EngineOptions().stall_timeout_seconds;
+  try {
+    const double asked = parse_command_line(arguments).engine.stall_timeout_seconds;
+    return Seconds(asked > 0 ? std::min(asked, kLongestTimeout) : usual);
+  } catch (const Error&) {
+    return Seconds(usual);
+  }
+}
 
 void run(const std::vector<std::string>& arguments, Job& job) {
   Invocation invocation;
@@ -29,9 +43,10 @@ void run(const std::vector<std::string>& arguments, Job& job) {
 }  // namespace tandem::cli
 
 int main(int argc, char** argv) {
-  tandem::cli::Job job;
+  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  tandem::cli::Job job(tandem::cli::stall_timeout_in(arguments));
   try {
-    tandem::cli::run({argv + 1, argv + argc}, job);
+    tandem::cli::run(arguments, job);
     return 0;
   } catch (const std::exception& error) {
     return job.report(error);

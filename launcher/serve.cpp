@@ -1,13 +1,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include <utility>  // Asio 1.74 uses std::exchange without it
-
-#include <boost/asio/io_context.hpp>
-#include <boost/asio/signal_set.hpp>
 #include <csignal>
 #include <cstdlib>
-#include <thread>
 
 #include "base/error.hpp"
 #include "launcher/invocation.hpp"
@@ -16,21 +11,6 @@
 
 namespace tandem::cli {
 namespace {
-
-/// While it lives, the first SIGTERM or SIGINT calls `act`, on a thread of its own.
-class StopSignal {
- public:
-  explicit StopSignal(std::function<void()> act) {
-    signals_.async_wait([act = std::move(act)](auto /*error*/, int /*signal*/) { act(); });
-    thread_ = std::jthread([this] { io_.run(); });
-  }
-  ~StopSignal() { io_.stop(); }
-
- private:
-  boost::asio::io_context io_;
-  boost::asio::signal_set signals_{io_, SIGTERM, SIGINT};
-  std::jthread thread_;
-};
 
 /// Each connection takes a file descriptor, and the usual soft limit is 1024.
 void raise_file_limit() {
@@ -85,11 +65,8 @@ void serve(const Invocation& invocation, Job& job) {
     options = server_options(serve);
     listener.emplace(serve.host, serve.port);
   });
-  if (!job.leads()) {
-    // mpirun and srun signal every rank. Rank 0 ends its streams, and then releases the others.
-    std::signal(SIGTERM, SIG_IGN);
-    std::signal(SIGINT, SIG_IGN);
-  }
+  // mpirun and srun signal every rank. Rank 0 ends its streams, and then releases the others.
+  const std::shared_ptr<void> patient = job.leads() ? nullptr : job.on_stop_signal([] {});
 
   job.with_engine(invocation.engine, [&](Engine& engine) {
     raise_file_limit();
@@ -100,7 +77,7 @@ void serve(const Invocation& invocation, Job& job) {
                     {names, int64_t{invocation.engine.max_num_seqs} + serve.max_queued_requests});
     const Reporter reporter = job.console().reporter();
     server::Server server(api, *listener, options, reporter);
-    const StopSignal stop_signal([&] {
+    const std::shared_ptr<void> stopping = job.on_stop_signal([&] {
       server.stop();
       reporter.log(LogLevel::kInfo, "stopping");
     });

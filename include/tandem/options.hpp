@@ -68,10 +68,11 @@ struct EngineOptions {
   /// Whether a GPU launches each kernel of a decode step itself, in place of one CUDA graph.
   bool enforce_eager = false;
 
-  /// How long a step may wait for another rank or for the GPU. Loading and idling have no limit.
+  /// How long a rank may be silent, or make no progress with work to do, before the engine fails.
   double stall_timeout_seconds = 30;
 
-  /// Both are called from the engine's thread. With no `on_log`, warnings go to stderr.
+  /// Both are called from the engine's threads, one call at a time. With no `on_log`, warnings go
+  /// to stderr.
   std::function<void(LogLevel, std::string_view)> on_log{};
   std::function<void(const Progress&)> on_progress{};
 };

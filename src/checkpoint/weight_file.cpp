@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "base/error.hpp"
+#include "base/vitals.hpp"
 
 namespace tandem {
 
@@ -38,6 +39,7 @@ WeightFile::WeightFile(fs::path path)
   if (fstat(descriptor_.get(), &status) != 0 || !S_ISREG(status.st_mode)) {
     refuse("{} is not a regular file; put the model's own file in its place", path_.string());
   }
+  Vitals::progress();
 }
 
 FileStamp WeightFile::stamp() const {

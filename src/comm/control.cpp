@@ -15,6 +15,7 @@ namespace {
 constexpr Patience kUnhurried{.spin = Seconds(0.002)};
 /// Within a step a rank has nothing better to do than to notice its peer's message at once.
 constexpr Seconds kStepSpin{0.1};
+constexpr Seconds kLeastGreeting{2};
 /// A broadcast's length and first bytes travel together.
 constexpr size_t kFirstPartBytes = 32768;
 
@@ -45,9 +46,10 @@ std::string outcome_of(const std::function<void()>& work) {
 Control::Control(std::shared_ptr<Transport> transport, Seconds stall_timeout)
     : transport_(std::move(transport)),
       stall_timeout_(stall_timeout),
+      step_deadline_(stall_timeout),
       rank_(transport_ ? transport_->rank() : 0),
       hosts_(transport_ ? transport_->size() : 1) {
-  hosts_ = all_gather(host_name());
+  hosts_ = all_gather(host_name(), {kUnhurried.spin, std::max(stall_timeout, kLeastGreeting)});
 }
 
 int Control::local_rank(int rank) const {
@@ -55,6 +57,7 @@ int Control::local_rank(int rank) const {
 }
 
 std::string Control::describe(int rank) const {
+  if (hosts_[rank].empty()) return fmt::format("rank {}", rank);
   return fmt::format("rank {} on {}", rank, hosts_[rank]);
 }
 
@@ -82,6 +85,10 @@ void Control::broadcast(std::string& message) {
 }
 
 std::vector<std::string> Control::all_gather(const std::string& mine) {
+  return all_gather(mine, kUnhurried);
+}
+
+std::vector<std::string> Control::all_gather(const std::string& mine, const Patience& patience) {
   const auto swap_with_all = [&](auto& values, auto as_bytes) {
     std::vector<Outgoing> sends;
     std::vector<Incoming> receives;
@@ -90,7 +97,7 @@ std::vector<std::string> Control::all_gather(const std::string& mine) {
       sends.push_back({peer, as_bytes(values[rank_])});
       receives.push_back({peer, as_bytes(values[peer])});
     }
-    transfer(sends, receives, kUnhurried);
+    transfer(sends, receives, patience);
   };
   std::vector<uint64_t> lengths(size(), mine.size());
   swap_with_all(lengths, [](uint64_t& n) { return std::as_writable_bytes(std::span(&n, 1)); });
@@ -111,11 +118,11 @@ void Control::together(const std::function<void()>& work) {
 }
 
 void Control::exchange(std::span<const Outgoing> sends, std::span<const Incoming> receives) {
-  transfer(sends, receives, {kStepSpin, stall_timeout_});
+  transfer(sends, receives, {kStepSpin, step_deadline_});
 }
 
 void Control::hand_over(std::span<const Outgoing> sends, std::span<const Incoming> receives) {
-  transfer(sends, receives, {kStepSpin});
+  transfer(sends, receives, {.spin = kStepSpin, .kind = Awaited::Kind::kStage});
 }
 
 void Control::flush(Channel channel) {
@@ -123,7 +130,9 @@ void Control::flush(Channel channel) {
 }
 
 void Control::wait(Awaited awaited, const std::function<bool()>& ready) {
+  const Vitals::Waiting waiting(awaited);
   const auto checked = [&] {
+    Vitals::breathe();
     check();
     return ready();
   };

@@ -11,22 +11,11 @@
 
 namespace tandem {
 
-/// What a thread waits for.
-struct Awaited {
-  enum class Kind { kWork, kDevice, kRank };
-
-  Kind kind;
-  int peer = kAnyRank;
-
-  static Awaited work() { return {Kind::kWork}; }
-  static Awaited device() { return {Kind::kDevice}; }
-  static Awaited rank(int peer) { return {Kind::kRank, peer}; }
-};
-
 /// Host messages between the ranks of one engine.
 class Control {
  public:
-  /// A null `transport` means one rank. `stall_timeout` bounds the waits within a step.
+  /// A null `transport` means one rank. `stall_timeout` bounds the wait for the others to make
+  /// theirs, and each wait within a step.
   Control(std::shared_ptr<Transport> transport, Seconds stall_timeout);
 
   int rank() const { return rank_; }
@@ -39,6 +28,8 @@ class Control {
   /// Such as "rank 1 on gpu2".
   std::string describe(int rank) const;
   Seconds stall_timeout() const { return stall_timeout_; }
+  /// Lifts the deadline in steps, as heartbeats tell a slow rank from a lost one.
+  void rely_on_heartbeats() { step_deadline_ = Seconds::max(); }
 
   // Collective.
 
@@ -73,11 +64,13 @@ class Control {
   void check() const;
 
  private:
+  std::vector<std::string> all_gather(const std::string& mine, const Patience& patience);
   void transfer(std::span<const Outgoing> sends, std::span<const Incoming> receives,
                 Patience patience);
 
   std::shared_ptr<Transport> transport_;
   Seconds stall_timeout_;
+  Seconds step_deadline_;
   int rank_ = 0;
   std::vector<std::string> hosts_;
   std::once_flag first_fault_;

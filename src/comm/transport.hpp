@@ -7,6 +7,7 @@
 #include <string>
 
 #include "base/poll.hpp"
+#include "base/vitals.hpp"
 
 namespace tandem {
 
@@ -25,12 +26,18 @@ struct Patience {
   Seconds spin;
   Seconds deadline = Seconds::max();
   const std::atomic<bool>* given_up = nullptr;  // ends the wait at once
+  Awaited::Kind kind = Awaited::Kind::kRank;
 
   /// False if the wait ended before `ready` returned true.
-  bool wait_for(const auto& ready) const {
+  bool wait_for(int peer, const auto& ready) const {
+    const Vitals::Waiting waiting({kind, peer});
     bool done = false;
-    poll_until([&] { return (done = ready()) || (given_up != nullptr && *given_up); }, spin,
-               deadline);
+    const auto over = [&] {
+      Vitals::breathe();
+      done = ready();
+      return done || (given_up != nullptr && *given_up);
+    };
+    poll_until(over, spin, deadline);
     return done;
   }
 };

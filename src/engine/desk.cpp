@@ -39,12 +39,6 @@ class Desk {
     control.flush(Channel::kOrders);
   }
 
-  void fail_all(const std::exception_ptr& error) {
-    inbox_.close(error);
-    for (auto& entry : answers_) entry.second.channel->fail(error);
-    for (auto& wanted : mail_.stats_wanted) wanted.set_exception(error);
-  }
-
  private:
   struct Delivery {
     std::shared_ptr<TokenChannel> channel;
@@ -55,7 +49,12 @@ class Desk {
   bool read_mail() {
     const auto idle = [](const auto& replica) { return replica->status().idle; };
     const Seconds pause = replicas_.size() > 1 ? kReportInterval : Seconds::zero();
-    mail_ = inbox_.take(std::ranges::all_of(replicas_, idle) ? Seconds::max() : pause);
+    if (std::ranges::all_of(replicas_, idle)) {
+      const Vitals::Waiting waiting(Awaited::work());
+      mail_ = inbox_.take(std::min(rank_.control().stall_timeout() / 4, Seconds(1)));
+    } else {
+      mail_ = inbox_.take(pause);
+    }
     for (Arrival& arrival : mail_.arrivals) {
       const RequestId id = arrival.submission.id = next_id_++;
       answers_.emplace(id, std::move(arrival.outlet));
@@ -198,15 +197,7 @@ class Desk {
 }  // namespace
 
 void keep_desk(Rank& rank, Inbox& inbox, std::vector<std::unique_ptr<Replica>> replicas) {
-  Desk desk(rank, inbox, std::move(replicas));
-  try {
-    desk.run();
-  } catch (...) {
-    desk.fail_all(std::current_exception());
-    throw;
-  }
-  desk.fail_all(std::make_exception_ptr(
-      Error(ErrorKind::kStopped, "the engine was destroyed before the answer ended")));
+  Desk(rank, inbox, std::move(replicas)).run();
 }
 
 }  // namespace tandem

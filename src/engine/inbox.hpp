@@ -49,10 +49,28 @@ class Inbox {
     posted_.notify_one();
   }
 
+  /// As `post`. If the engine fails, the arrival's channel hears of it, whatever the desk is doing.
+  void submit(Arrival arrival) {
+    post([&](Mail& mail) {
+      if (channels_.size() >= prune_at_) {
+        std::erase_if(channels_, [](const auto& channel) { return channel.expired(); });
+        prune_at_ = 2 * channels_.size() + 64;
+      }
+      channels_.push_back(arrival.outlet.channel);
+      mail.arrivals.push_back(std::move(arrival));
+    });
+  }
+
   void post_stop() {
     const std::lock_guard lock(mutex_);
     mail_.stop = true;
     posted_.notify_one();
+  }
+
+  /// Throws the engine's fault, if it has had one.
+  void check() const {
+    const std::lock_guard lock(mutex_);
+    if (fault_) std::rethrow_exception(fault_);
   }
 
   bool has_mail() const {
@@ -64,11 +82,7 @@ class Inbox {
   Mail take(Seconds patience) {
     std::unique_lock lock(mutex_);
     const auto ready = [&] { return fault_ || mail_.any(); };
-    if (patience == Seconds::max()) {
-      posted_.wait(lock, ready);
-    } else if (patience > Seconds::zero()) {
-      posted_.wait_for(lock, patience, ready);
-    }
+    if (patience > Seconds::zero()) posted_.wait_for(lock, patience, ready);
     if (fault_) std::rethrow_exception(fault_);
     metrics_.waiting_requests += static_cast<int>(mail_.arrivals.size());
     return std::exchange(mail_, {});
@@ -87,21 +101,25 @@ class Inbox {
     return metrics;
   }
 
-  /// Answers all waiting and future mail with `fault`.
+  /// Answers every open request, and all future mail, with `fault` or an earlier one.
   void close(const std::exception_ptr& fault) {
-    const std::lock_guard lock(mutex_);
+    std::unique_lock lock(mutex_);
     if (fault_) return;
     fault_ = fault;
     posted_.notify_one();
-    for (const Arrival& arrival : mail_.arrivals) arrival.outlet.channel->fail(fault);
-    for (auto& wanted : mail_.stats_wanted) wanted.set_exception(fault);
-    mail_ = {};
+    const auto channels = std::exchange(channels_, {});
+    lock.unlock();
+    for (const auto& open : channels) {
+      if (const std::shared_ptr<TokenChannel> channel = open.lock()) channel->fail(fault);
+    }
   }
 
  private:
   mutable std::mutex mutex_;
   std::condition_variable posted_;
   Mail mail_;
+  std::vector<std::weak_ptr<TokenChannel>> channels_;
+  size_t prune_at_ = 0;
   EngineMetrics metrics_;
   std::exception_ptr fault_;
 };

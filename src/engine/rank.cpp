@@ -19,6 +19,9 @@
 namespace tandem {
 namespace {
 
+/// With eight GPUs and a cold disk, the driver and cuBLAS can take a minute to start.
+constexpr float kDriverStartSeconds = 120;
+
 DType settle_type(Precision asked, DType stored) {
   if (asked == Precision::kFloat32) return DType::kFloat32;
   const bool float16 =
@@ -53,10 +56,8 @@ std::string describe(const Layout& layout, const Control& control) {
 
 }  // namespace
 
-Rank::Rank(const EngineOptions& options, std::shared_ptr<Transport> transport,
-           const Reporter& reporter)
-    : control_(std::move(transport), Seconds(options.stall_timeout_seconds)) {
-  control_.together([&] { check_options(options); });
+Rank::Rank(const EngineOptions& options, Control& control, const Reporter& reporter)
+    : control_(control) {
   open_model(options, reporter);
   check_ranks_agree(options, spec_.shape, spec_.context, type_, control_);
   settle_layout(options, reporter);
@@ -66,6 +67,7 @@ Rank::Rank(const EngineOptions& options, std::shared_ptr<Transport> transport,
   });
   join_groups();
   limits_ = plan_memory(options, parts(), *weights_, spec_.context, control_, reporter);
+  Vitals::enter(Phase::kLoading);
   control_.together([&] {
     if (!seat().idle()) load(options, reporter);
   });
@@ -100,6 +102,7 @@ void Rank::open_model(const EngineOptions& options, const Reporter& reporter) {
   std::string revision = options.revision;
   const auto locate_if = [&](bool my_turn, ModelFiles files) {
     control_.together([&] {
+      const Vitals::Excused excused(Vitals::kIndefinitely);  // a download has its own time-outs
       if (my_turn) folder = locate_model(options.model, revision, files, reporter);
     });
   };
@@ -140,7 +143,10 @@ void Rank::open_model(const EngineOptions& options, const Reporter& reporter) {
 }
 
 void Rank::settle_layout(const EngineOptions& options, const Reporter& reporter) {
+  std::optional<Vitals::Excused> excused;
+  if (options.device != Device::kCpu) excused.emplace(kDriverStartSeconds);
   const DeviceChoice choice = choose_device(options, control_);
+  if (!choice.cuda) excused.reset();
   open_device(options, choice.cuda, true);
   if (choice.cuda && control_.size() > 1) prepare_nccl(*backend_, control_, reporter);
   LayoutChoice chosen = choose_layout(options, spec_, type_, *backend_, control_);
@@ -174,6 +180,7 @@ void Rank::join_groups() {
   const auto join = [&](int size, const std::vector<int>& members) {
     std::unique_ptr<Group> group;
     if (backend_->info().kind == "cuda" && size > 1) {
+      const Vitals::Excused excused(Vitals::kIndefinitely);  // it has its own deadline
       group = make_nccl_group(*backend_, control_, members);
     } else if (members.size() > 1) {
       group = make_host_group(control_, members, type_);
@@ -185,9 +192,12 @@ void Rank::join_groups() {
 }
 
 void Rank::load(const EngineOptions& options, const Reporter& reporter) {
-  backend_->reserve(weights_->op_limits(max_rows(limits_)));
-  for (const std::string& warning : backend_->check_kernels()) {
-    reporter.log(LogLevel::kWarning, "{}", warning);
+  {
+    const Vitals::Excused excused(backend_->info().asynchronous ? kDriverStartSeconds : 0);
+    backend_->reserve(weights_->op_limits(max_rows(limits_)));
+    for (const std::string& warning : backend_->check_kernels()) {
+      reporter.log(LogLevel::kWarning, "{}", warning);
+    }
   }
   weights_->load(*backend_, reporter);
   worker_.emplace(parts(), limits_, options.enforce_eager);

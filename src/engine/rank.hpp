@@ -16,8 +16,7 @@ namespace tandem {
 class Rank {
  public:
   /// Collective: it returns on every rank or throws on every rank.
-  Rank(const EngineOptions& options, std::shared_ptr<Transport> transport,
-       const Reporter& reporter);
+  Rank(const EngineOptions& options, Control& control, const Reporter& reporter);
 
   Control& control() { return control_; }
   const Layout& layout() const { return layout_; }
@@ -43,7 +42,7 @@ class Rank {
   void load(const EngineOptions& options, const Reporter& reporter);
   RankParts parts();
 
-  Control control_;
+  Control& control_;
   ModelSpec spec_;
   Layout layout_;
   DType type_ = DType::kBFloat16;

@@ -58,7 +58,8 @@ std::optional<StepResult> LocalReplica::finished_step() {
 std::optional<StepResult> LocalReplica::await_step(const std::function<bool()>& interrupted) {
   std::optional<StepResult> result;
   const bool was_full = rank_.worker().full();
-  rank_.control().wait(Awaited::rank(last_stage_), [&] {
+  const bool local = last_stage_ == rank_.control().rank();
+  rank_.control().wait(local ? Awaited::device() : Awaited::stage(last_stage_), [&] {
     result = finished_step();
     const bool can_start = lanes_.plans_in_flight() < depth_ && !rank_.worker().full();
     return result || (can_start && (was_full || interrupted()));

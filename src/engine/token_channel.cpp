@@ -6,6 +6,7 @@ namespace tandem {
 
 void TokenChannel::send(Token token) {
   const std::lock_guard lock(mutex_);
+  if (closed_) return;
   closed_ = token.finish_reason.has_value();
   tokens_.push_back(std::move(token));
   notify();
@@ -13,6 +14,7 @@ void TokenChannel::send(Token token) {
 
 void TokenChannel::fail(std::exception_ptr error) {
   const std::lock_guard lock(mutex_);
+  if (closed_) return;
   closed_ = true;
   error_ = std::move(error);
   notify();

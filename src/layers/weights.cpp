@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "base/vitals.hpp"
+
 namespace tandem {
 namespace {
 
@@ -143,6 +145,7 @@ void Weights::load(Backend& backend, const Reporter& reporter) {
     const size_t value_bytes = size_of(backend.matrix_type(matrix.recipe.format().stored));
     matrix.loaded = matrix.recipe.load(backend, [&](int64_t values) {
       progress.done_bytes += values * value_bytes;
+      Vitals::progress();
       reporter.progress(progress);
     });
   }

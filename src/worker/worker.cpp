@@ -5,6 +5,12 @@
 #include "base/error.hpp"
 
 namespace tandem {
+namespace {
+
+/// A lost rank stalls the others' GPUs too, so the heartbeats get this long to name it first.
+constexpr Seconds kGrace{1.5};
+
+}  // namespace
 
 KvCache RankParts::cache() const {
   return {.type = cache_type,
@@ -118,7 +124,7 @@ bool Worker::finished() {
   parts_.pipeline.check();
   if (parts_.backend.reached(in_flight_.front().done)) return true;
   const Control& control = parts_.control;
-  if (Clock::now() - oldest_began_ < control.stall_timeout()) return false;
+  if (Clock::now() - oldest_began_ < control.stall_timeout() + kGrace) return false;
   fail(control.size() > 1 ? ErrorKind::kRank : ErrorKind::kDevice,
        "the GPU of {} has not finished a step in {:g} s; check that every rank and link is alive, "
        "or raise --stall-timeout",

@@ -27,24 +27,25 @@ class ThreadTransport final : public Transport {
 
   std::optional<int> exchange(std::span<const Outgoing> sends, std::span<const Incoming> receives,
                               const Patience& patience) override {
-    const auto wait = [&](const auto& ready) {
+    const auto wait = [&](int peer, const auto& ready) {
       const auto locked = [&] {
         const std::lock_guard lock(links_.mutex);
         return ready();
       };
       Patience sleepy = patience;
       sleepy.spin = Seconds(0.001);
-      return sleepy.wait_for(locked);
+      return sleepy.wait_for(peer, locked);
     };
     for (const Outgoing& send : sends) {
       const std::lock_guard lock(links_.mutex);
       links_.queues[{rank_, send.peer}].emplace_back(send.bytes.begin(), send.bytes.end());
     }
     for (const Incoming& receive : receives) {
-      if (!wait([&] { return take(receive); })) return receive.peer;
+      if (!wait(receive.peer, [&] { return take(receive); })) return receive.peer;
     }
     for (const Outgoing& send : sends) {
-      if (!wait([&] { return links_.queues[{rank_, send.peer}].empty(); })) return send.peer;
+      if (!wait(send.peer, [&] { return links_.queues[{rank_, send.peer}].empty(); }))
+        return send.peer;
     }
     return std::nullopt;
   }

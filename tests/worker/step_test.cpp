@@ -34,9 +34,8 @@ class Steps {
                                 .tensor_parallel_size = 2,
                                 .max_num_seqs = kSlots,
                                 .max_num_batched_tokens = 64,
-                                .enforce_eager = eager,
-                                .stall_timeout_seconds = 300},
-                  mpi::ranks(MPI_COMM_WORLD), Reporter{});
+                                .enforce_eager = eager},
+                  control_, Reporter{});
   }
 
   Rank& rank() { return *rank_; }
@@ -99,6 +98,7 @@ class Steps {
   }
 
   TempFolder folder_;
+  Control control_{mpi::ranks(MPI_COMM_WORLD), Seconds(300)};
   std::optional<Rank> rank_;
   std::array<int32_t, kSlots> lengths_{};
   int64_t steps_ = 0;

@@ -4,6 +4,7 @@
 
 #include "base/error.hpp"
 #include "base/poll.hpp"
+#include "base/vitals.hpp"
 
 namespace tandem {
 namespace {
@@ -37,7 +38,10 @@ void ThreadPool::stop() {
 
 void ThreadPool::run_job(const Job& job) {
   if (job.count <= 1 || workers_.empty()) {
-    for (int64_t index = 0; index < job.count; ++index) job.call(job.task, index, 0);
+    for (int64_t index = 0; index < job.count; ++index) {
+      job.call(job.task, index, 0);
+      Vitals::progress();
+    }
     return;
   }
   job_ = job;
@@ -57,6 +61,7 @@ void ThreadPool::claim_tasks(int thread) {
     if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
     job_.call(job_.task, job_.count - left, thread);
     --unfinished_;
+    Vitals::progress();
     left = unclaimed_;
   }
 }

@@ -76,9 +76,11 @@ class MpiTransport final : public Transport {
 
   std::optional<int> exchange(std::span<const Outgoing> sends, std::span<const Incoming> receives,
                               const Patience& patience) override {
+    size_t receive_count = 0;
     {
       const std::lock_guard lock(mutex_);
       for (const Incoming& receive : receives) begin(receive, MPI_Irecv, "MPI_Irecv");
+      receive_count = requests_.size();
       for (const Outgoing& send : sends) begin(send, MPI_Isend, "MPI_Isend");
     }
     // The deadline runs from the last piece that moved, so that a slow link is no fault.
@@ -87,7 +89,12 @@ class MpiTransport final : public Transport {
         const std::lock_guard lock(mutex_);
         return has_ended(requests_[i]);
       };
-      if (!patience.wait_for(moved)) return peers_[i];
+      if (!patience.wait_for(peers_[i], moved)) {
+        const std::lock_guard lock(mutex_);
+        for (size_t open = i; open < receive_count; ++open) MPI_Cancel(&requests_[open]);
+        return peers_[i];
+      }
+      if (i < receive_count) Vitals::heard_from(peers_[i]);
     }
     requests_.clear();
     peers_.clear();
