@@ -1,5 +1,7 @@
 #include "comm/health.hpp"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -81,6 +83,7 @@ std::optional<std::string> Health::roll_call() {
 }
 
 void Health::run() {
+  pthread_setname_np(pthread_self(), "tandem-health");
   std::unique_lock lock(mutex_);
   Clock::time_point last = Clock::now();
   bool said_farewell = false;

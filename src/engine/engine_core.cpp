@@ -1,5 +1,7 @@
 #include "engine/engine_core.hpp"
 
+#include <pthread.h>
+
 #include <cstdio>
 
 #include "engine/roles.hpp"
@@ -33,6 +35,7 @@ Reporter EngineCore::guarded_reporter() {
 }
 
 void EngineCore::run(std::shared_ptr<Transport> transport) {
+  pthread_setname_np(pthread_self(), "tandem-engine");
   try {
     // A time-out that makes no sense is refused below, where all ranks can hear of it.
     const bool sensible = options_.stall_timeout_seconds > 0;

@@ -1,5 +1,7 @@
 #include "engine/roles.hpp"
 
+#include <pthread.h>
+
 #include <thread>
 #include <utility>
 
@@ -100,7 +102,10 @@ void keep_desk_beside_replica(Rank& rank, Inbox& inbox) {
       inbox.close(std::current_exception());
     }
   };
-  std::jthread desk([&] { sharing_failure([&] { keep_desk(rank, inbox, std::move(replicas)); }); });
+  std::jthread desk([&] {
+    pthread_setname_np(pthread_self(), "tandem-desk");
+    sharing_failure([&] { keep_desk(rank, inbox, std::move(replicas)); });
+  });
   sharing_failure([&] { lead_replica(rank); });
   desk.join();
   control.check();

@@ -1,10 +1,8 @@
-import contextlib
 import shutil
 
 import pytest
 
 from tests.support.command import BUILD, DEMO, EMULATED, ROOT, TANDEM, run
-from tests.support.hosts import HostsUnavailable, two_hosts
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -54,24 +52,3 @@ def package(tarball, tmp_path_factory):
     folder = tmp_path_factory.mktemp("package")
     run(["tar", "-xf", tarball, "-C", folder, "--strip-components", 1]).output()
     return folder
-
-
-@contextlib.contextmanager
-def hosts_or_skip(**options):
-    try:
-        with two_hosts(**options) as hosts:
-            yield hosts
-    except HostsUnavailable as reason:
-        pytest.skip(str(reason))
-
-
-@pytest.fixture
-def hosts():
-    with hosts_or_skip() as hosts:
-        yield hosts
-
-
-@pytest.fixture
-def docker_hosts():
-    with hosts_or_skip(docker=True) as hosts:
-        yield hosts

@@ -1,5 +1,7 @@
 #include "backend/cpu/thread_pool.hpp"
 
+#include <pthread.h>
+
 #include <system_error>
 
 #include "base/error.hpp"
@@ -67,6 +69,7 @@ void ThreadPool::claim_tasks(int thread) {
 }
 
 void ThreadPool::work(int thread) {
+  pthread_setname_np(pthread_self(), "tandem-cpu");
   const auto needed = [&] { return unclaimed_ > 0 || stopping_; };
   while (!stopping_) {
     if (!poll_until(needed, kSpin, kSpin)) {

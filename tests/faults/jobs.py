@@ -1,0 +1,99 @@
+"""A job on two test hosts, and the things that can befall it."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from tests.server.serving import wait_until
+from tests.support.command import BUILD, MPIRUN_AS_ROOT, TANDEM, Environment, Words, run, started
+from tests.support.hosts import ADDRESSES, LINK, Hosts
+
+SABOTEUR = BUILD / "tests" / "lib" / "libsaboteur.so"
+NAMES = ("rank 0 on a", "rank 1 on b")
+
+
+@dataclass
+class Job:
+    hosts: Hosts
+    process: subprocess.Popen[bytes]
+    log_file: IO[bytes]
+
+    @property
+    def log(self) -> str:
+        return Path(self.log_file.name).read_text(errors="replace")
+
+    def errors(self) -> list[str]:
+        return [line for line in self.log.splitlines() if "tandem: error:" in line]
+
+    def processes(self, hosts: Words = tuple(ADDRESSES)) -> list[int]:
+        listings = [run(["ip", "netns", "pids", f"{self.hosts.prefix}-{host}"]) for host in hosts]
+        return [int(pid) for listing in listings for pid in listing.output().split()]
+
+    def pid_of(self, rank: int) -> int:
+        for pid in self.processes():
+            with contextlib.suppress(OSError):
+                environment = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+                if b"OMPI_COMM_WORLD_RANK=%d" % rank in environment:
+                    return pid
+        raise LookupError(f"rank {rank} is not running:\n{self.log}")
+
+    def kill(self, rank: int) -> None:
+        os.kill(self.pid_of(rank), signal.SIGKILL)
+
+    def freeze(self, rank: int) -> None:
+        os.kill(self.pid_of(rank), signal.SIGSTOP)
+
+    def cut_link(self, rank: int) -> None:
+        """Packets vanish, and neither end's interface says so."""
+        for host in ADDRESSES:
+            self.hosts.configure(host, f"tc qdisc replace dev {LINK} root pfifo limit 0")
+
+    def hang_thread(self, rank: int) -> None:
+        pid = self.pid_of(rank)
+        names = Path(f"/proc/{pid}/task").glob("*/comm")
+        (thread,) = [name.parent.name for name in names if name.read_text() == "tandem-engine\n"]
+        assert ctypes.CDLL(None).tgkill(pid, int(thread), signal.SIGUSR2) == 0
+
+    def ends_within(self, seconds: float) -> None:
+        """With a failure, and with no process left on either host."""
+        deadline = time.monotonic() + seconds
+        while self.process.poll() is None or self.processes():
+            if time.monotonic() > deadline:
+                left = run(["ps", "-o", "stat,args", *self.processes()]).stdout
+                raise AssertionError(f"after {seconds} s these are left:\n{left}\n{self.log}")
+            time.sleep(0.05)
+        assert self.process.returncode != 0
+
+    def wait_for(self, condition, what: str) -> None:
+        wait_until(lambda: condition() or self.process.poll() is not None, what)
+        assert condition(), self.log
+
+
+@contextlib.contextmanager
+def job_on(
+    hosts: Hosts, words: Words, sabotage: Environment | None = None, *, launch: str = "mpirun"
+) -> Iterator[Job]:
+    """Runs `tandem WORDS` with a rank on each host. Only plain mpirun takes the saboteur along."""
+    words = [TANDEM, *words, "--device", "cpu"]
+    if launch == "mpirun":
+        settings = {"LD_PRELOAD": SABOTEUR, **(sabotage or {})}
+        exports = [word for item in settings.items() for word in ("-x", "{}={}".format(*item))]
+        words = ["mpirun", "-H", "a,b", *exports, *words]
+    else:
+        words += ["--hosts", "a,b"]
+    with tempfile.NamedTemporaryFile() as log:
+        logged = hosts.on("a", "sh", "-c", 'exec "$@" 2>>"$0"', log.name, *words)
+        with started(logged, hosts.env | MPIRUN_AS_ROOT) as process:
+            yield Job(hosts, process, log)
+
+
+def slow(call: str, rank: int, mark: Path) -> Environment:
+    return {"SABOTAGE_CALL": call, "SABOTAGE_RANK": str(rank), "SABOTAGE_MARK": str(mark)}

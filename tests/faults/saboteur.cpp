@@ -1,0 +1,68 @@
+// A test double that is preloaded into ranks. SIGUSR2 makes the thread that gets it hang for ever.
+// On the rank in SABOTAGE_RANK, each call named in SABOTAGE_CALL is slow, and touches
+// SABOTAGE_MARK: "index" is opening a weight file's header, "read" is mapping its data, and "init"
+// is MPI_Init.
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdlib>
+#include <string_view>
+
+namespace {
+
+constexpr useconds_t kDelay = 300'000;
+
+std::string_view setting(const char* name) {
+  const char* value = std::getenv(name);
+  return value != nullptr ? value : "";
+}
+
+void hang(int /*signal*/) {
+  for (;;) pause();
+}
+
+bool sabotaged(std::string_view call) {
+  if (setting("SABOTAGE_CALL") != call ||
+      setting("SABOTAGE_RANK") != setting("OMPI_COMM_WORLD_RANK")) {
+    return false;
+  }
+  close(creat(setting("SABOTAGE_MARK").data(), 0600));
+  usleep(kDelay);
+  return true;
+}
+
+template <typename Function>
+Function* original(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
+}
+
+[[gnu::constructor]] void listen_for_orders() { std::signal(SIGUSR2, hang); }
+
+}  // namespace
+
+// NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
+#pragma GCC visibility push(default)
+extern "C" {
+
+ssize_t pread(int file, void* to, size_t bytes, off_t offset) {
+  constexpr off_t kHeaderOffset = 8;
+  if (offset == kHeaderOffset) sabotaged("index");
+  return original<decltype(pread)>("pread")(file, to, bytes, offset);
+}
+
+int madvise(void* address, size_t bytes, int advice) noexcept {
+  if (advice == MADV_POPULATE_READ) sabotaged("read");
+  return original<int(void*, size_t, int)>("madvise")(address, bytes, advice);
+}
+
+int MPI_Init_thread(int* count, char*** words, int wanted, int* provided) {
+  if (sabotaged("init")) hang(0);
+  return original<decltype(MPI_Init_thread)>("MPI_Init_thread")(count, words, wanted, provided);
+}
+}
+#pragma GCC visibility pop
+// NOLINTEND(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
