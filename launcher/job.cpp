@@ -2,6 +2,8 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "cluster/binding.hpp"
 #include "cluster/interfaces.hpp"
 #include "cluster/launch_context.hpp"
@@ -74,7 +76,10 @@ std::shared_ptr<Transport> Job::new_transport() const {
 
 void Job::set_log_level(LogLevel level) {
   console_->set_level(level);
-  if (!interfaces_.empty()) console_->log(LogLevel::kDebug, "network interface: " + interfaces_);
+  if (interfaces_.empty()) return;
+  const bool spread = std::ranges::count(control_->hosts(), control_->host(0)) < size();
+  console_->log(leads() && spread ? LogLevel::kInfo : LogLevel::kDebug,
+                "network interface: " + interfaces_);
 }
 
 void Job::warn_if_output_is_held() {

@@ -1,1 +1,13 @@
-tandem_library(base SOURCES dtype.cpp request_limits.cpp text_file.cpp units.cpp PUBLIC fmt::fmt Threads::Threads)
+file(GLOB_RECURSE product_sources CONFIGURE_DEPENDS
+     ${PROJECT_SOURCE_DIR}/include/*.hpp ${PROJECT_SOURCE_DIR}/kernels/*.[ch]pp
+     ${PROJECT_SOURCE_DIR}/kernels/*.cu ${PROJECT_SOURCE_DIR}/kernels/*.cuh
+     ${PROJECT_SOURCE_DIR}/src/*.[ch]pp)
+add_custom_command(OUTPUT build_id.cpp
+  COMMAND ${CMAKE_COMMAND} -DOUTPUT=build_id.cpp -DVERSION=${PROJECT_VERSION}
+          "-DSOURCES=${product_sources}" -P ${PROJECT_SOURCE_DIR}/cmake/BuildId.cmake
+  DEPENDS ${product_sources} VERBATIM)
+# A library of its own, as it changes with every edit.
+tandem_library(build_id SOURCES ${CMAKE_CURRENT_BINARY_DIR}/build_id.cpp)
+
+tandem_library(base SOURCES dtype.cpp request_limits.cpp text_file.cpp units.cpp
+               PUBLIC fmt::fmt Threads::Threads)

@@ -90,6 +90,13 @@ class SafetensorsCheckpoint final : public Checkpoint {
     }
   }
 
+  std::vector<fs::path> files() const override {
+    std::vector<fs::path> paths(shards_.size());
+    std::ranges::transform(shards_, paths.begin(), &Shard::path);
+    std::ranges::sort(paths);
+    return paths;
+  }
+
  private:
   struct Shard {
     fs::path path;

@@ -5,6 +5,7 @@
 #include <memory>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "base/tensor_view.hpp"
 
@@ -27,6 +28,9 @@ class Checkpoint {
   /// window leaves this process's resident memory before the next is read.
   virtual void read(std::string_view name, std::span<const int64_t> shape, Range rows, Range cols,
                     const RowSink& sink) const = 0;
+
+  /// The files that it reads.
+  virtual std::vector<std::filesystem::path> files() const { return {}; }
 };
 
 /// Indexes the safetensors files in `folder`, reading only their headers.

@@ -27,6 +27,7 @@ class Control {
   int local_rank() const { return local_rank(rank_); }
   /// Such as "rank 1 on gpu2".
   std::string describe(int rank) const;
+  std::string library() const { return transport_ ? transport_->library() : ""; }
   Seconds stall_timeout() const { return stall_timeout_; }
   /// Lifts the deadline in steps, as heartbeats tell a slow rank from a lost one.
   void rely_on_heartbeats() { step_deadline_ = Seconds::max(); }

@@ -59,6 +59,8 @@ class Transport {
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
+  /// Its name and version.
+  virtual std::string library() const = 0;
 
   /// Runs all transfers at once; messages between two ranks arrive in order. If nothing moves
   /// until the deadline, returns a peer that owes its part, and the transport is of no further use.

@@ -4,7 +4,7 @@ tandem_library(engine
   SOURCES cpu_share.cpp desk.cpp device_choice.cpp engine.cpp engine_core.cpp intake.cpp layout_choice.cpp
           memory_plan.cpp messages.cpp rank.cpp replica.cpp roles.cpp startup_checks.cpp
           token_channel.cpp
-  PUBLIC tandem_cpu_backend tandem_text tandem_worker)
+  PUBLIC tandem_build_id tandem_cpu_backend tandem_text tandem_worker)
 
 tandem_library(without_cuda SOURCES without_cuda.cpp PUBLIC tandem_comm)
 

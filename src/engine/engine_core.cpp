@@ -58,6 +58,7 @@ void EngineCore::run(std::shared_ptr<Transport> transport) {
 }
 
 void EngineCore::load_and_serve(Control& control, Health& health) {
+  check_builds_agree(control);
   control.together([&] { check_options(options_); });
   Rank rank(options_, control, guarded_reporter());
   info_ = rank.info();

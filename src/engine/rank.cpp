@@ -1,5 +1,6 @@
 #include "engine/rank.hpp"
 
+#include <algorithm>
 #include <fstream>
 #include <set>
 
@@ -59,13 +60,12 @@ std::string describe(const Layout& layout, const Control& control) {
 Rank::Rank(const EngineOptions& options, Control& control, const Reporter& reporter)
     : control_(control) {
   open_model(options, reporter);
-  check_ranks_agree(options, spec_.shape, spec_.context, type_, control_);
   settle_layout(options, reporter);
   control_.together([&] {
     weights_.emplace(*checkpoint_, spec_.shape, layout_.shards[control_.rank()]);
     model_ = spec_.build(*weights_);
   });
-  join_groups();
+  join_groups(reporter);
   limits_ = plan_memory(options, parts(), *weights_, spec_.context, control_, reporter);
   Vitals::enter(Phase::kLoading);
   control_.together([&] {
@@ -140,6 +140,8 @@ void Rank::open_model(const EngineOptions& options, const Reporter& reporter) {
                         : open_checkpoint(folder.path);
     type_ = settle_type(options.dtype, stored_type(*checkpoint_, spec_.shape));
   });
+  check_ranks_agree(options, spec_.shape, spec_.context, type_, control_);
+  check_copies_agree(folder.path, *checkpoint_, control_);
 }
 
 void Rank::settle_layout(const EngineOptions& options, const Reporter& reporter) {
@@ -176,14 +178,16 @@ void Rank::open_device(const EngineOptions& options, bool cuda, bool working) {
   });
 }
 
-void Rank::join_groups() {
+void Rank::join_groups(const Reporter& reporter) {
   const auto join = [&](int size, const std::vector<int>& members) {
     std::unique_ptr<Group> group;
     if (backend_->info().kind == "cuda" && size > 1) {
       const Vitals::Excused excused(Vitals::kIndefinitely);  // it has its own deadline
-      group = make_nccl_group(*backend_, control_, members);
+      group = make_nccl_group(*backend_, control_, members, reporter);
     } else if (members.size() > 1) {
       group = make_host_group(control_, members, type_);
+      const auto self = std::ranges::find(members, control_.rank()) - members.begin();
+      check_sum(*group, static_cast<int>(self), size);
     }
     return group ? std::move(group) : std::make_unique<SoloGroup>(*backend_);
   };

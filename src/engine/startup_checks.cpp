@@ -1,10 +1,12 @@
 #include "engine/startup_checks.hpp"
 
-#include <sstream>
 #include <tuple>
 #include <utility>
 
+#include "base/build_id.hpp"
 #include "base/error.hpp"
+#include "checkpoint/fingerprint.hpp"
+#include "comm/agreement.hpp"
 
 namespace tandem {
 
@@ -38,7 +40,7 @@ void check_ranks_agree(const EngineOptions& options, const ModelShape& shape, in
                        DType type, Control& control) {
   const auto number = [](std::optional<int> n) { return n ? std::to_string(*n) : "unset"; };
   constexpr const char* kDevices[] = {"auto", "cuda", "cpu"};
-  const std::pair<const char*, std::string> settings[] = {
+  const std::vector<Setting> settings{
       {"the model's shape",
        fmt::format("{} layers of width {}, {}/{} heads of {}, FFN {}, {} tokens, context {}",
                    shape.layers, shape.hidden, shape.query_heads, shape.kv_heads, shape.head_dim,
@@ -58,26 +60,40 @@ void check_ranks_agree(const EngineOptions& options, const ModelShape& shape, in
       {"--dtype", std::string(name_of(type))},
       {"--load-format", options.load_format == LoadFormat::kDummy ? "dummy" : "safetensors"},
       {"--enforce-eager", options.enforce_eager ? "set" : "unset"},
+      {"--enable-prefix-caching", options.enable_prefix_caching ? "set" : "unset"},
+      {"--stall-timeout", fmt::format("{:g}", options.stall_timeout_seconds)},
       {"--max-model-len", number(options.max_model_len)},
       {"--max-num-seqs", number(options.max_num_seqs)},
       {"--max-num-batched-tokens", number(options.max_num_batched_tokens)}};
-  std::string lines;
-  for (const auto& setting : settings) lines += setting.second + '\n';
+  require_agreement(control, settings, "give every rank the same model and options");
+}
 
-  const std::vector<std::string> all = control.all_gather(lines);
-  for (int rank = 1; rank < control.size(); ++rank) {
-    std::istringstream first(all[0]);
-    std::istringstream other(all[rank]);
-    for (const auto& setting : settings) {
-      std::string expected;
-      std::string seen;
-      std::getline(first, expected);
-      std::getline(other, seen);
-      if (seen == expected) continue;
-      refuse("{} is \"{}\" on {} but \"{}\" on {}; give every rank the same model and options",
-             setting.first, expected, control.describe(0), seen, control.describe(rank));
+void check_builds_agree(Control& control) {
+  require_agreement(control, {{"Tandem's build", build_id()}, {"MPI", control.library()}},
+                    "install the same one on every host");
+}
+
+void check_copies_agree(const std::filesystem::path& folder, const Checkpoint& checkpoint,
+                        Control& control) {
+  if (control.size() == 1) return;
+  std::vector<Setting> contents;
+  control.together([&] {
+    const std::vector<std::filesystem::path> files = checkpoint.files();
+    const std::vector<std::string> fingerprints = fingerprint_weights(files);
+    contents = {{"config.json", fingerprint_config(folder / "config.json")},
+                {"the number of weight files", std::to_string(files.size())}};
+    for (size_t i = 0; i < files.size(); ++i) {
+      contents.push_back({files[i].filename(), fingerprints[i]});
     }
-  }
+  });
+  require_agreement(control, contents, "copy one revision of the model to every host");
+}
+
+void check_sum(Group& group, int member, int members) {
+  auto sum = static_cast<float>(member == members - 1 ? 3 : member == 0);
+  group.all_reduce(TensorView::dense(&sum, DType::kFloat32, 1, 1));
+  if (sum == 4) return;
+  fail(ErrorKind::kRank, "a test all-reduce gave {} in place of 4; check MPI and the network", sum);
 }
 
 }  // namespace tandem

@@ -1,7 +1,9 @@
 #pragma once
 
 #include "base/dtype.hpp"
+#include "checkpoint/checkpoint.hpp"
 #include "comm/control.hpp"
+#include "comm/group.hpp"
 #include "layout/layout.hpp"
 #include "tandem/options.hpp"
 
@@ -13,5 +15,13 @@ void check_options(const EngineOptions& options);
 /// Refuses ranks that would not stay in step, naming the setting and both values. Collective.
 void check_ranks_agree(const EngineOptions& options, const ModelShape& shape, int64_t context,
                        DType type, Control& control);
+
+/// Collective. It comes first, as other builds may not understand anything else.
+void check_builds_agree(Control& control);
+/// Compares the contents of each rank's copy of the model, wherever it lies. Collective.
+void check_copies_agree(const std::filesystem::path& folder, const Checkpoint& checkpoint,
+                        Control& control);
+/// Runs an all-reduce with a known answer, in a group of two or more over host memory.
+void check_sum(Group& group, int member, int members);
 
 }  // namespace tandem

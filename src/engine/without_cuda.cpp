@@ -18,7 +18,8 @@ std::unique_ptr<Backend> make_cuda_backend(int /*local_rank*/, DType /*type*/) {
 void prepare_nccl(const Backend& /*backend*/, Control& /*control*/, const Reporter& /*reporter*/) {}
 
 std::unique_ptr<Group> make_nccl_group(Backend& /*backend*/, Control& /*control*/,
-                                       const std::vector<int>& /*members*/) {
+                                       const std::vector<int>& /*members*/,
+                                       const Reporter& /*reporter*/) {
   refuse("{}", probe_cuda().reason);
 }
 

@@ -6,6 +6,7 @@
 
 #include "backend/cuda/cuda_backend.hpp"
 #include "comm/nccl/nccl_group.hpp"
+#include "comm/nccl/nccl_network.hpp"
 #include "tandem/mpi.hpp"
 #include "tests/backend/ops.hpp"
 #include "tests/support/errors.hpp"
@@ -87,7 +88,11 @@ TEST_F(Nccl, KeepsItsLogOffStdout) {
   Device device(make_cuda_backend(rank_, DType::kBFloat16));
   setenv("NCCL_DEBUG", "VERSION", 1);
   join(device);
-  EXPECT_EQ(std::getenv("NCCL_DEBUG"), nullptr);
+  EXPECT_THAT(captured_nccl_log(), testing::HasSubstr("Using network"));
+
+  setenv("NCCL_DEBUG", "WARN", 1);
+  unsetenv("NCCL_DEBUG_FILE");
+  join(device);
   EXPECT_STREQ(std::getenv("NCCL_DEBUG_FILE"), "/dev/stderr");
 
   setenv("NCCL_DEBUG", "INFO", 1);

@@ -2,6 +2,7 @@
 // On the rank in SABOTAGE_RANK, each call named in SABOTAGE_CALL is slow, and touches
 // SABOTAGE_MARK: "index" is opening a weight file's header, "read" is mapping its data, and "init"
 // is MPI_Init.
+// With "trace", nothing is slow, and the offset and size of each mapped window go into that file.
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -9,6 +10,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdio>
 #include <cstdlib>
 #include <string_view>
 
@@ -25,11 +27,13 @@ void hang(int /*signal*/) {
   for (;;) pause();
 }
 
+bool chosen(std::string_view call) {
+  return setting("SABOTAGE_CALL") == call &&
+         setting("SABOTAGE_RANK") == setting("OMPI_COMM_WORLD_RANK");
+}
+
 bool sabotaged(std::string_view call) {
-  if (setting("SABOTAGE_CALL") != call ||
-      setting("SABOTAGE_RANK") != setting("OMPI_COMM_WORLD_RANK")) {
-    return false;
-  }
+  if (!chosen(call)) return false;
   close(creat(setting("SABOTAGE_MARK").data(), 0600));
   usleep(kDelay);
   return true;
@@ -57,6 +61,16 @@ ssize_t pread(int file, void* to, size_t bytes, off_t offset) {
 int madvise(void* address, size_t bytes, int advice) noexcept {
   if (advice == MADV_POPULATE_READ) sabotaged("read");
   return original<int(void*, size_t, int)>("madvise")(address, bytes, advice);
+}
+
+void* mmap(void* address, size_t bytes, int access, int flags, int file, off_t offset) noexcept {
+  if (access == PROT_READ && flags == MAP_PRIVATE && chosen("trace")) {
+    const int trace = open(setting("SABOTAGE_MARK").data(), O_WRONLY | O_CREAT | O_APPEND, 0600);
+    dprintf(trace, "%ld %zu\n", offset, bytes);
+    close(trace);
+  }
+  return original<void*(void*, size_t, int, int, int, off_t)>("mmap")(address, bytes, access, flags,
+                                                                      file, offset);
 }
 
 int MPI_Init_thread(int* count, char*** words, int wanted, int* provided) {

@@ -24,6 +24,7 @@ class ThreadTransport final : public Transport {
 
   int rank() const override { return rank_; }
   int size() const override { return links_.size; }
+  std::string library() const override { return "threads"; }
 
   std::optional<int> exchange(std::span<const Outgoing> sends, std::span<const Incoming> receives,
                               const Patience& patience) override {

@@ -74,6 +74,14 @@ class MpiTransport final : public Transport {
   int rank() const override { return rank_; }
   int size() const override { return size_; }
 
+  std::string library() const override {
+    char text[MPI_MAX_LIBRARY_VERSION_STRING] = {};
+    int length = 0;
+    MPI_Get_library_version(text, &length);
+    const std::string all = text;
+    return all.substr(0, all.find_first_of(",\n"));
+  }
+
   std::optional<int> exchange(std::span<const Outgoing> sends, std::span<const Incoming> receives,
                               const Patience& patience) override {
     size_t receive_count = 0;

@@ -9,6 +9,7 @@ NcclApi NcclApi::load() {
   const SharedLibrary library({"libnccl.so.2", "/usr/local/cuda/lib64/libnccl.so.2"},
                               "install NCCL 2.13 or later, or add its folder to LD_LIBRARY_PATH");
   return {
+      .get_version = library.get<decltype(ncclGetVersion)>("ncclGetVersion"),
       .get_unique_id = library.get<decltype(ncclGetUniqueId)>("ncclGetUniqueId"),
       .init_rank = library.get<decltype(ncclCommInitRank)>("ncclCommInitRank"),
       .destroy = library.get<decltype(ncclCommDestroy)>("ncclCommDestroy"),
@@ -21,6 +22,12 @@ NcclApi NcclApi::load() {
       .send = library.get<decltype(ncclSend)>("ncclSend"),
       .receive = library.get<decltype(ncclRecv)>("ncclRecv"),
   };
+}
+
+std::string NcclApi::version() const {
+  int code = 0;
+  check(get_version(&code), "give its version");
+  return fmt::format("{}.{}.{}", code / 10000, code / 100 % 100, code % 100);
 }
 
 void NcclApi::check(ncclResult_t result, std::string_view action) const {

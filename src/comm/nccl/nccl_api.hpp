@@ -2,6 +2,7 @@
 
 #include <nccl.h>
 
+#include <string>
 #include <string_view>
 
 namespace tandem {
@@ -13,6 +14,10 @@ struct NcclApi {
   /// Throws an error that names `action`, such as "connect the ranks", unless `result` is success.
   void check(ncclResult_t result, std::string_view action) const;
 
+  /// Such as "2.18.5".
+  std::string version() const;
+
+  decltype(&ncclGetVersion) get_version;
   decltype(&ncclGetUniqueId) get_unique_id;
   decltype(&ncclCommInitRank) init_rank;
   decltype(&ncclCommDestroy) destroy;

@@ -7,6 +7,8 @@
 
 #include <cstdlib>
 
+#include "comm/nccl/nccl_network.hpp"
+
 namespace tandem {
 namespace {
 
@@ -23,10 +25,11 @@ bool stderr_can_be_reopened() {
 }  // namespace
 
 void set_nccl_defaults() {
-  setenv("NCCL_DEBUG_FILE", stderr_can_be_reopened() ? "/dev/stderr" : "nccl.%h.%p.log", kKeep);
   // At this level, which NVIDIA's containers set, NCCL ignores the file and writes to stdout.
   const char* level = std::getenv("NCCL_DEBUG");
   if (level != nullptr && strcasecmp(level, "VERSION") == 0) unsetenv("NCCL_DEBUG");
+  capture_nccl_log();
+  setenv("NCCL_DEBUG_FILE", stderr_can_be_reopened() ? "/dev/stderr" : "nccl.%h.%p.log", kKeep);
   // Otherwise the first collective of each kind connects, blocking the host in mid-step.
   setenv("NCCL_RUNTIME_CONNECT", "0", kKeep);
 }

@@ -7,8 +7,10 @@
 
 #include "backend/cuda/cuda_error.hpp"
 #include "base/error.hpp"
+#include "comm/agreement.hpp"
 #include "comm/nccl/nccl_api.hpp"
 #include "comm/nccl/nccl_environment.hpp"
+#include "comm/nccl/nccl_network.hpp"
 
 namespace tandem {
 namespace {
@@ -195,17 +197,20 @@ void prepare_nccl(const Backend& backend, Control& control, const Reporter& repo
 }
 
 std::unique_ptr<Group> make_nccl_group(Backend& backend, Control& control,
-                                       const std::vector<int>& members) {
+                                       const std::vector<int>& members, const Reporter& reporter) {
   const auto size = static_cast<int>(members.size());
   const auto self = static_cast<int>(std::ranges::find(members, control.rank()) - members.begin());
   std::unique_ptr<NcclGroup> group;
   ncclUniqueId id{};
+  std::vector<Setting> versions;
   control.together([&] {
     if (size == 1) return;
     const NcclApi api = NcclApi::load();
+    versions = {{"NCCL's version", api.version()}};
     group = std::make_unique<NcclGroup>(backend, api);
     if (self == 0) api.check(api.get_unique_id(&id), "open its first socket");
   });
+  require_agreement(control, versions, "install the same one on every host");
   const auto ids = control.all_gather({id.internal, sizeof(id.internal)});
   ids[members.front()].copy(id.internal, sizeof(id.internal));
 
@@ -219,6 +224,13 @@ std::unique_ptr<Group> make_nccl_group(Backend& backend, Control& control,
   } catch (const Error&) {
     if (group) group->abandon();
     throw;
+  }
+  const auto elsewhere = [&](int rank) {
+    return control.host(rank) != control.host(control.rank());
+  };
+  if (std::ranges::any_of(members, elsewhere) && control.local_rank() == 0) {
+    report_nccl_network(captured_nccl_log(), has_active_infiniband(), control.rank() == 0,
+                        reporter);
   }
   return group;
 }

@@ -16,6 +16,7 @@ void prepare_nccl(const Backend& backend, Control& control, const Reporter& repo
 /// `backend`. The group sums in the backend's activation type. Collective: all ranks join their own
 /// groups at once, and it returns on every rank or throws on every rank. A lone member gets null.
 std::unique_ptr<Group> make_nccl_group(Backend& backend, Control& control,
-                                       const std::vector<int>& members);
+                                       const std::vector<int>& members,
+                                       const Reporter& reporter = {});
 
 }  // namespace tandem

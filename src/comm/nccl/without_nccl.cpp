@@ -8,7 +8,8 @@ namespace tandem {
 void prepare_nccl(const Backend& /*backend*/, Control& /*control*/, const Reporter& /*reporter*/) {}
 
 std::unique_ptr<Group> make_nccl_group(Backend& /*backend*/, Control& /*control*/,
-                                       const std::vector<int>& /*members*/) {
+                                       const std::vector<int>& /*members*/,
+                                       const Reporter& /*reporter*/) {
   refuse(
       "this build has no NCCL, which several GPU ranks need; install libnccl-dev and rebuild, run "
       "one rank, or pass --device cpu");

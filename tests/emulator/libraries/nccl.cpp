@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <functional>
 #include <string>
 #include <vector>
@@ -112,6 +113,15 @@ ncclResult_t check_devices_differ(const std::vector<Member>& members) {
     }
   }
   return ncclSuccess;
+}
+
+/// The two lines in which NCCL names its network.
+void log_network() {
+  const char* level = std::getenv("NCCL_DEBUG");
+  const char* file = std::getenv("NCCL_DEBUG_FILE");
+  if (level == nullptr || file == nullptr || std::string_view(level) != "INFO") return;
+  std::ofstream(file, std::ios::app) << "host:1:1 [0] NCCL INFO NET/Socket : Using [0]emulated\n"
+                                     << "host:1:1 [0] NCCL INFO Using network Socket\n";
 }
 
 MPI_Comm join(const std::vector<Member>& members, int tag) {
@@ -220,7 +230,8 @@ const Exports& nccl_exports() {
 using namespace tandem::emulator;
 
 ncclResult_t ncclGetVersion(int* version) {
-  *version = NCCL_VERSION_CODE;
+  const char* posed = std::getenv("TANDEM_EMULATOR_NCCL");
+  *version = posed != nullptr ? std::stoi(posed) : NCCL_VERSION_CODE;
   return ncclSuccess;
 }
 
@@ -266,6 +277,7 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
     const std::vector<Member> members = meet(meeting, {rank, size, world_rank(), bus, host_hash()});
     if (const ncclResult_t result = check_devices_differ(members)) return result;
     ring->mpi = join(members, meeting.tag);
+    log_network();
   }
   *comm = new ncclComm{std::move(ring), Driver::device()};
   return ncclSuccess;
