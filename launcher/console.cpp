@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <cstring>
+#include <utility>
 
 #include "base/error.hpp"
 #include "base/units.hpp"
@@ -33,9 +34,12 @@ void Console::log(LogLevel level, std::string_view line) {
   if (level < level_) return;
   constexpr const char* kLabels[] = {"debug: ", "", "warning: ", "error: "};
   const std::lock_guard lock(mutex_);
-  write_error(fmt::format("{}tandem: {}{}{}{}\n", bar_shown_ ? kEraseLine : "",
-                          kLabels[static_cast<int>(level)], origin_, origin_.empty() ? "" : ": ",
-                          line));
+  // Several parts of the program may hear of one fault.
+  if (level == LogLevel::kError && std::exchange(last_error_, line) == line) return;
+  const bool named = origin_.empty() ||
+                     (level == LogLevel::kError && line.find(origin_) != std::string_view::npos);
+  write_error(fmt::format("{}tandem: {}{}{}\n", bar_shown_ ? kEraseLine : "",
+                          kLabels[static_cast<int>(level)], named ? "" : origin_ + ": ", line));
   bar_shown_ = false;
 }
 

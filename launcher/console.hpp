@@ -28,6 +28,7 @@ class Console {
   std::string origin_;
   bool terminal_;
   LogLevel level_ = LogLevel::kInfo;
+  std::string last_error_;
   bool bar_shown_ = false;
   std::string task_;
   bool task_done_ = false;

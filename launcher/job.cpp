@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "cluster/abandon.hpp"
 #include "cluster/binding.hpp"
 #include "cluster/interfaces.hpp"
 #include "cluster/launch_context.hpp"
@@ -16,8 +17,8 @@ namespace {
 
 constexpr Seconds kLeastForMpi{5};
 constexpr Seconds kEnginesHeadStart{3};
-/// For rank 0 to tell its clients, before another rank's exit makes mpirun end it.
-constexpr Seconds kLinger{1.5};
+/// For rank 0 to tell its clients. mpirun then takes up to 3.5 s to end the job.
+constexpr Seconds kNotice{0.75};
 
 bool is_kind(const std::exception& error, ErrorKind kind) {
   const auto* ours = dynamic_cast<const Error*>(&error);
@@ -45,13 +46,8 @@ Job::Job(Seconds stall_timeout) : uses_mpi_(started_as_rank()) {
   if (uses_mpi_) undo_default_binding(*control_);
   console_.emplace(leads() ? "" : control_->describe(control_->rank()));
   if (size() > 1) {
-    health_.emplace(*control_, Reporter{}, [this](const std::exception_ptr& fault) {
-      try {
-        std::rethrow_exception(fault);
-      } catch (const std::exception& error) {
-        abort(error);
-      }
-    });
+    health_.emplace(*control_, Reporter{},
+                    [this](const auto& /*thrown*/, const Error& fault) { begin_aborting(fault); });
     signals_.emplace([this](int signal) { handle_signal(signal); });
   }
   if (leads() && mpirun_holds_partial_lines()) {
@@ -111,10 +107,13 @@ void Job::with_engine(EngineOptions options, const std::function<void(Engine&)>&
   const Reporter reporter = console_->reporter();
   options.on_log = reporter.on_log;
   options.on_progress = reporter.on_progress;
+  options.on_fault = [this](const Error& fault) { begin_aborting(fault); };
   const Clock::time_point began = Clock::now();
   std::shared_ptr<Transport> transport = new_transport();
   const Vitals::Excused excused(Vitals::kIndefinitely);  // the engine watches its own thread
+  Vitals::enter(Phase::kAwaitingEngine);
   Engine engine(options, std::move(transport));
+  Vitals::enter(Phase::kUsingEngine);
   load_time_ = Clock::now() - began;
   try {
     leads() ? work(engine) : engine.wait();
@@ -126,11 +125,21 @@ void Job::with_engine(EngineOptions options, const std::function<void(Engine&)>&
 
 /// The other ranks or the device may never answer again, so nothing is shut down in order. Leaving
 /// makes mpirun end the rest.
+void Job::begin_aborting(const std::exception& fault) {
+  if (aborting_.exchange(true)) return;
+  if (dynamic_cast<const RelayedFault*>(&fault) == nullptr) {
+    console_->log(LogLevel::kError, fault.what());
+  }
+  std::thread([] {
+    std::this_thread::sleep_for(kNotice);
+    abandon_job();
+  }).detach();
+}
+
 void Job::abort(const std::exception& fault) {
-  const bool relayed = dynamic_cast<const RelayedFault*>(&fault) != nullptr;
-  if (!aborting_.exchange(true) && !relayed) console_->log(LogLevel::kError, fault.what());
-  if (!leads()) std::this_thread::sleep_for(kLinger);
-  _exit(1);
+  begin_aborting(fault);
+  if (!leads()) std::this_thread::sleep_for(kNotice);
+  abandon_job();
 }
 
 std::shared_ptr<void> Job::on_stop_signal(std::function<void()> act) {
@@ -146,13 +155,16 @@ std::shared_ptr<void> Job::on_stop_signal(std::function<void()> act) {
 void Job::handle_signal(int signal) {
   // SIGTERM is also how mpirun and srun say that another rank has died.
   const std::optional<std::string> lost = health_ ? health_->roll_call() : std::nullopt;
-  if (lost && !aborting_.exchange(true)) console_->log(LogLevel::kError, *lost);
+  if (lost && !aborting_.exchange(true)) {
+    bypass_mpirun(STDERR_FILENO);  // it has stopped passing on what ranks write
+    console_->log(LogLevel::kError, *lost);
+  }
   const std::lock_guard lock(stop_mutex_);
   on_stop_ ? on_stop_() : StopSignals::die_of(signal);
 }
 
 int Job::report(const std::exception& error) {
-  if (is_kind(error, ErrorKind::kRank)) abort(error);
+  if (aborting_ || is_kind(error, ErrorKind::kRank)) abort(error);
   if (leads()) console_->log(LogLevel::kError, error.what());
   return is_kind(error, ErrorKind::kInput) ? 2 : 1;
 }

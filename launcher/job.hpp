@@ -48,6 +48,7 @@ class Job {
  private:
   std::shared_ptr<Transport> new_transport() const;
   void handle_signal(int signal);
+  void begin_aborting(const std::exception& fault);
   [[noreturn]] void abort(const std::exception& fault);
 
   bool uses_mpi_;

@@ -120,6 +120,9 @@ void start_ranks_if_asked(const Invocation& invocation, const Arguments& argumen
   Arguments command = {"mpirun",    "-np",  std::to_string(ranks),
                        "--bind-to", "none", "--oversubscribe"};
   if (open_mpi_version() >= 5) command.insert(command.end(), {"--output", ":raw"});
+  // Otherwise it waits for ever for a host that ssh reaches but that cannot connect back.
+  const double patience = std::clamp(invocation.engine.stall_timeout_seconds, 5.0, 86400.0);
+  setenv("OMPI_MCA_orte_startup_timeout", fmt::format("{:.0f}", patience).c_str(), 0);
   if (geteuid() == 0) command.emplace_back("--allow-run-as-root");
   if (!hosts.empty()) command.insert(command.end(), {"-H", host_list});
   forward_environment(command);

@@ -1,10 +1,10 @@
 #include <sys/resource.h>
-#include <unistd.h>
 
 #include <csignal>
 #include <cstdlib>
 
 #include "base/error.hpp"
+#include "cluster/abandon.hpp"
 #include "launcher/invocation.hpp"
 #include "launcher/job.hpp"
 #include "server/http/server.hpp"
@@ -89,8 +89,7 @@ void serve(const Invocation& invocation, Job& job) {
     // With port 0 the address is a result, which a script needs whatever the log level.
     if (serve.port == 0) emit(listener->url() + "\n");
     reporter.log(LogLevel::kInfo, "serving {} at {}", names[0], listener->url());
-    // After a fault the other ranks may never answer. Leaving makes mpirun end them.
-    if (!server.run()) _exit(1);
+    if (!server.run()) abandon_job();
   });
 }
 

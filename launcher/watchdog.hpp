@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <condition_variable>
 #include <cstdio>
 #include <mutex>
@@ -9,6 +7,7 @@
 #include <thread>
 
 #include "base/poll.hpp"
+#include "cluster/abandon.hpp"
 
 namespace tandem::cli {
 
@@ -23,7 +22,7 @@ class Watchdog {
           std::condition_variable_any().wait_for(lock, stop, limit, [] { return false; });
           if (stop.stop_requested()) return;
           std::fprintf(stderr, "tandem: error: %s\n", message.c_str());
-          _exit(1);
+          abandon_job();
         }) {}
 
  private:

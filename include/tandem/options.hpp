@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "tandem/error.hpp"
 #include "tandem/events.hpp"
 
 namespace tandem {
@@ -71,10 +72,12 @@ struct EngineOptions {
   /// How long a rank may be silent, or make no progress with work to do, before the engine fails.
   double stall_timeout_seconds = 30;
 
-  /// Both are called from the engine's threads, one call at a time. With no `on_log`, warnings go
+  /// These are called from the engine's threads, one call at a time. With no `on_log`, warnings go
   /// to stderr.
   std::function<void(LogLevel, std::string_view)> on_log{};
   std::function<void(const Progress&)> on_progress{};
+  /// Called once if a rank or a device fails, even while no call is waiting that could throw it.
+  std::function<void(const Error&)> on_fault{};
 };
 
 }  // namespace tandem

@@ -6,7 +6,15 @@
 
 namespace tandem {
 
-enum class Phase : uint8_t { kStarting, kLoading, kServing, kEnding };
+enum class Phase : uint8_t {
+  kStarting,
+  kLoading,
+  kServing,
+  kEnding,
+  // Of a thread that leaves the work to an engine's.
+  kAwaitingEngine,
+  kUsingEngine,
+};
 
 /// What a thread waits for.
 struct alignas(8) Awaited {

@@ -4,6 +4,7 @@
 #include <cctype>
 
 #include "base/error.hpp"
+#include "base/vitals.hpp"
 #include "checkpoint/folder.hpp"
 #include "checkpoint/hub/settings.hpp"
 #include "checkpoint/hub/snapshot.hpp"
@@ -112,6 +113,7 @@ ModelFolder locate_model(const std::string& model, const std::string& revision, 
     return {path, ""};
   }
   if (!revision.empty()) check_revision(revision);
+  const Vitals::Excused excused(Vitals::kIndefinitely);  // a download has its own time-outs
   return hub::obtain_snapshot(model, revision.empty() ? "main" : revision, files,
                               hub::Settings::from_environment(), reporter);
 }

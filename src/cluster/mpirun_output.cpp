@@ -34,7 +34,7 @@ bool bypass_mpirun(int descriptor) {
   const std::optional<pid_t> mpirun = open_mpi_ancestor();
   const std::vector<std::string> command =
       mpirun ? arguments_of(*mpirun) : std::vector<std::string>();
-  if (command.empty() || command[0].ends_with("prted")) return false;
+  if (command.empty() || command[0].ends_with("rted")) return false;
   const std::string path = fmt::format("/proc/{}/fd/{}", *mpirun, descriptor);
   struct stat target {};
   if (stat(path.c_str(), &target) != 0) return false;

@@ -22,6 +22,8 @@ std::string activity_of(const Condition& condition) {
   if (condition.phase == Phase::kStarting) return "starting up";
   if (condition.phase == Phase::kLoading) return "loading the weights";
   if (condition.phase == Phase::kEnding) return "shutting down";
+  if (condition.phase == Phase::kAwaitingEngine) return "starting up or loading the weights";
+  if (condition.phase == Phase::kUsingEngine) return "serving requests";
   return condition.awaited.kind == Kind::kWork ? "waiting for work" : "computing a step";
 }
 

@@ -93,11 +93,12 @@ void Health::run() {
     const Seconds passed = std::min<Seconds>(Clock::now() - last, std::min(most, Seconds(1)));
     last = Clock::now();
     try {
+      const Phase told = own_.phase;
       observe(passed);
       if (leaving_ && !said_farewell) {
         tell({Note::Kind::kFarewell, own_, last_words_});
         said_farewell = true;
-      } else if (!leaving_ && tick % kTicksPerBeat == 0) {
+      } else if (!leaving_ && (tick % kTicksPerBeat == 0 || own_.phase != told)) {
         tell({Note::Kind::kBeat, own_});
       }
       read_notes();
@@ -187,7 +188,13 @@ void Health::declare(const std::exception_ptr& fault, const std::string& for_oth
     // The others will find this rank silent.
   }
   control_.give_up(fault);
-  on_fault_(fault);
+  try {
+    std::rethrow_exception(fault);
+  } catch (const Error& error) {
+    on_fault_(fault, error);
+  } catch (const std::exception& other) {
+    on_fault_(fault, Error(ErrorKind::kSystem, other.what()));
+  }
 }
 
 }  // namespace tandem

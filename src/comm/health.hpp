@@ -22,7 +22,7 @@ struct RelayedFault : Error {
 /// its own. On a fault anywhere, every wait in `control` throws it, on every rank that can be told.
 class Health {
  public:
-  using FaultHandler = std::function<void(const std::exception_ptr&)>;
+  using FaultHandler = std::function<void(const std::exception_ptr&, const Error&)>;
 
   /// `on_fault` is called at most once, perhaps while the watched thread is stuck.
   Health(Control& control, Reporter reporter, FaultHandler on_fault);

@@ -23,14 +23,17 @@ EngineCore::EngineCore(const EngineOptions& options) : options_(options) {
   if (!options_.on_log) options_.on_log = print_warnings;
 }
 
-Reporter EngineCore::guarded_reporter() {
-  const auto guarded = [this](const auto& callback) {
-    return [this, &callback](const auto&... arguments) {
-      // A callback that never returns must not also stop the thread that would report that.
-      const std::unique_lock lock(callback_mutex_, kUnwinding);
-      if (lock && callback && !silenced_) callback(arguments...);
-    };
+template <typename... Arguments>
+std::function<void(Arguments...)> EngineCore::guarded(
+    const std::function<void(Arguments...)>& callback) {
+  return [this, &callback](Arguments... arguments) {
+    // A callback that never returns must not also stop the thread that would report that.
+    const std::unique_lock lock(callback_mutex_, kUnwinding);
+    if (lock && callback && !silenced_) callback(arguments...);
   };
+}
+
+Reporter EngineCore::guarded_reporter() {
   return {guarded(options_.on_log), guarded(options_.on_progress)};
 }
 
@@ -42,7 +45,10 @@ void EngineCore::run(std::shared_ptr<Transport> transport) {
     Control control(
         std::move(transport),
         Seconds(sensible ? options_.stall_timeout_seconds : EngineOptions().stall_timeout_seconds));
-    Health health(control, guarded_reporter(), [this](const auto& fault) { fail(fault); });
+    Health health(control, guarded_reporter(), [this](const auto& fault, const Error& error) {
+      guarded(options_.on_fault)(error);
+      fail(fault);
+    });
     try {
       load_and_serve(control, health);
     } catch (...) {

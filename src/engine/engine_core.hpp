@@ -37,6 +37,8 @@ class EngineCore {
   void fail(const std::exception_ptr& fault);
   void set(bool& flag);
   void await(const bool& flag);
+  template <typename... Arguments>
+  std::function<void(Arguments...)> guarded(const std::function<void(Arguments...)>& callback);
   Reporter guarded_reporter();
 
   EngineOptions options_;

@@ -20,9 +20,6 @@
 namespace tandem {
 namespace {
 
-/// With eight GPUs and a cold disk, the driver and cuBLAS can take a minute to start.
-constexpr float kDriverStartSeconds = 120;
-
 DType settle_type(Precision asked, DType stored) {
   if (asked == Precision::kFloat32) return DType::kFloat32;
   const bool float16 =
@@ -102,7 +99,6 @@ void Rank::open_model(const EngineOptions& options, const Reporter& reporter) {
   std::string revision = options.revision;
   const auto locate_if = [&](bool my_turn, ModelFiles files) {
     control_.together([&] {
-      const Vitals::Excused excused(Vitals::kIndefinitely);  // a download has its own time-outs
       if (my_turn) folder = locate_model(options.model, revision, files, reporter);
     });
   };
@@ -145,10 +141,7 @@ void Rank::open_model(const EngineOptions& options, const Reporter& reporter) {
 }
 
 void Rank::settle_layout(const EngineOptions& options, const Reporter& reporter) {
-  std::optional<Vitals::Excused> excused;
-  if (options.device != Device::kCpu) excused.emplace(kDriverStartSeconds);
   const DeviceChoice choice = choose_device(options, control_);
-  if (!choice.cuda) excused.reset();
   open_device(options, choice.cuda, true);
   if (choice.cuda && control_.size() > 1) prepare_nccl(*backend_, control_, reporter);
   LayoutChoice chosen = choose_layout(options, spec_, type_, *backend_, control_);
@@ -182,7 +175,6 @@ void Rank::join_groups(const Reporter& reporter) {
   const auto join = [&](int size, const std::vector<int>& members) {
     std::unique_ptr<Group> group;
     if (backend_->info().kind == "cuda" && size > 1) {
-      const Vitals::Excused excused(Vitals::kIndefinitely);  // it has its own deadline
       group = make_nccl_group(*backend_, control_, members, reporter);
     } else if (members.size() > 1) {
       group = make_host_group(control_, members, type_);

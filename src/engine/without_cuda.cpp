@@ -15,6 +15,8 @@ std::unique_ptr<Backend> make_cuda_backend(int /*local_rank*/, DType /*type*/) {
   refuse("{}", probe_cuda().reason);
 }
 
+std::string nccl_version() { return "no NCCL"; }
+
 void prepare_nccl(const Backend& /*backend*/, Control& /*control*/, const Reporter& /*reporter*/) {}
 
 std::unique_ptr<Group> make_nccl_group(Backend& /*backend*/, Control& /*control*/,

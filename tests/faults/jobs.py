@@ -5,12 +5,11 @@ import ctypes
 import os
 import signal
 import subprocess
-import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 from tests.server.serving import wait_until
 from tests.support.command import BUILD, MPIRUN_AS_ROOT, TANDEM, Environment, Words, run, started
@@ -24,11 +23,11 @@ NAMES = ("rank 0 on a", "rank 1 on b")
 class Job:
     hosts: Hosts
     process: subprocess.Popen[bytes]
-    log_file: IO[bytes]
+    written: list[bytes]
 
     @property
     def log(self) -> str:
-        return Path(self.log_file.name).read_text(errors="replace")
+        return b"".join(self.written).decode(errors="replace")
 
     def errors(self) -> list[str]:
         return [line for line in self.log.splitlines() if "tandem: error:" in line]
@@ -89,10 +88,12 @@ def job_on(
         words = ["mpirun", "-H", "a,b", *exports, *words]
     else:
         words += ["--hosts", "a,b"]
-    with tempfile.NamedTemporaryFile() as log:
-        logged = hosts.on("a", "sh", "-c", 'exec "$@" 2>>"$0"', log.name, *words)
-        with started(logged, hosts.env | MPIRUN_AS_ROOT) as process:
-            yield Job(hosts, process, log)
+    with started(hosts.on("a", *words), hosts.env | MPIRUN_AS_ROOT) as process:
+        job = Job(hosts, process, [])
+        assert process.stderr
+        log = open(os.dup(process.stderr.fileno()), "rb")  # noqa: SIM115
+        threading.Thread(target=job.written.extend, args=[log], daemon=True).start()
+        yield job
 
 
 def slow(call: str, rank: int, mark: Path) -> Environment:

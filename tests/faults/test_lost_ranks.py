@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -72,9 +71,7 @@ def test_before_serving(hosts, model, tmp_path, call, fault, rank):
         fault(job, rank)
         job.ends_within(LIMIT_S)
         assert_named(job, fault, rank)
-        assert ("starting up" if call == "index" else "loading") in job.errors()[
-            0
-        ] or fault is Job.kill
+        assert ("starting up" if call == "index" else "loading") in job.errors()[0]
 
 
 @every_fault
@@ -138,10 +135,15 @@ def test_a_reader_that_leaves_ends_every_rank(hosts, model):
         job.ends_within(LIMIT_S)
 
 
+def test_a_host_that_cannot_connect_back(hosts, model):
+    Job(hosts, None, []).cut_link(1)
+    with job_on(hosts, serve(model), launch="--hosts") as job:
+        assert job.process.wait(30) != 0
+        assert "daemon" in job.log
+
+
 def assert_succeeds(job):
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        job.process.communicate(timeout=100)
-    assert job.process.returncode == 0, job.log
+    assert job.process.wait(100) == 0, job.log
 
 
 def test_a_slow_load_is_no_fault_and_shows_its_rate(hosts, model, tmp_path):

@@ -13,6 +13,7 @@
 #include "backend/cuda/self_check.hpp"
 #include "backend/cuda/uploader.hpp"
 #include "base/error.hpp"
+#include "base/vitals.hpp"
 #include "kernels/cuda/experts.hpp"
 #include "kernels/cuda/fast_attention.hpp"
 #include "kernels/cuda/fast_dense.hpp"
@@ -261,6 +262,7 @@ std::unique_ptr<Backend> make_cuda_backend(int local_rank, DType type) {
   if (type == DType::kFloat32) {
     refuse("float32 runs only on the CPU; pass --dtype bfloat16 or float16, or --device cpu");
   }
+  const Vitals::Excused excused(kDriverStartSeconds);
   return std::make_unique<cuda::CudaBackend>(cuda::choose_gpu(local_rank), type);
 }
 

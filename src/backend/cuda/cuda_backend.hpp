@@ -7,6 +7,9 @@
 
 namespace tandem {
 
+/// With eight GPUs and a cold disk, the driver and cuBLAS can take a minute to start.
+inline constexpr float kDriverStartSeconds = 120;
+
 struct CudaProbe {
   enum class State {
     kAbsent,    // no driver, no GPU, or a build without CUDA
@@ -14,7 +17,8 @@ struct CudaProbe {
     kReady,
   };
   State state = State::kAbsent;
-  std::string reason;  // unless ready: the cause and, where there is one, the remedy
+  std::string reason;    // unless ready: the cause and, where there is one, the remedy
+  std::string versions;  // if ready: of the driver and the runtime
 };
 
 /// Looks for a GPU without loading cuBLAS or NCCL. Safe where there is no driver.

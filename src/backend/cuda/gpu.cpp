@@ -3,6 +3,7 @@
 #include "backend/cuda/cuda_backend.hpp"
 #include "backend/cuda/cuda_error.hpp"
 #include "base/error.hpp"
+#include "base/vitals.hpp"
 
 namespace tandem {
 namespace cuda {
@@ -81,13 +82,20 @@ Gpu choose_gpu(int local_rank) {
 }  // namespace cuda
 
 CudaProbe probe_cuda() {
+  const Vitals::Excused excused(kDriverStartSeconds);
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status != cudaSuccess || count == 0) return cuda::explain_no_gpu(status);
   try {
     // An old card that only drives a display is no obstacle until a rank is given it.
     for (int index = 0; index < count; ++index) {
-      if (cuda::describe_gpu(index).major >= cuda::kOldestMajor) return {CudaProbe::State::kReady};
+      if (cuda::describe_gpu(index).major < cuda::kOldestMajor) continue;
+      int driver = 0;
+      cudaDriverGetVersion(&driver);
+      return {
+          .state = CudaProbe::State::kReady,
+          .versions = fmt::format("CUDA {}, driver for {}", cuda::format_version(CUDART_VERSION),
+                                  cuda::format_version(driver))};
     }
     return {CudaProbe::State::kUnusable, cuda::too_old(cuda::describe_gpu(0))};
   } catch (const Error& error) {

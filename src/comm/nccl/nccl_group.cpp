@@ -183,6 +183,8 @@ void together_in_time(Control& control, Seconds deadline, std::string_view actio
 
 }  // namespace
 
+std::string nccl_version() { return "NCCL " + NcclApi::load().version(); }
+
 void prepare_nccl(const Backend& backend, Control& control, const Reporter& reporter) {
   set_nccl_defaults();
   if (const auto sharing = find_shared_gpu(backend, control)) {
@@ -198,6 +200,7 @@ void prepare_nccl(const Backend& backend, Control& control, const Reporter& repo
 
 std::unique_ptr<Group> make_nccl_group(Backend& backend, Control& control,
                                        const std::vector<int>& members, const Reporter& reporter) {
+  const Vitals::Excused excused(Vitals::kIndefinitely);  // each phase has its own deadline
   const auto size = static_cast<int>(members.size());
   const auto self = static_cast<int>(std::ranges::find(members, control.rank()) - members.begin());
   std::unique_ptr<NcclGroup> group;

@@ -9,6 +9,9 @@
 
 namespace tandem {
 
+/// Such as "NCCL 2.18.5". Throws if the library does not load.
+std::string nccl_version();
+
 /// Sets NCCL's environment, before its first use. Collective.
 void prepare_nccl(const Backend& backend, Control& control, const Reporter& reporter);
 

@@ -5,6 +5,8 @@
 
 namespace tandem {
 
+std::string nccl_version() { return "no NCCL"; }
+
 void prepare_nccl(const Backend& /*backend*/, Control& /*control*/, const Reporter& /*reporter*/) {}
 
 std::unique_ptr<Group> make_nccl_group(Backend& /*backend*/, Control& /*control*/,
