@@ -15,7 +15,7 @@
 namespace tandem::cli {
 namespace {
 
-constexpr Seconds kLeastForMpi{5};
+constexpr Seconds kLeastForMpi{3};
 constexpr Seconds kEnginesHeadStart{3};
 /// For rank 0 to tell its clients. mpirun then takes up to 3.5 s to end the job.
 constexpr Seconds kNotice{0.75};

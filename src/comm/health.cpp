@@ -78,8 +78,15 @@ void Health::leave_with(const std::exception_ptr& error) {
 }
 
 std::optional<std::string> Health::roll_call() {
-  const std::lock_guard lock(mutex_);
-  return failed_ ? std::nullopt : diagnosis_.silence(kMissedBeats);
+  const std::lock_guard lock(roll_mutex_);
+  if (!roll_) return std::nullopt;
+  Diagnosis now = *roll_;
+  const Seconds age = Clock::now() - roll_time_;
+  now.pass(age);
+  // In an old copy all peers look silent, so one of several must already have been late.
+  const bool several = control_.rank() == 0 && control_.size() > 2;
+  return now.silence(
+      std::max(kMissedBeats, several ? age + (kTicksPerBeat + 1) * kTick : Seconds()));
 }
 
 void Health::run() {
@@ -133,6 +140,9 @@ void Health::observe(Seconds passed) {
   for (int peer = 0; peer < control_.size(); ++peer) {
     if (vitals_.take_heard(peer)) diagnosis_.heard(peer);
   }
+  const std::lock_guard lock(roll_mutex_);
+  roll_ = diagnosis_;
+  roll_time_ = Clock::now();
 }
 
 void Health::read_notes() {

@@ -67,6 +67,12 @@ class Health {
   Seconds since_last_words_{};
   bool leaving_ = false;
   bool failed_ = false;
+
+  // A copy for `roll_call`. MPI can hold the thread above while it complains of a dead peer.
+  std::mutex roll_mutex_;
+  std::optional<Diagnosis> roll_;
+  Clock::time_point roll_time_;
+
   std::thread thread_;
 };
 

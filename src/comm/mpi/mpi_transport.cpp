@@ -51,6 +51,9 @@ class MpiTransport final : public Transport {
     MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN);
     MPI_Comm_rank(communicator_, &rank_);
     MPI_Comm_size(communicator_, &size_);
+    int threads = MPI_THREAD_SINGLE;
+    MPI_Query_thread(&threads);
+    concurrent_ = threads == MPI_THREAD_MULTIPLE;
   }
 
   ~MpiTransport() override {
@@ -86,7 +89,7 @@ class MpiTransport final : public Transport {
                               const Patience& patience) override {
     size_t receive_count = 0;
     {
-      const std::lock_guard lock(mutex_);
+      const auto turn = take_turn();
       for (const Incoming& receive : receives) begin(receive, MPI_Irecv, "MPI_Irecv");
       receive_count = requests_.size();
       for (const Outgoing& send : sends) begin(send, MPI_Isend, "MPI_Isend");
@@ -94,11 +97,11 @@ class MpiTransport final : public Transport {
     // The deadline runs from the last piece that moved, so that a slow link is no fault.
     for (size_t i = 0; i < requests_.size(); ++i) {
       const auto moved = [&] {
-        const std::lock_guard lock(mutex_);
+        const auto turn = take_turn();
         return has_ended(requests_[i]);
       };
       if (!patience.wait_for(peers_[i], moved)) {
-        const std::lock_guard lock(mutex_);
+        const auto turn = take_turn();
         for (size_t open = i; open < receive_count; ++open) MPI_Cancel(&requests_[open]);
         return peers_[i];
       }
@@ -144,6 +147,11 @@ class MpiTransport final : public Transport {
  private:
   using Mailboxes = std::array<Mailbox, kChannels>;
 
+  /// Only where MPI needs it, so that a thread stuck in an exchange does not stop the heartbeats.
+  std::unique_lock<std::mutex> take_turn() {
+    return concurrent_ ? std::unique_lock<std::mutex>() : std::unique_lock(mutex_);
+  }
+
   Mailbox& mailbox(Channel channel) { return mailboxes_[static_cast<int>(channel)]; }
 
   void forget_sent(Channel channel) {
@@ -186,7 +194,8 @@ class MpiTransport final : public Transport {
   std::vector<MPI_Request> requests_;  // left over only by a fault
   std::vector<int> peers_;
   Mailboxes mailboxes_;
-  std::mutex mutex_;  // also held for each call to MPI, so that MPI_THREAD_SERIALIZED is enough
+  bool concurrent_ = false;
+  std::mutex mutex_;  // for the mailboxes, and unless `concurrent_` for every call to MPI
 };
 
 }  // namespace
