@@ -49,7 +49,9 @@ Declared declare(const fs::path& folder, int ranks = 1) {
   const ModelSpec spec = read_model_spec(config);
   Declared declared;
   const Recorder checkpoint(declared.names, config.has("quantization_config"));
-  Weights weights(checkpoint, spec.shape, tensor_parallel_layout(spec.shape, ranks).shards.back());
+  const std::vector<std::string> hosts(ranks, "a");
+  const Layout layout = make_layout(spec.shape, {.tensor = ranks}, hosts);
+  Weights weights(checkpoint, spec.shape, layout.shards.back());
   spec.build(weights);
   const std::unique_ptr<Backend> backend = make_cpu_backend(1);
   declared.bytes = static_cast<double>(weights.bytes_on(*backend));
