@@ -114,6 +114,12 @@ void Job::with_engine(EngineOptions options, const std::function<void(Engine&)>&
   Vitals::enter(Phase::kAwaitingEngine);
   Engine engine(options, std::move(transport));
   Vitals::enter(Phase::kUsingEngine);
+  const auto share = [this](Engine* serving) {
+    const std::lock_guard lock(stop_mutex_);
+    engine_ = serving;
+  };
+  share(leads() ? &engine : nullptr);
+  const std::shared_ptr<void> shared(nullptr, [share](void*) { share(nullptr); });
   load_time_ = Clock::now() - began;
   try {
     leads() ? work(engine) : engine.wait();
@@ -155,12 +161,12 @@ std::shared_ptr<void> Job::on_stop_signal(std::function<void()> act) {
 void Job::handle_signal(int signal) {
   // SIGTERM is also how mpirun and srun say that another rank has died.
   const std::optional<std::string> lost = health_ ? health_->roll_call() : std::nullopt;
-  if (lost && !aborting_.exchange(true)) {
-    bypass_mpirun(STDERR_FILENO);  // it has stopped passing on what ranks write
-    console_->log(LogLevel::kError, *lost);
-  }
   const std::lock_guard lock(stop_mutex_);
-  on_stop_ ? on_stop_() : StopSignals::die_of(signal);
+  if (!lost || aborting_) return on_stop_ ? on_stop_() : StopSignals::die_of(signal);
+  bypass_mpirun(STDERR_FILENO);  // it has stopped passing on what ranks write
+  const Error fault(ErrorKind::kRank, *lost);
+  begin_aborting(fault);
+  if (engine_ != nullptr) engine_->fail(fault);
 }
 
 int Job::report(const std::exception& error) {

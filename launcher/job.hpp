@@ -61,6 +61,7 @@ class Job {
   Seconds load_time_{};
   std::mutex stop_mutex_;
   std::function<void()> on_stop_;
+  Engine* engine_ = nullptr;  // rank 0's, while it serves
   std::optional<StopSignals> signals_;
 };
 

@@ -100,6 +100,10 @@ class TANDEM_API Engine {
   /// A token's own bytes, perhaps part of a character. Empty if it has none.
   std::string token_bytes(TokenId id) const;
 
+  /// Fails the engine for a fault that the program has found, such as a lost host. Open requests
+  /// and later calls throw `fault`. On rank 0, from any thread.
+  void fail(const Error& fault);
+
   /// On the other ranks: serves until rank 0's engine is destroyed. Throws if the engine fails.
   void wait();
 

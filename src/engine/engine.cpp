@@ -85,6 +85,10 @@ std::string Engine::token_bytes(TokenId id) const {
   return std::string(codec != nullptr ? codec->bytes(id) : "");
 }
 
+void Engine::fail(const Error& fault) {
+  impl_->desk("fail").inbox().close(std::make_exception_ptr(fault));
+}
+
 void Engine::wait() {
   if (rank() == 0) refuse("rank 0 would wait for itself; call Engine::wait on the other ranks");
   impl_->core().await_ending();

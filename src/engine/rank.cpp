@@ -142,6 +142,7 @@ void Rank::open_model(const EngineOptions& options, const Reporter& reporter) {
 
 void Rank::settle_layout(const EngineOptions& options, const Reporter& reporter) {
   const DeviceChoice choice = choose_device(options, control_);
+  if (choice.cuda) control_.together([&] { check_host_memory(control_); });
   open_device(options, choice.cuda, true);
   if (choice.cuda && control_.size() > 1) prepare_nccl(*backend_, control_, reporter);
   LayoutChoice chosen = choose_layout(options, spec_, type_, *backend_, control_);

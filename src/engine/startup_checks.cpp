@@ -1,10 +1,13 @@
 #include "engine/startup_checks.hpp"
 
+#include <algorithm>
 #include <tuple>
 #include <utility>
 
+#include "backend/cpu/host_memory.hpp"
 #include "base/build_id.hpp"
 #include "base/error.hpp"
+#include "base/units.hpp"
 #include "checkpoint/fingerprint.hpp"
 #include "comm/agreement.hpp"
 
@@ -87,6 +90,18 @@ void check_copies_agree(const std::filesystem::path& folder, const Checkpoint& c
     }
   });
   require_agreement(control, contents, "copy one revision of the model to every host");
+}
+
+void check_host_memory(const Control& control) {
+  constexpr size_t kForEachRank = 512 * kMiB;
+  const auto ranks = std::ranges::count(control.hosts(), control.host(control.rank()));
+  const size_t free = host_memory().free;
+  if (free >= ranks * kForEachRank) return;
+  refuse(
+      "{} needs {} of host memory for {} GPU rank{} and has {}; free some, or raise its "
+      "container's limit",
+      control.host(control.rank()), format_bytes(ranks * kForEachRank), ranks,
+      ranks == 1 ? "" : "s", format_bytes(free));
 }
 
 void check_sum(Group& group, int member, int members) {

@@ -21,6 +21,8 @@ void check_builds_agree(Control& control);
 /// Compares the contents of each rank's copy of the model, wherever it lies. Collective.
 void check_copies_agree(const std::filesystem::path& folder, const Checkpoint& checkpoint,
                         Control& control);
+/// Refuses a host that lacks the memory for its GPU ranks' staging buffers and libraries.
+void check_host_memory(const Control& control);
 /// Runs an all-reduce with a known answer, in a group of two or more over host memory.
 void check_sum(Group& group, int member, int members);
 

@@ -143,6 +143,31 @@ TEST(Engine, TheContextShrinksToFitUnlessItWasAskedFor) {
   EXPECT_THAT([&] { Engine refused(options); }, Refuses("needs", "of weights", "--max-model-len"));
 }
 
+TEST(Engine, AFaultOnOneRankIsThrownOnAll) {
+  run_on_ranks(3, [](const std::shared_ptr<Transport>& transport) {
+    EngineOptions options = demo();
+    options.tensor_parallel_size = 3;
+    std::promise<std::string> reported;
+    options.on_fault = [&](const Error& fault) { reported.set_value(fault.what()); };
+    Engine engine(options, transport);
+    if (engine.rank() == 0) {
+      engine.fail({ErrorKind::kSystem, "the roof leaks"});
+      EXPECT_THAT([&] { engine.generate({.prompt = "a"}); }, Fails(ErrorKind::kSystem, "roof"));
+    } else {
+      EXPECT_THAT([&] { engine.wait(); }, Fails(ErrorKind::kRank, "rank 0 on", "roof"));
+    }
+    EXPECT_THAT(reported.get_future().get(), testing::HasSubstr("roof"));
+  });
+}
+
+TEST(Engine, ACallerIsFreedFromAStuckEngine) {
+  const auto released = std::make_shared<std::atomic<bool>>(false);
+  EngineOptions options = demo();
+  options.stall_timeout_seconds = 0.5;
+  options.on_progress = [released](const Progress&) { released->wait(false); };
+  EXPECT_THAT([&] { Engine stuck(options); }, Fails(ErrorKind::kSystem, "is stuck", "loading"));
+}
+
 TEST(Engine, RanksWithDifferentOptionsAllRefuse) {
   run_on_ranks(2, [](const std::shared_ptr<Transport>& transport) {
     EngineOptions options = demo();

@@ -103,6 +103,13 @@ def test_sockets_beside_infiniband_get_a_warning(hosts, on_gpu):
     assert warning.startswith(f"tandem: warning: {NAMES[1]}: NCCL uses Socket")
 
 
+def test_a_gpu_host_short_of_host_memory_is_named(hosts, on_gpu, tmp_path):
+    (tmp_path / "meminfo").write_text("MemTotal: 900000 kB\nMemAvailable: 102400 kB\n")
+    script = f'mount --bind {tmp_path}/meminfo /proc/meminfo; exec "$@"'
+    result = on_each(hosts, on_gpu, ["unshare", "--mount", "sh", "-ec", script, "sh", *on_gpu])
+    assert_refused(result, NAMES[1], "512 MiB of host memory", "100 MiB")
+
+
 def test_a_column_slice_is_read_in_large_ordered_windows(tmp_path):
     config = small_config(
         heads=(16, 2), hidden_size=1024, intermediate_size=16384, num_hidden_layers=1
