@@ -18,6 +18,14 @@ namespace {
 constexpr std::string_view kRule = "--------------------";
 constexpr std::string_view kRuleEnd = "--------------------\n";
 
+bool may_be_notice(std::string_view text) {
+  return kRule.starts_with(text.substr(0, kRule.size()));
+}
+
+bool is_whole_notice(std::string_view text) {
+  return may_be_notice(text) && text.ends_with(kRuleEnd) && text.find('\n') + 1 < text.size();
+}
+
 }  // namespace
 
 bool mpirun_holds_partial_lines() {
@@ -54,15 +62,14 @@ std::string ExitNoticeFilter::push(std::string_view bytes) {
   for (const char byte : bytes) {
     if (held_.empty() && !at_line_start_) {
       passed += byte;
-    } else if (held_ += byte; !kRule.starts_with(std::string_view(held_).substr(0, kRule.size()))) {
-      passed += finish();
-    } else if (held_.ends_with(kRuleEnd) && held_.find('\n') + 1 < held_.size()) {
+    } else if (held_ += byte; is_whole_notice(held_)) {
       const std::string notice = finish();
       const auto says = [&](const char* words) { return notice.find(words) != std::string::npos; };
       if (says("tandem: ") || !(says("non-zero exit code") || says("non-zero status"))) {
         passed += notice;
       }
-    } else if (byte == '\n' && held_.find("\ntandem: ") != std::string::npos) {
+    } else if (!may_be_notice(held_) ||
+               (byte == '\n' && held_.find("\ntandem: ") != std::string::npos)) {
       passed += finish();  // a stray rule must not hold back what ranks say
     }
     at_line_start_ = byte == '\n';

@@ -91,6 +91,7 @@ void lead_replica(Rank& rank) {
 void keep_desk_beside_replica(Rank& rank, Inbox& inbox) {
   Control& control = rank.control();
   std::vector<std::unique_ptr<Replica>> replicas;
+  replicas.reserve(rank.layout().parallelism.replicas());
   for (int replica = 0; replica < rank.layout().parallelism.replicas(); ++replica) {
     replicas.push_back(std::make_unique<RemoteReplica>(control, rank.layout().lead_of(replica)));
   }

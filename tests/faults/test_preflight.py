@@ -95,7 +95,8 @@ def test_another_nccl_is_shown_with_both_versions(hosts, on_gpu):
 def test_sockets_beside_infiniband_get_a_warning(hosts, on_gpu):
     # Each test host has mounts of its own.
     port = "/sys/class/infiniband/mlx5_0/ports/1"
-    script = f'mount -t tmpfs none /sys/class; mkdir -p {port}; echo "4: ACTIVE" >{port}/state; exec "$@"'
+    script = f"mount -t tmpfs none /sys/class; mkdir -p {port}; "
+    script += f'echo "4: ACTIVE" >{port}/state; exec "$@"'
     result = on_each(hosts, on_gpu, ["unshare", "--mount", "sh", "-ec", script, "sh", *on_gpu])
     assert result.output()
     assert "tandem: NCCL uses Socket between hosts" in result.stderr

@@ -41,6 +41,16 @@ struct Mailbox {
   std::list<Parcel> arriving;
 };
 
+using Mailboxes = std::array<Mailbox, kChannels>;
+
+/// After a fault. MPI cannot take a send back, and may yet use these buffers.
+void abandon(Mailboxes mailboxes) {
+  static auto& abandoned = *new std::list<Mailboxes>;
+  static std::mutex guard;
+  const std::lock_guard lock(guard);
+  abandoned.push_back(std::move(mailboxes));
+}
+
 /// Tag 0 is for exchanges.
 int tag_of(Channel channel) { return 1 + static_cast<int>(channel); }
 
@@ -66,11 +76,7 @@ class MpiTransport final : public Transport {
     if (requests_.empty() && std::ranges::none_of(mailboxes_, unfinished)) {
       MPI_Comm_free(&communicator_);
     } else {
-      // After a fault. MPI cannot take a send back, and may yet use these buffers.
-      static auto& abandoned = *new std::list<Mailboxes>;
-      static std::mutex guard;
-      const std::lock_guard lock(guard);
-      abandoned.push_back(std::move(mailboxes_));
+      abandon(std::move(mailboxes_));
     }
   }
 
@@ -145,8 +151,6 @@ class MpiTransport final : public Transport {
   }
 
  private:
-  using Mailboxes = std::array<Mailbox, kChannels>;
-
   /// Only where MPI needs it, so that a thread stuck in an exchange does not stop the heartbeats.
   std::unique_lock<std::mutex> take_turn() {
     return concurrent_ ? std::unique_lock<std::mutex>() : std::unique_lock(mutex_);
