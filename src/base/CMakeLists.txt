@@ -9,5 +9,5 @@ add_custom_command(OUTPUT build_id.cpp
 # A library of its own, as it changes with every edit.
 tandem_library(build_id SOURCES ${CMAKE_CURRENT_BINARY_DIR}/build_id.cpp)
 
-tandem_library(base SOURCES dtype.cpp request_limits.cpp text_file.cpp units.cpp
+tandem_library(base SOURCES dtype.cpp model_file.cpp request_limits.cpp text_file.cpp units.cpp
                PUBLIC fmt::fmt Threads::Threads)

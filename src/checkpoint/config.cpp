@@ -5,7 +5,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.hpp"
-#include "base/text_file.hpp"
+#include "base/model_file.hpp"
 #include "checkpoint/placeholder.hpp"
 
 namespace tandem {
@@ -13,7 +13,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr int kMaxDepth = 64;
 constexpr int64_t kMaxSize = std::numeric_limits<int32_t>::max();
 
 /// Python writes NaN and Infinity, which JSON lacks. As strings they are harmless under a key that
@@ -32,9 +31,9 @@ std::string to_strict_json(std::string_view text, const std::string& file) {
       in_string = true;
     } else if (next == '}' || next == ']') {
       --depth;
-    } else if ((next == '{' || next == '[') && ++depth > kMaxDepth) {
+    } else if ((next == '{' || next == '[') && ++depth > kMaxJsonNesting) {
       refuse("{} is nested more than {} levels deep; restore the model's own file", file,
-             kMaxDepth);
+             kMaxJsonNesting);
     } else {
       for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
         if (text.starts_with(word)) length = word.size();
@@ -138,7 +137,7 @@ struct Config::Node {
 Config::Config(std::shared_ptr<const Node> node) : node_(std::move(node)) {}
 
 Config Config::load(const std::filesystem::path& file) {
-  const std::string text = read_text_file(file);
+  const std::string text = read_model_file(file, kMaxSettingsBytes);
   refuse_placeholder(file, text);
   auto node = std::make_shared<Node>();
   node->file = file.string();

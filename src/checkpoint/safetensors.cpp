@@ -4,12 +4,13 @@
 
 #include <algorithm>
 #include <bit>
+#include <climits>
 #include <cstring>
 #include <tuple>
 #include <unordered_set>
 
 #include "base/error.hpp"
-#include "base/text_file.hpp"
+#include "base/model_file.hpp"
 #include "checkpoint/placeholder.hpp"
 
 namespace tandem {
@@ -78,6 +79,20 @@ simdjson::padded_string read_header_text(const WeightFile& file, int64_t file_by
   return text;
 }
 
+/// Holds an error if `text` is not JSON. The result lives in `parser`.
+template <typename Text>
+simdjson::simdjson_result<dom::element> parse(dom::parser& parser, const Text& text,
+                                              const fs::path& path) {
+  if (parser.allocate(text.size(), kMaxJsonNesting + 1) != simdjson::SUCCESS) {
+    fail(ErrorKind::kSystem, "there is no memory to read {}; free some", path.string());
+  }
+  const auto root = parser.parse(text);
+  if (root.error() == simdjson::DEPTH_ERROR) {
+    refuse_damaged(path, "its JSON is nested more than {} levels deep", kMaxJsonNesting);
+  }
+  return root;
+}
+
 /// Nothing unless `value` is a list of integers from 0 to 2^63 - 1.
 std::optional<std::vector<int64_t>> counts_in(simdjson::simdjson_result<dom::element> value) {
   dom::array list;
@@ -140,8 +155,10 @@ void check_coverage(const fs::path& path, const std::vector<StoredTensor>& sorte
 }
 
 bool stays_inside_folder(std::string_view name) {
-  if (name.empty() || name.front() == '/' || name.find('\0') != std::string_view::npos)
+  if (name.empty() || name.size() >= PATH_MAX || name.front() == '/' ||
+      name.find('\0') != std::string_view::npos) {
     return false;
+  }
   const fs::path path(name);
   return std::find(path.begin(), path.end(), "..") == path.end();
 }
@@ -162,7 +179,7 @@ std::vector<StoredTensor> read_safetensors_header(const WeightFile& file) {
   const Range data{kLengthBytes + static_cast<int64_t>(text.size()), file_bytes};
   dom::parser parser;
   dom::object header;
-  if (parser.parse(text).get(header) != simdjson::SUCCESS) {
+  if (parse(parser, text, file.path()).get(header) != simdjson::SUCCESS) {
     refuse_damaged(file.path(), "its header is not a valid JSON object");
   }
   std::vector<StoredTensor> tensors;
@@ -183,11 +200,11 @@ std::vector<StoredTensor> read_safetensors_header(const WeightFile& file) {
 
 ShardIndex read_shard_index(const fs::path& path) {
   const WeightFile must_be_a_regular_file(path);
-  const std::string text = read_text_file(path);
+  const std::string text = read_model_file(path, kMaxTableBytes);
   refuse_placeholder(path, text);
   dom::parser parser;
   dom::element root;
-  if (parser.parse(text).get(root) != simdjson::SUCCESS) {
+  if (parse(parser, text, path).get(root) != simdjson::SUCCESS) {
     refuse_damaged(path, "it is not valid JSON");
   }
   dom::object weight_map;
@@ -197,12 +214,13 @@ ShardIndex read_shard_index(const fs::path& path) {
   ShardIndex index;
   index.file_of.reserve(weight_map.size());
   std::unordered_map<std::string_view, size_t> numbers;
+  std::unordered_map<std::string, size_t> plain_numbers;  // so that "a" and "./a" are read once
   for (const dom::key_value_pair entry : weight_map) {
     std::string_view file;
     if (entry.value.get(file) != simdjson::SUCCESS) {
       refuse_damaged(path, "it gives no file name for tensor \"{}\"", entry.key);
     }
-    const auto [number, is_new] = numbers.try_emplace(file, index.files.size());
+    const auto [number, is_new] = numbers.try_emplace(file);
     if (is_new) {
       if (!stays_inside_folder(file)) {
         refuse(
@@ -210,7 +228,10 @@ ShardIndex read_shard_index(const fs::path& path) {
             "name each shard relative to the index",
             path.string(), entry.key, file);
       }
-      index.files.emplace_back(file);
+      const auto [plain, is_new_file] =
+          plain_numbers.try_emplace(fs::path(file).lexically_normal(), index.files.size());
+      if (is_new_file) index.files.push_back(plain->first);
+      number->second = plain->second;
     }
     index.file_of[std::string(entry.key)] = number->second;
   }

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.hpp"
-#include "base/text_file.hpp"
+#include "base/model_file.hpp"
 #include "text/jinja/evaluator.hpp"
 #include "text/jinja/parser.hpp"
 #include "text/utf8.hpp"
@@ -72,7 +72,7 @@ void ChatTemplate::add_file(const std::string& name, const std::filesystem::path
   if (!std::filesystem::exists(std::filesystem::symlink_status(path, ignored))) return;
   Template& added = templates_[name] = {.place = path.string()};
   try {
-    added.source = read_text_file(path);
+    added.source = read_model_file(path, kMaxTemplateBytes);
     added.program = parse_source(added.source);
   } catch (const Error& error) {
     added.problem = error.what();

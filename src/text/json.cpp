@@ -4,7 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.hpp"
-#include "base/text_file.hpp"
+#include "base/model_file.hpp"
 #include "text/utf8.hpp"
 
 namespace tandem {
@@ -29,9 +29,7 @@ class Builder {
   static bool binary(nlohmann::json::binary_t&) { return false; }
 
   bool start_array(size_t) {
-    if (open_.size() > jinja::kMaxValueDepth) {
-      refuse("values nest more than {} deep", jinja::kMaxValueDepth);
-    }
+    if (open_.size() > kMaxJsonNesting) refuse("values nest more than {} deep", kMaxJsonNesting);
     open_.emplace_back();
     return true;
   }
@@ -95,7 +93,7 @@ Json parse_json(std::string_view text, std::string_view what) {
 Json read_json_object(const std::filesystem::path& path) {
   std::error_code ignored;
   if (!std::filesystem::exists(path, ignored)) return {};
-  Json json = parse_json(read_text_file(path), path.string());
+  Json json = parse_json(read_model_file(path, kMaxSettingsBytes), path.string());
   if (!json.is_dict()) {
     refuse("{} holds {}, not a JSON object; download it again", path.string(), json.describe());
   }

@@ -87,7 +87,8 @@ TEST(Config, RefusesWhatIsNotAConfig) {
       {"{\"a\": \"\xFF\"}", "not valid JSON"},
       {"{\"a\": 1e999}", "overflow"},
       {"[1]", "must hold a JSON object"},
-      {std::string(1'000'000, '['), "nested more than"},
+      {std::string(1'000'000, '['), "nested more than 128"},
+      {std::string((16 << 20) + 1, ' '), "over the limit of 16 MiB"},
       {"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"},
       {"<!doctype html>", "web page"}};
   for (const auto& bad : cases) {

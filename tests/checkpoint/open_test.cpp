@@ -3,6 +3,7 @@
 
 #include <random>
 
+#include "checkpoint/safetensors.hpp"
 #include "tests/checkpoint/slices.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/files.hpp"
@@ -46,7 +47,7 @@ TEST_F(Open, AcceptsAllThatTheFormatAllows) {
   EXPECT_EQ(checkpoint->expect("w", Shape{2}), DType::kFloat16);
   EXPECT_THAT(read_floats(*checkpoint, "w", {2}, {0, 1}, {0, 2}), ElementsAre(1, 2));
   EXPECT_THAT(read_floats(*checkpoint, "scalar", {}, {0, 1}, {0, 1}), ElementsAre(7));
-  EXPECT_THAT([&] { checkpoint->expect("fp8", Shape{2}); }, Refuses("\"fp8\"", kSingle, "F8_E4M3"));
+  EXPECT_EQ(checkpoint->expect("fp8", Shape{2}), DType::kFloat8);
   EXPECT_THAT([&] { checkpoint->expect("future", Shape{8}); }, Refuses("\"future\"", "Q3"));
   EXPECT_THAT([&] { checkpoint->expect("w", Shape{1, 2}); }, Refuses(kSingle, "[2]", "[1, 2]"));
   EXPECT_THAT([&] { checkpoint->expect("x", Shape{2}); }, Refuses("lack tensor \"x\""));
@@ -70,10 +71,11 @@ TEST_F(Open, NamesTheDamageToAFile) {
       {good.substr(0, good.size() - 1), "truncated"},
       {good + "x", "too long"},
       {std::string(8, '\xFF') + "{}", "header of 18446744073709551615 bytes"},
+      {std::string("\x01\xE1\xF5\x05\0\0\0\0{", 9), "header of 100000001 bytes, and safetensors"},
       {std::string(64, '\0'), "zeros"},
       {safetensors("{\"w\":"), "not a valid JSON object"},
       {safetensors("[]"), "not a valid JSON object"},
-      {safetensors("{\"w\":" + std::string(100'000, '[')), "not a valid JSON object"},
+      {safetensors("{\"w\":" + std::string(100'000, '[') + "}"), "nested more than 128"},
       {with("\"w\":3", 0), "no valid dtype"},
       {with(entry("w", "F32", "-1", 0, 4), 4), "no valid shape"},
       {with(entry("w", "F32", "1.5", 0, 4), 4), "no valid shape"},
@@ -168,6 +170,21 @@ TEST_F(Open, RefusesABadIndex) {
     write_index(weight_map);
     EXPECT_THAT(opening(), Refuses(kIndex, cause));
   }
+}
+
+TEST_F(Open, RefusesAnIndexThatIsTooDeepOrTooLarge) {
+  write_index(R"("w": )" + std::string(127, '[') + "1" + std::string(127, ']'));
+  EXPECT_THAT(opening(), Refuses(kIndex, "nested more than 128"));
+  fs::resize_file(folder.path() / kIndex, (128 << 20) + 1);
+  EXPECT_THAT(opening(), Refuses(kIndex, "over the limit of 128 MiB; restore"));
+}
+
+TEST_F(Open, ListsAShardOnceHoweverItIsSpelled) {
+  write_index(R"("a": "sub/one", "b": "./sub//one", "c": "two")");
+  const ShardIndex index = read_shard_index(folder.path() / kIndex);
+  EXPECT_THAT(index.files, ElementsAre("sub/one", "two"));
+  EXPECT_EQ(index.file_of.at("b"), 0);
+  EXPECT_EQ(index.file_of.at("c"), 1);
 }
 
 TEST_F(Open, TakesMoreShardsThanTheProcessMayOpen) {

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "base/model_file.hpp"
 
 namespace tandem {
 namespace {
@@ -24,9 +25,10 @@ dom::element parse(dom::parser& parser, std::string& text) {
   }
   text.reserve(text.size() + simdjson::SIMDJSON_PADDING);
   dom::element root;
-  if (const simdjson::error_code error = parser.parse(text).get(root)) {
-    refuse("it is not valid JSON ({})", simdjson::error_message(error));
-  }
+  simdjson::error_code error = parser.allocate(text.size(), kMaxJsonNesting + 1);
+  if (!error) error = parser.parse(text).get(root);
+  if (error == simdjson::DEPTH_ERROR) refuse("values nest more than {} deep", kMaxJsonNesting);
+  if (error) refuse("it is not valid JSON ({})", simdjson::error_message(error));
   return root;
 }
 

@@ -4,13 +4,15 @@
 #include <unordered_map>
 
 #include "base/error.hpp"
-#include "base/text_file.hpp"
+#include "base/model_file.hpp"
 #include "text/tokenizer/bpe_files.hpp"
 
 namespace tandem {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr size_t kMaxFrameTokens = 1024;
 
 bool is_present(const fs::path& path) {
   std::error_code ignored;
@@ -20,7 +22,7 @@ bool is_present(const fs::path& path) {
 /// Calls `parse` with the file's text, and gives its refusals a place and a remedy.
 template <typename Parse>
 auto parse_file(const fs::path& path, Parse&& parse) {
-  std::string text = read_text_file(path);
+  std::string text = read_model_file(path, kMaxTableBytes);
   try {
     return parse(std::move(text));
   } catch (const Error& error) {
@@ -124,6 +126,10 @@ void add_template(const Json& processor, Tokenizer::Parts& parts) {
     for (const Json& id : ids.list()) {
       sides[std::min(texts, 1)].push_back(static_cast<TokenId>(id.integer()));
     }
+    if (parts.prefix.size() + sides[0].size() + sides[1].size() + parts.suffix.size() >
+        kMaxFrameTokens) {
+      refuse("a post-processor that adds over {} tokens is not supported", kMaxFrameTokens);
+    }
   }
   if (texts != 1) refuse("a TemplateProcessing with {} copies of the text is not supported", texts);
   parts.prefix.insert(parts.prefix.begin(), sides[0].begin(), sides[0].end());
@@ -182,9 +188,11 @@ Tokenizer::Parts from_vocab_and_merges(const fs::path& folder, const TokenizerCo
   // These two settings count only where there is no tokenizer.json.
   const bool adds_bos = config.settings["add_bos_token"].truthy();
   const bool adds_eos = config.settings["add_eos_token"].truthy();
+  const std::string_view bos = config.named_token("bos_token");
+  const std::string_view eos = config.named_token("eos_token");
   for (const AddedToken& token : parts.added_tokens) {
-    if (adds_bos && token.content == config.named_token("bos_token")) parts.prefix = {token.id};
-    if (adds_eos && token.content == config.named_token("eos_token")) parts.suffix = {token.id};
+    if (adds_bos && token.content == bos) parts.prefix = {token.id};
+    if (adds_eos && token.content == eos) parts.suffix = {token.id};
   }
   return parts;
 }
