@@ -90,6 +90,49 @@ TEST(Jinja, BoundsWork) {
       "takes more than");
 }
 
+TEST(Jinja, ChargesForWorkOnALargeValueThatGivesASmallOne) {
+  const auto rendering = [](const std::string& expression) {
+    const std::string source = "{% set big = '0' * 50000 %}{% set held = [big] %}" +
+                               ("{% for i in range(2) %}{% set x = " + expression) +
+                               " %}{% endfor %}";
+    return [source] { render(parse(source), {}, /*max_steps=*/2'000); };
+  };
+  EXPECT_NO_THROW(rendering("held | length")());
+  for (const char* expression :
+       {"{big: 1}", "dict([[big, 1]])", "held | replace('0', '')", "'0'.startswith((big,))",
+        "1 | tojson(separators=(big, big))", "[[1]] | map(attribute=big)", "big.count('0')"}) {
+    EXPECT_THAT(rendering(expression), Refuses("more than 2000 steps")) << expression;
+  }
+  // Given once, and read for each item.
+  const Block mapping = parse("{{ range(100) | map('trim', 'a' * 2000) | list }}");
+  EXPECT_THAT([&] { render(mapping, {}, 5'000); }, Refuses("more than 5000 steps"));
+}
+
+TEST(Jinja, BoundsNamesAndArguments) {
+  EXPECT_EQ(run("{{ " + repeat("a", 256) + " }}"), "");
+  expect_refusal("{{ " + repeat("a", 257) + " }}", "line 1: a name is over 256 bytes");
+  EXPECT_EQ(run("{{ dict(" + repeat("a=1,", 128) + ") }}"), "{'a': 1}");
+  expect_refusal("{{ dict(" + repeat("a=1,", 129) + ") }}", "more than 128 arguments");
+}
+
+TEST(Jinja, GathersAndPassesValuesInLinearWork) {
+  const Block program = parse(
+      "{% macro first(items) %}{{ items[0] }}{% endmacro %}{% set all = range(5000) %}"
+      "{% set ns = namespace(text='', items=[]) %}{% for i in all %}"
+      "{% set ns.text = ns.text + 'abcdefgh' + first(all) %}{% set ns.items = ns.items + [i] %}"
+      "{% endfor %}{{ ns.text | length }} {{ ns.items == all }}");
+  EXPECT_EQ(render(program, {}, /*max_steps=*/50 * 5'000), "45000 True");
+}
+
+TEST(Jinja, AValueThatGrowsIsUnchangedWhereItWasKept) {
+  EXPECT_EQ(run("{% set ns = namespace(x='a' ~ 'b') %}{% set kept = ns.x %}"
+                "{% set ns.x = ns.x + 'c' %}{% set ns.x = ns.x + '-' + ns.x %}"
+                "{% set ns.y = ns.x + '!' %}{{ kept }} {{ ns.x }} {{ ns.y }}"),
+            "ab abc-abc abc-abc!");
+  EXPECT_EQ(run("{% for i in 'ab' %}{{ 'x' + i }}{{ [1] + [i] }}{% endfor %}"),
+            "xa[1, 'a']xb[1, 'b']");
+}
+
 TEST(Jinja, EveryTruncationOfATemplateRendersOrIsRefused) {
   const std::string source =
       R"({#- c #}{% raw %}{{{% endraw %}{% set a, b = {'k': [1.5e1, "\x41\u00e9\7"]}, 2 -%})"

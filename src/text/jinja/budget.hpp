@@ -7,13 +7,16 @@
 
 namespace tandem::jinja {
 
-/// The work that one rendering may do, as bytes touched. A step counts as kItemBytes, so this
-/// allows 16 million of them: a second or two.
+inline constexpr size_t kMaxSteps = size_t{1} << 24;
+
+/// The work that one rendering may do, as bytes copied. A step counts as kItemBytes.
 class Budget {
  public:
+  explicit Budget(size_t steps) : steps_(steps) {}
+
   void spend(size_t bytes) {
     spent_ += bytes;
-    if (spent_ > kLimit) refuse("rendering takes more than {} steps", kLimit / kItemBytes);
+    if (spent_ > steps_ * kItemBytes) refuse("rendering takes more than {} steps", steps_);
   }
 
   /// Pays for making `value`.
@@ -22,8 +25,14 @@ class Budget {
     return value;
   }
 
+  /// Pays for going through all of `value` a character at a time, which is slower than a copy.
+  const Value& scan(const Value& value) {
+    spend(value.weight() * sizeof(char32_t));
+    return value;
+  }
+
  private:
-  static constexpr size_t kLimit = size_t{1} << 30;
+  size_t steps_;
   size_t spent_ = 0;
 };
 

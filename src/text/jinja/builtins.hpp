@@ -28,6 +28,8 @@ class Arguments {
   Keywords take_keywords() { return std::exchange(keywords_, {}); }
   /// Hands what has not been taken to another callee.
   Arguments take_rest(std::string_view callee);
+  /// A built-in pays for reading its arguments at each call, as `map` makes many with the same.
+  void pay() const;
   /// Refuses what has not been taken.
   void finish() const;
 

@@ -1,5 +1,6 @@
 #include "text/jinja/evaluator.hpp"
 
+#include <algorithm>
 #include <memory>
 #include <unordered_map>
 #include <utility>
@@ -20,7 +21,8 @@ enum class Flow : uint8_t { kNext, kBreak, kContinue };
 
 class Evaluator {
  public:
-  explicit Evaluator(Dict variables) : globals_(std::move(variables)) {}
+  Evaluator(Dict variables, size_t max_steps)
+      : globals_(std::move(variables)), budget_(max_steps) {}
 
   std::string run(const Block& program) {
     try {
@@ -99,7 +101,7 @@ class Evaluator {
       case Statement::Kind::kFor:
         return execute_loop(statement);
       case Statement::Kind::kSet:
-        assign(expressions[0], evaluate(expressions[1]));
+        execute_set(expressions[0], expressions[1]);
         break;
       case Statement::Kind::kCapture:
         execute_capture(statement);
@@ -142,6 +144,25 @@ class Evaluator {
     if (finished_a_turn || statement.blocks.size() == 1) return Flow::kNext;
     const Scope scope(*this, scope_);
     return execute(statement.blocks[1]);
+  }
+
+  /// Templates gather text with `set ns.text = ns.text + a + b`. The namespace lets go of its value
+  /// once the operands are known, so that the value grows in place and is not copied each time.
+  void execute_set(const Expression& target, const Expression& source) {
+    if (target.kind != Expression::Kind::kAttribute) return assign(target, evaluate(source));
+    std::vector<std::pair<const Expression*, Value>> operations;
+    const Expression* first = &source;
+    for (; first->kind == Expression::Kind::kBinary; first = &first->operands[0]) {
+      operations.emplace_back(first, Value());
+    }
+    std::reverse(operations.begin(), operations.end());
+    Value result = evaluate(*first);
+    for (auto& [operation, right] : operations) right = evaluate(operation->operands[1]);
+    assign(target, {});
+    for (const auto& [operation, right] : operations) {
+      result = apply(*operation, std::move(result), right);
+    }
+    assign(target, result);
   }
 
   void execute_capture(const Statement& statement) {
@@ -241,7 +262,10 @@ class Evaluator {
         return Value(std::move(values), Value::Kind::kTuple);
       case kDict: {
         Dict entries;
-        for (size_t i = 0; i < values.size(); i += 2) entries.set(values[i], values[i + 1]);
+        for (size_t i = 0; i < values.size(); i += 2) {
+          budget_.spend(values[i].weight());
+          entries.set(values[i], values[i + 1]);
+        }
         return Value(std::move(entries));
       }
       case kAttribute:
@@ -256,10 +280,19 @@ class Evaluator {
         if (!values[0].is_number()) refuse("cannot give {} a sign", values[0].describe());
         return combine("*", values[0], Value(int64_t{expression.name == "-" ? -1 : 1}));
       case kBinary:
-        return budget_.pay_for(combine(expression.name, values[0], values[1]));
+        return apply(expression, std::move(values[0]), values[1]);
       default:
         return values[0];
     }
+  }
+
+  Value apply(const Expression& binary, Value left, const Value& right) {
+    line_ = binary.line;
+    if ((binary.name == "+" || (binary.name == "~" && left.is_string())) && left.grow(right)) {
+      budget_.spend(kItemBytes + right.own_weight());
+      return left;
+    }
+    return budget_.pay_for(combine(binary.name, left, right));
   }
 
   bool holds(const std::vector<Expression>& chain) {
@@ -277,7 +310,6 @@ class Evaluator {
     for (size_t i = 1; i < call.operands.size(); ++i) {
       const Expression& argument = call.operands[i];
       Value value = evaluate(argument);
-      budget_.spend(value.own_weight());
       if (argument.kind == Expression::Kind::kNamed) {
         result.add(argument.name, std::move(value));
       } else {
@@ -336,8 +368,8 @@ class Evaluator {
 
 }  // namespace
 
-std::string render(const Block& program, Dict variables) {
-  return Evaluator(std::move(variables)).run(program);
+std::string render(const Block& program, Dict variables, size_t max_steps) {
+  return Evaluator(std::move(variables), max_steps).run(program);
 }
 
 }  // namespace tandem::jinja

@@ -14,6 +14,8 @@ using Kind = Expression::Kind;
 constexpr int kMaxNesting = 64;
 // Levels of one expression's tree, in which a + b + c has three.
 constexpr int kMaxExpressionDepth = 256;
+// Of one call or macro, where each keyword is found by a linear search.
+constexpr size_t kMaxArguments = 128;
 
 }  // namespace
 
@@ -251,7 +253,10 @@ Expression ExpressionParser::subscript(Expression subject) {
 
 void ExpressionParser::arguments(std::vector<Expression>& operands) {
   expect("(");
-  while (!at(")")) {
+  for (size_t count = 1; !at(")"); ++count) {
+    if (count > kMaxArguments) {
+      refuse("line {}: a call has more than {} arguments", peek().line, kMaxArguments);
+    }
     if (at("*") || at("**")) {
       refuse("line {}: unpacking arguments with '{}' is not supported", peek().line, peek().text);
     }

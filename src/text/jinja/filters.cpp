@@ -89,6 +89,9 @@ Value indent(const Value& subject, Arguments& arguments) {
 
 std::optional<Value> scalar_filter(const Value& subject, Arguments& arguments) {
   const std::string_view name = arguments.callee();
+  const auto text = [&] {
+    return to_text(subject.is_string() ? subject : arguments.budget().scan(subject));
+  };
   if (name == "tojson") return tojson(subject, arguments);
   if (name == "default" || name == "d") {
     const Value fallback = arguments.take("default_value", Value(""));
@@ -98,19 +101,18 @@ std::optional<Value> scalar_filter(const Value& subject, Arguments& arguments) {
   if (name == "string") return subject.is_string() ? subject : Value(to_text(subject));
   if (name == "safe") return Value::markup(to_text(subject));
   if (name == "trim") {
-    return Value(strip(to_text(subject), arguments.take("chars", Value::none()), Ends::kBoth));
+    return Value(strip(text(), arguments.take("chars", Value::none()), Ends::kBoth));
   }
-  if (name == "lower") return Value(change_case(to_text(subject), LetterCase::kLower));
-  if (name == "upper") return Value(change_case(to_text(subject), LetterCase::kUpper));
-  if (name == "capitalize") return Value(change_case(to_text(subject), LetterCase::kCapitalized));
-  if (name == "title") return Value(change_case(to_text(subject), LetterCase::kWordTitle));
+  if (name == "lower") return Value(change_case(text(), LetterCase::kLower));
+  if (name == "upper") return Value(change_case(text(), LetterCase::kUpper));
+  if (name == "capitalize") return Value(change_case(text(), LetterCase::kCapitalized));
+  if (name == "title") return Value(change_case(text(), LetterCase::kWordTitle));
   if (name == "indent") return indent(subject, arguments);
   if (name == "replace") {
     const std::string old = to_text(arguments.take("old"));
     const std::string replacement = to_text(arguments.take("new"));
     const Value limit = arguments.take("count", {});
-    return Value(
-        replace(to_text(subject), old, replacement, limit.is_given() ? limit.integer() : -1));
+    return Value(replace(text(), old, replacement, limit.is_given() ? limit.integer() : -1));
   }
   if (name == "int") return to_integer(subject, arguments.take("default", Value(int64_t{0})));
   if (name == "float") {
@@ -125,7 +127,7 @@ std::optional<Value> scalar_filter(const Value& subject, Arguments& arguments) {
 /// Follows a path such as "function.name" or "0". With no path, this is the item itself.
 Value follow(Value item, const Value& path, Budget& budget) {
   budget.spend(kItemBytes);
-  if (!path.is_string()) return path.is_given() ? subscript(item, path, budget) : item;
+  if (!budget.scan(path).is_string()) return path.is_given() ? subscript(item, path, budget) : item;
   for (const Value& step : split(path.string(), Value("."), -1, Ends::kFront)) {
     budget.spend(kItemBytes);
     const auto index = parse_number<int64_t>(step.string());
@@ -175,7 +177,7 @@ std::vector<Dict::Entry> with_keys(const List& items, bool case_sensitive, const
   std::vector<Dict::Entry> entries;
   for (const Value& item : items) {
     Value key = follow(item, path, budget);
-    budget.spend(key.weight());
+    budget.scan(key);
     if (key.is_string() && !case_sensitive) {
       key = Value(change_case(key.string(), LetterCase::kLower));
     }
@@ -309,7 +311,8 @@ bool run_test(const Value& subject, Arguments& arguments) {
 }  // namespace
 
 Value apply_filter(const Value& subject, Arguments arguments) {
-  if (subject.is_string()) arguments.budget().spend(subject.weight());
+  if (subject.is_string()) arguments.budget().scan(subject);
+  arguments.pay();
   std::optional<Value> result = scalar_filter(subject, arguments);
   if (!result) result = sequence_filter(subject, arguments);
   if (!result) refuse("the filter '{}' is not supported", arguments.callee());

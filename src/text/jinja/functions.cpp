@@ -107,10 +107,11 @@ Value run_string_method(std::string_view text, std::string_view name, Arguments&
     if (at == std::string_view::npos) return Value(int64_t{-1});
     return Value(utf8::count_characters(text.substr(0, at)));
   }
-  if (name == "count") {
-    return Value(split(text, arguments.take("sub"), kNoLimit, Ends::kFront).size() - 1);
+  if (name == "count") return Value(count_text(text, arguments.take("sub").string()));
+  if (name == "join") {
+    return Value(
+        join(arguments.budget().pay_for(iterate(arguments.take("iterable"))).list(), text));
   }
-  if (name == "join") return Value(join(iterate(arguments.take("iterable")).list(), text));
   if (name == "lower") return Value(change_case(text, LetterCase::kLower));
   if (name == "upper") return Value(change_case(text, LetterCase::kUpper));
   if (name == "capitalize") return Value(change_case(text, LetterCase::kCapitalized));
@@ -162,6 +163,11 @@ Arguments Arguments::take_rest(std::string_view callee) {
   return rest;
 }
 
+void Arguments::pay() const {
+  for (const Value& value : positional_) budget_->scan(value);
+  for (const auto& keyword : keywords_) budget_->scan(keyword.second);
+}
+
 void Arguments::finish() const {
   if (has_positional()) refuse("'{}' supports at most {} arguments", callee_, taken_);
   if (!keywords_.empty()) {
@@ -181,6 +187,7 @@ bool is_global(std::string_view name) {
 }
 
 Value call_global(Arguments arguments) {
+  arguments.pay();
   Value result = run_global(arguments.callee(), arguments);
   arguments.finish();
   return arguments.budget().pay_for(std::move(result));
@@ -199,7 +206,8 @@ bool has_method(const Value& self, std::string_view name) {
 Value call_method(const Value& self, Arguments arguments) {
   const std::string_view name = arguments.callee();
   if (self.is_list()) refuse("the list method '{}' is not supported", name);
-  if (self.is_string()) arguments.budget().spend(self.weight());
+  if (self.is_string()) arguments.budget().scan(self);
+  arguments.pay();
   Value result = self.is_dict() ? run_dict_method(self, name, arguments)
                                 : run_string_method(self.string(), name, arguments);
   arguments.finish();

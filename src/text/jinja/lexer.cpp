@@ -12,6 +12,7 @@ namespace {
 
 using Kind = Token::Kind;
 constexpr size_t kNowhere = std::string_view::npos;
+constexpr size_t kMaxNameBytes = 256;  // as each use of a name hashes it
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_name_part(char c) {
@@ -148,6 +149,7 @@ class Lexer {
     if (is_name_part(first)) {
       const size_t size =
           std::find_if_not(rest_.begin(), rest_.end(), is_name_part) - rest_.begin();
+      if (size > kMaxNameBytes) refuse("line {}: a name is over {} bytes", line_, kMaxNameBytes);
       return emit(Kind::kName, skip(size));
     }
     for (const std::string_view pair : {"==", "!=", "<=", ">=", "//", "**"}) {

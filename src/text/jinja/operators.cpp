@@ -82,7 +82,7 @@ Value repeated(const Value& sequence, int64_t count) {
 }
 
 bool contains(const Value& whole, const Value& part, Budget& budget) {
-  budget.spend(part.own_weight());
+  budget.spend(part.weight());
   if (whole.is_dict()) return whole.dict().find(part) != nullptr;
   budget.spend(whole.weight());
   if (whole.is_string()) return find_text(whole.string(), part.string()) != std::string::npos;
@@ -92,9 +92,8 @@ bool contains(const Value& whole, const Value& part, Budget& budget) {
 }
 
 std::u32string characters_of(const Value& text, Budget& budget) {
-  budget.spend(text.weight() * sizeof(char32_t));
   std::u32string characters;
-  utf8::for_each(text.string(), [&](char32_t code) { characters += code; });
+  utf8::for_each(budget.scan(text).string(), [&](char32_t code) { characters += code; });
   return characters;
 }
 

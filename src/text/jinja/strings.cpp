@@ -121,6 +121,15 @@ size_t find_text(std::string_view text, std::string_view part) {
   return found == nullptr ? kNowhere : static_cast<const char*>(found) - text.data();
 }
 
+size_t count_text(std::string_view text, std::string_view part) {
+  if (part.empty()) return utf8::count_characters(text) + 1;
+  size_t count = 0;
+  for (size_t at = 0; (at = find_text(text, part)) != kNowhere; ++count) {
+    text.remove_prefix(at + part.size());
+  }
+  return count;
+}
+
 std::string replace(std::string_view text, std::string_view old, std::string_view replacement,
                     int64_t limit) {
   std::string result;

@@ -30,6 +30,7 @@ List split_lines(std::string_view text);
 
 /// Like std::string_view::find, but in linear time.
 size_t find_text(std::string_view text, std::string_view part);
+size_t count_text(std::string_view text, std::string_view part);
 
 std::string replace(std::string_view text, std::string_view old, std::string_view replacement,
                     int64_t limit = -1);

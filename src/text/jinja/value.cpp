@@ -27,12 +27,12 @@ void require_fits(size_t bytes) {
 
 Value::Value(std::string text, Kind kind) : kind_(kind), weight_(text.size()) {
   require_fits(text.size());
-  contents_ = std::make_shared<const std::string>(std::move(text));
+  contents_ = std::make_shared<std::string>(std::move(text));
 }
 
 Value::Value(List items, Kind kind) : kind_(kind) {
   for (const Value& item : items) hold(item);
-  contents_ = std::make_shared<const List>(std::move(items));
+  contents_ = std::make_shared<List>(std::move(items));
 }
 
 Value::Value(Dict entries) : kind_(Kind::kDict) {
@@ -40,12 +40,12 @@ Value::Value(Dict entries) : kind_(Kind::kDict) {
     hold(key);
     hold(value);
   }
-  contents_ = std::make_shared<const Dict>(std::move(entries));
+  contents_ = std::make_shared<Dict>(std::move(entries));
 }
 
 Value::Value(Function function) : kind_(Kind::kFunction) {
   hold(function.self);
-  contents_ = std::make_shared<const Function>(std::move(function));
+  contents_ = std::make_shared<Function>(std::move(function));
 }
 
 Value Value::none() {
@@ -70,6 +70,21 @@ void Value::hold(const Value& child) {
   depth_ = std::max<int>(depth_, child.depth_ + 1);
   weight_ += kItemBytes + child.weight_;
   require_fits(weight_);
+}
+
+bool Value::grow(const Value& tail) {
+  if (contents_.use_count() != 1 || kind_ != tail.kind_ || markup_ || tail.markup_) return false;
+  if (is_string()) {
+    require_fits(weight() + tail.weight());
+    weight_ += tail.weight_;
+    *static_cast<std::string*>(contents_.get()) += tail.string();
+  } else if (is_list()) {
+    for (const Value& item : tail.list()) {
+      hold(item);
+      static_cast<List*>(contents_.get())->push_back(item);
+    }
+  }
+  return is_string() || is_list();
 }
 
 void Value::expect(bool right_kind, std::string_view wanted) const {

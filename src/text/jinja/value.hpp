@@ -91,6 +91,9 @@ class Value {
   /// A dict's entry. Undefined if there is none, or if this is no dict.
   Value operator[](std::string_view key) const;
 
+  /// Adds a string's or list's `tail` in place. False if it cannot, as when a copy would see it.
+  bool grow(const Value& tail);
+
   /// Bytes in the whole tree, counting a shared part each time that it appears.
   size_t weight() const { return weight_; }
   /// Bytes in the top level alone.
@@ -118,7 +121,7 @@ class Value {
     double float_;
     Object* object_;
   };
-  std::shared_ptr<const void> contents_;
+  std::shared_ptr<void> contents_;
 };
 
 /// A map that keeps its keys in the order of their first insertion.
