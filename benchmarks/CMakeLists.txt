@@ -1,6 +1,9 @@
 add_executable(read_bandwidth read_bandwidth.cpp)
 target_link_libraries(read_bandwidth PRIVATE tandem_settings fmt::fmt PkgConfig::HWY Threads::Threads)
 
+add_executable(text_scaling text_scaling.cpp)
+target_link_libraries(text_scaling PRIVATE tandem_text)
+
 if(TANDEM_HAVE_CUDA)
   add_library(tandem_kernel_limits OBJECT
     deepseek_kernels.cpp kernel_limits.cpp kernel_meter.cpp kernel_rig.cpp)

@@ -5,7 +5,7 @@ tandem_library(text
           jinja/lexer.cpp jinja/operators.cpp jinja/parser.cpp jinja/printing.cpp jinja/strings.cpp
           jinja/value.cpp
           tokenizer/added_tokens.cpp tokenizer/bpe.cpp tokenizer/bpe_files.cpp tokenizer/load.cpp
-          tokenizer/pattern.cpp tokenizer/pre_tokenizer.cpp tokenizer/tokenizer.cpp
-          tokenizer/unicode.cpp tokenizer/vocabulary.cpp
+          tokenizer/merge_queue.cpp tokenizer/pattern.cpp tokenizer/pre_tokenizer.cpp
+          tokenizer/tokenizer.cpp tokenizer/unicode.cpp tokenizer/vocabulary.cpp
   PUBLIC tandem_base
   PRIVATE nlohmann_json::nlohmann_json simdjson::simdjson PkgConfig::PCRE2 PkgConfig::UTF8PROC)

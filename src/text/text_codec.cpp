@@ -1,5 +1,7 @@
 #include "text/text_codec.hpp"
 
+#include <limits>
+
 #include "base/error.hpp"
 #include "text/chat_template.hpp"
 #include "text/tokenizer/load.hpp"
@@ -55,19 +57,24 @@ std::string TextCodec::chat_template() const { return parts_->chat_template.sour
 std::optional<TokenId> TextCodec::eos_token() const { return parts_->eos_token; }
 
 Prompt TextCodec::prepare(const Request& request) const {
+  return *prepare_within(request, std::numeric_limits<size_t>::max());
+}
+
+std::optional<Prompt> TextCodec::prepare_within(const Request& request, size_t max_tokens) const {
   require_one_prompt(request);
   for (const std::string& stop : request.stop) utf8::require_valid(stop, "a stop string");
   const Tokenizer& tokenizer = parts_->tokenizer;
-  if (is_chat(request)) {
-    Prompt prompt{parts_->chat_template.render(Conversation(request))};
-    prompt.token_ids = tokenizer.encode(prompt.text);  // the template prints BOS if it wants one
-    return prompt;
-  }
-  if (request.prompt.empty()) {
-    return {tokenizer.decode(request.prompt_token_ids), request.prompt_token_ids};
+  if (const std::vector<TokenId>& given = request.prompt_token_ids; !given.empty()) {
+    if (given.size() > max_tokens) return std::nullopt;
+    return Prompt{tokenizer.decode(given), given};
   }
   utf8::require_valid(request.prompt, "the prompt");
-  return {request.prompt, tokenizer.framed(tokenizer.encode(request.prompt))};
+  const bool chat = is_chat(request);
+  std::string text = chat ? parts_->chat_template.render(Conversation(request)) : request.prompt;
+  std::optional<std::vector<TokenId>> ids = tokenizer.encode(text, max_tokens);
+  if (ids && !chat) ids = tokenizer.framed(std::move(*ids));  // a template prints its own BOS
+  if (!ids || ids->size() > max_tokens) return std::nullopt;
+  return Prompt{std::move(text), std::move(*ids)};
 }
 
 std::string_view TextCodec::answer_bytes(TokenId id) const {

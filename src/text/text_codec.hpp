@@ -28,6 +28,8 @@ class TextCodec {
 
   /// Renders and encodes whichever prompt field of `request` is set; token ids are decoded.
   Prompt prepare(const Request& request) const;
+  /// The same, or nothing if there are over `max_tokens`, which shows before all are made.
+  std::optional<Prompt> prepare_within(const Request& request, size_t max_tokens) const;
 
   /// What a generated token adds to the answer: bytes, perhaps part of a character. Empty for a
   /// special token and for an id that the tokenizer does not define.

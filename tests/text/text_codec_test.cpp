@@ -1,6 +1,7 @@
 #include "text/text_codec.hpp"
 
 #include <gtest/gtest.h>
+#include <sys/stat.h>
 
 #include <future>
 
@@ -76,6 +77,78 @@ TEST_F(TextCodecTest, EncodesAMegabyteWordAndAMegabyteOfMarks) {
   expected[0] = kBos;
   EXPECT_TRUE(encode(repeat("ab", 500'000)) == expected);
   EXPECT_THAT(encode("#" + repeat("\u0301\u0323", 250'000)), ElementsAre(kBos, kHash));
+}
+
+TEST_F(TextCodecTest, KeepsAPromptOfExactlyTheTokensAllowed) {
+  const TextCodec codec(folder_.path());
+  // A byte with no token takes no room.
+  for (const std::string& text : {repeat(" ab", 99), repeat("ab", 99), repeat("<think>", 99),
+                                  repeat("z", 9'999) + repeat("#", 198)}) {
+    for (const Request& request :
+         {Request{.prompt = text}, Request{.messages = {{"user", text}}}}) {
+      EXPECT_EQ(codec.prepare_within(request, 100).value().token_ids.size(), 100);
+      EXPECT_FALSE(codec.prepare_within(request, 99));
+    }
+  }
+}
+
+TEST_F(TextCodecTest, StopsAtTheTokensAllowedAndAtAPatternThatExplodes) {
+  write_tokenizer(R"( ?\\S+)", R"(b|(a|aa)+\\d)");
+  const TextCodec codec(folder_.path());
+  const Request request{.prompt = repeat("b", 100) + repeat("a", 100)};
+  EXPECT_THAT([&] { codec.prepare(request); }, Refuses("split pattern gives up"));
+  EXPECT_FALSE(codec.prepare_within(request, 50));  // and so it never came to the a's
+}
+
+TEST_F(TextCodecTest, RefusesAPromptOrMessagesOverTheLimit) {
+  const std::string huge((64 << 20) + 1, 'a');
+  EXPECT_THAT(preparing({.prompt = huge}), Refuses("longer than 64 MiB; shorten it"));
+  EXPECT_THAT(preparing({.messages = std::vector<Message>(200'000, {"user", "a"})}),
+              Refuses("exceed 64 MiB; shorten them"));
+}
+
+TEST_F(TextCodecTest, RefusesUnreadAFileThatIsTooLargeOrEndless) {
+  const std::pair<const char*, size_t> limits[] = {
+      {"chat_template.jinja", 1}, {"tokenizer.json", 128}, {"tokenizer_config.json", 16}};
+  for (const auto& [name, mebibytes] : limits) {
+    const std::filesystem::path file = folder_.write(name, "");
+    std::filesystem::resize_file(file, (mebibytes << 20) + 1);
+    EXPECT_THAT(preparing(chat_), Refuses(name, "limit of " + std::to_string(mebibytes) + " MiB"));
+    std::filesystem::remove(file);
+    ASSERT_EQ(mkfifo(file.c_str(), 0600), 0);
+    EXPECT_THAT(preparing(chat_), Refuses(name, "not a regular file"));
+  }
+}
+
+TEST_F(TextCodecTest, RefusesATokenizerBeyondTheLimits) {
+  const std::string edits[][3] = {
+      {"<think>", repeat("x", 1025), "an added token of over 1024 bytes"},
+      {R"(\\S+)", repeat("x", 16 << 10), "a split pattern of over 16 KiB"},
+      {"[9]", "[" + repeat("9,", 1024) + "9]", "adds over 1024 tokens"},
+      {R"("pretokenizers": [)", R"("pretokenizers": [)" + repeat(R"({"type": "Digits"},)", 64),
+       "more than 64 pre-tokenizers"},
+      {R"("b": 1)", R"("b": 16777216)", "impossible id"}};
+  for (const auto& edit : edits) {
+    write_tokenizer(edit[0], edit[1]);
+    EXPECT_THAT(preparing(chat_), Refuses("tokenizer.json", edit[2]));
+  }
+}
+
+TEST_F(TextCodecTest, JsonNests128Deep) {
+  const auto object = [](int depth) {
+    return R"({"unread": )" + repeat("[", depth - 1) + "1" + repeat("]", depth - 1);
+  };
+  const auto with_variables = [&](int depth) {
+    return preparing(
+        {.messages = chat_.messages, .chat_template_kwargs_json = object(depth) + "}"});
+  };
+  write_tokenizer("{\n", object(128) + ",");
+  EXPECT_NO_THROW(with_variables(128)());
+  EXPECT_THAT(with_variables(129), Refuses("chat_template_kwargs", "more than 128 deep"));
+  write_tokenizer("{\n", object(129) + ",");
+  EXPECT_THAT(preparing(chat_), Refuses("tokenizer.json", "more than 128 deep"));
+  folder_.write("tokenizer_config.json", object(129) + "}");
+  EXPECT_THAT(preparing(chat_), Refuses("tokenizer_config.json", "more than 128 deep"));
 }
 
 TEST_F(TextCodecTest, AChatHasOneBos) {

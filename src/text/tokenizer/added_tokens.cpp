@@ -9,6 +9,9 @@
 namespace tandem {
 namespace {
 
+// A search may read this far from each byte of the text.
+constexpr size_t kMaxTokenBytes = 1024;
+
 uint64_t edge(uint32_t node, unsigned char byte) { return uint64_t{node} << 8 | byte; }
 
 bool touches_word(std::string_view before, std::string_view after) {
@@ -24,6 +27,9 @@ AddedToken AddedToken::from_json(const Json& description, bool special_by_defaul
   };
   std::string content = (description.is_dict() ? description["content"] : description).string();
   if (content.empty()) refuse("an added token is empty");
+  if (content.size() > kMaxTokenBytes) {
+    refuse("an added token of over {} bytes is not supported", kMaxTokenBytes);
+  }
   const bool special = flag("special", special_by_default);
   return {.content = std::move(content),
           .special = special,
@@ -55,9 +61,10 @@ AddedTokenFinder::Match AddedTokenFinder::longest_prefix(std::string_view text) 
   return match;
 }
 
-void AddedTokenFinder::split(std::string_view text, std::vector<TokenId>& ids,
+void AddedTokenFinder::split(std::string_view text, const std::function<void(TokenId)>& emit,
                              const std::function<void(std::string_view)>& encode) const {
   size_t done = 0;
+  size_t space_end = 0;  // of the last run that was stripped, in which more tokens may be found
   for (size_t at = 0; at < text.size();) {
     const auto [token, size] = longest_prefix(text.substr(at));
     const size_t start = at;
@@ -68,11 +75,11 @@ void AddedTokenFinder::split(std::string_view text, std::vector<TokenId>& ids,
     std::string_view before = start > done ? text.substr(done, start - done) : "";
     if (token->lstrip) before = utf8::trim_back(before, utf8::is_space);
     if (!before.empty()) encode(before);
-    ids.push_back(token->id);
-    done =
-        token->rstrip
-            ? text.size() - utf8::trim_front(text.substr(std::max(at, done)), utf8::is_space).size()
-            : at;
+    emit(token->id);
+    if (token->rstrip && at > space_end) {
+      space_end = text.size() - utf8::trim_front(text.substr(at), utf8::is_space).size();
+    }
+    done = token->rstrip ? space_end : at;
   }
   if (done < text.size()) encode(text.substr(done));
 }

@@ -32,8 +32,8 @@ class AddedTokenFinder {
   /// `pattern` is the token's content, as it will appear in the text.
   void add(std::string_view pattern, const AddedToken& token);
 
-  /// Appends the tokens found to `ids`, calling `encode` in turn for the text between them.
-  void split(std::string_view text, std::vector<TokenId>& ids,
+  /// In order, calls `emit` with each token found and `encode` with the text between them.
+  void split(std::string_view text, const std::function<void(TokenId)>& emit,
              const std::function<void(std::string_view)>& encode) const;
 
  private:

@@ -1,7 +1,6 @@
 #include "text/tokenizer/bpe.hpp"
 
 #include <algorithm>
-#include <functional>
 
 #include "base/error.hpp"
 
@@ -32,7 +31,7 @@ void Bpe::add_merge(std::string_view left, std::string_view right) {
   const uint64_t pair = pack(id_of(left), id_of(right));
   const TokenId result = id_of(joined_.assign(left).append(right));
   const auto same_pair = [&](const Merge& merge) { return merge.pair == pair; };
-  merges_.put(pair, same_pair, {pair, merge_count_++, result});
+  merges_.put(pair, same_pair, {pair, ++merge_count_, result});
 }
 
 void Bpe::add_merge(std::string_view line) {
@@ -61,6 +60,11 @@ void Bpe::encode(std::string_view word, Workspace& workspace, std::vector<TokenI
   }
 }
 
+size_t Bpe::fewest_tokens(std::string_view word) const {
+  const auto has_token = [&](unsigned char byte) { return byte_tokens_[byte] != kNoToken; };
+  return std::count_if(word.begin(), word.end(), has_token) / vocabulary_.longest_token_bytes();
+}
+
 void Bpe::start_symbols(std::string_view word, Workspace& workspace) const {
   auto& symbols = workspace.symbols_;
   symbols.clear();
@@ -77,8 +81,7 @@ void Bpe::start_symbols(std::string_view word, Workspace& workspace) const {
   if (!symbols.empty()) symbols.back().next = -1;
 }
 
-// The lowest rank goes first, and the leftmost among equals. Entries that a neighbouring merge has
-// overtaken stay in the queue, and are recognised when they come up.
+// Entries that a neighbouring merge has overtaken stay in the queue, and are skipped in their turn.
 void Bpe::merge_symbols(Workspace& workspace) const {
   auto& symbols = workspace.symbols_;
   auto& queue = workspace.queue_;
@@ -88,20 +91,15 @@ void Bpe::merge_symbols(Workspace& workspace) const {
     return merge.empty() ? nullptr : &merge;
   };
   const auto offer = [&](int32_t position) {
-    if (const Merge* merge = merge_at(position)) {
-      queue.push_back(pack(merge->rank, position));
-      std::push_heap(queue.begin(), queue.end(), std::greater());
-    }
+    if (const Merge* merge = merge_at(position)) queue.push({merge->rank, position});
   };
 
+  queue.start(symbols.size());
   for (size_t position = 0; position < symbols.size(); ++position) offer(position);
   while (!queue.empty()) {
-    std::pop_heap(queue.begin(), queue.end(), std::greater());
-    const uint64_t entry = queue.back();
-    queue.pop_back();
-    const auto position = static_cast<int32_t>(entry);
+    const auto [rank, position] = queue.pop();
     const Merge* merge = merge_at(position);
-    if (merge == nullptr || merge->rank != entry >> 32) continue;
+    if (merge == nullptr || merge->rank != rank) continue;
 
     Workspace::Symbol& left = symbols[position];
     Workspace::Symbol& right = symbols[left.next];

@@ -7,11 +7,12 @@
 #include <vector>
 
 #include "text/tokenizer/flat_table.hpp"
+#include "text/tokenizer/merge_queue.hpp"
 #include "text/tokenizer/vocabulary.hpp"
 
 namespace tandem {
 
-/// Byte-pair encoding of single words, in O(n log n).
+/// Byte-pair encoding of single words, in time linear in their length.
 class Bpe {
  public:
   struct Options {
@@ -29,7 +30,7 @@ class Bpe {
       int32_t next;
     };
     std::vector<Symbol> symbols_;
-    std::vector<uint64_t> queue_;  // a min-heap of rank << 32 | position
+    MergeQueue queue_;
     std::string spelling_;
   };
 
@@ -44,6 +45,8 @@ class Bpe {
 
   const Vocabulary& vocabulary() const { return vocabulary_; }
   void encode(std::string_view word, Workspace& workspace, std::vector<TokenId>& ids) const;
+  /// A lower bound on the ids that `encode` gives, found without merging.
+  size_t fewest_tokens(std::string_view word) const;
 
  private:
   struct Merge {

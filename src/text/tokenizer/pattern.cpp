@@ -13,6 +13,10 @@ namespace tandem {
 namespace {
 
 constexpr size_t kNowhere = std::string_view::npos;
+constexpr size_t kMaxSourceBytes = 16 << 10;
+// Real patterns backtrack a few times a byte. PCRE2's own limit is fixed, and long runs exceed it.
+constexpr size_t kBacktracksPerByte = 16;
+constexpr size_t kBacktracksPerMatch = 100'000;
 
 PCRE2_SPTR units(std::string_view text) { return reinterpret_cast<PCRE2_SPTR>(text.data()); }
 
@@ -91,12 +95,16 @@ class Translator {
 }  // namespace
 
 Pattern::Workspace::Workspace()
-    : match_(pcre2_match_data_create(1, nullptr), pcre2_match_data_free) {
-  if (!match_) throw std::bad_alloc();
+    : match_(pcre2_match_data_create(1, nullptr), pcre2_match_data_free),
+      context_(pcre2_match_context_create(nullptr), pcre2_match_context_free) {
+  if (!match_ || !context_) throw std::bad_alloc();
 }
 
 Pattern Pattern::regex(std::string_view source) {
-  return {Translator(source).run(), PCRE2_UCP | PCRE2_MULTILINE};
+  if (source.size() > kMaxSourceBytes) {
+    refuse("a split pattern of over {} KiB is not supported", kMaxSourceBytes >> 10);
+  }
+  return {Translator(source).run(), PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C};
 }
 
 Pattern Pattern::literal(std::string_view text) { return {text, PCRE2_LITERAL}; }
@@ -115,9 +123,12 @@ Pattern::Pattern(std::string_view source, uint32_t options) {
 void Pattern::for_each_match(std::string_view text, Workspace& workspace,
                              const std::function<void(Range)>& visit) const {
   pcre2_match_data* data = workspace.match_.get();
+  pcre2_match_context* context = workspace.context_.get();
   const auto match_from = [&](size_t start, uint32_t options) {
+    pcre2_set_match_limit(context,
+                          kBacktracksPerMatch + kBacktracksPerByte * (text.size() - start));
     return pcre2_match(code_.get(), units(text), text.size(), start, options | PCRE2_NO_UTF_CHECK,
-                       data, nullptr);
+                       data, context);
   };
   int64_t last_end = -1;
   for (size_t start = 0; start < text.size();) {

@@ -7,6 +7,7 @@
 #include "base/range.hpp"
 
 struct pcre2_real_code_8;
+struct pcre2_real_match_context_8;
 struct pcre2_real_match_data_8;
 
 namespace tandem {
@@ -22,6 +23,7 @@ class Pattern {
    private:
     friend class Pattern;
     std::shared_ptr<pcre2_real_match_data_8> match_;
+    std::shared_ptr<pcre2_real_match_context_8> context_;
   };
 
   /// Refuses a construct that the two dialects read differently, unless it can be translated.

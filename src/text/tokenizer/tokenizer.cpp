@@ -10,6 +10,9 @@ namespace {
 // Far past any context, and it keeps positions within a word in 32 bits.
 constexpr size_t kMaxTextBytes = size_t{64} << 20;
 
+/// Leaves the nested searches of one `encode`.
+struct TooManyTokens {};
+
 }  // namespace
 
 Tokenizer::Tokenizer(Parts parts) : parts_(std::move(parts)) {
@@ -25,22 +28,36 @@ Tokenizer::Tokenizer(Parts parts) : parts_(std::move(parts)) {
   }
 }
 
-std::vector<TokenId> Tokenizer::encode(std::string_view text) const {
+std::optional<std::vector<TokenId>> Tokenizer::encode(std::string_view text,
+                                                      size_t max_tokens) const {
   if (text.size() > kMaxTextBytes) {
     refuse("the prompt is longer than {} MiB; shorten it", kMaxTextBytes >> 20);
   }
   std::vector<TokenId> ids;
   Pattern::Workspace pattern_workspace;
   Bpe::Workspace bpe_workspace;
-  const PreTokenizer::Visit encode_word = [&](std::string_view word) {
-    parts_.bpe.encode(word, bpe_workspace, ids);
+  const auto require_room = [&](size_t more) {
+    if (ids.size() + more > max_tokens) throw TooManyTokens();
   };
-  const auto encode_plain = [&](std::string_view plain) {
+  const std::function<void(TokenId)> emit = [&](TokenId id) {
+    require_room(1);
+    ids.push_back(id);
+  };
+  const PreTokenizer::Visit encode_word = [&](std::string_view word) {
+    if (ids.size() + word.size() > max_tokens) require_room(parts_.bpe.fewest_tokens(word));
+    parts_.bpe.encode(word, bpe_workspace, ids);
+    require_room(0);
+  };
+  const PreTokenizer::Visit encode_plain = [&](std::string_view plain) {
     parts_.pre_tokenizer.for_each_word(plain, pattern_workspace, encode_word);
   };
-  raw_finder_.split(text, ids, [&](std::string_view raw) {
-    normalized_finder_.split(parts_.nfc ? to_nfc(raw) : raw, ids, encode_plain);
-  });
+  try {
+    raw_finder_.split(text, emit, [&](std::string_view raw) {
+      normalized_finder_.split(parts_.nfc ? to_nfc(raw) : raw, emit, encode_plain);
+    });
+  } catch (const TooManyTokens&) {
+    return std::nullopt;
+  }
   return ids;
 }
 

@@ -28,8 +28,8 @@ class Tokenizer {
 
   explicit Tokenizer(Parts parts);
 
-  /// The ids of valid UTF-8, with nothing added.
-  std::vector<TokenId> encode(std::string_view text) const;
+  /// The ids of valid UTF-8, with nothing added. Gives up once they must exceed `max_tokens`.
+  std::optional<std::vector<TokenId>> encode(std::string_view text, size_t max_tokens) const;
   /// Adds what the tokenizer puts around a text.
   std::vector<TokenId> framed(std::vector<TokenId> ids) const;
   /// Valid UTF-8, special tokens included.

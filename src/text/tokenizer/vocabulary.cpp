@@ -1,5 +1,6 @@
 #include "text/tokenizer/vocabulary.hpp"
 
+#include <algorithm>
 #include <array>
 #include <functional>
 
@@ -70,6 +71,7 @@ void Vocabulary::add(std::string_view spelling, int64_t id) {
   append_bytes(bytes_, spelling);
   if (static_cast<size_t>(id) >= by_id_.size()) by_id_.resize(id + 1);
   by_id_[id] = span_of_tail(bytes_, start);
+  longest_token_bytes_ = std::max(longest_token_bytes_, bytes_.size() - start);
   ++size_;
 }
 

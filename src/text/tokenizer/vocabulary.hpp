@@ -24,6 +24,7 @@ class Vocabulary {
   void add(std::string_view spelling, int64_t id);
 
   size_t size() const { return size_; }
+  size_t longest_token_bytes() const { return longest_token_bytes_; }
   /// kNoToken if there is none.
   TokenId find(std::string_view spelling) const;
   /// Empty for an id that is not defined.
@@ -49,6 +50,7 @@ class Vocabulary {
   FlatTable<Slot> by_spelling_;
   std::vector<Span> by_id_;  // into bytes_
   size_t size_ = 0;
+  size_t longest_token_bytes_ = 1;
 };
 
 }  // namespace tandem
