@@ -1,12 +1,16 @@
 # It uses the engine through include/tandem alone. A program links the engine in beside it.
-tandem_library(server
-  SOURCES http/listener.cpp http/routes.cpp http/server.cpp
-          protocol/api.cpp protocol/chat_prompt.cpp protocol/completion.cpp
+tandem_library(protocol
+  SOURCES protocol/api.cpp protocol/chat_prompt.cpp protocol/completion.cpp
           protocol/completion_request.cpp protocol/dialect.cpp protocol/json.cpp
           protocol/metrics.cpp protocol/reply_parser.cpp protocol/response_writer.cpp
           protocol/tool_call.cpp
   PUBLIC tandem_base nlohmann_json::nlohmann_json
-  PRIVATE Boost::headers OpenSSL::Crypto PkgConfig::PROMETHEUS)
+  PRIVATE PkgConfig::PROMETHEUS)
+tandem_library(server
+  SOURCES http/listener.cpp http/routes.cpp http/server.cpp
+  PUBLIC tandem_protocol
+  PRIVATE Boost::headers OpenSSL::Crypto)
 target_compile_definitions(tandem_server PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
 # A token costs microseconds here, and Beast and JSON are slow to optimise.
+target_compile_options(tandem_protocol PRIVATE $<$<CONFIG:Release>:-O1>)
 target_compile_options(tandem_server PRIVATE $<$<CONFIG:Release>:-O1>)
