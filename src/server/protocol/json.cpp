@@ -61,6 +61,10 @@ std::string ApiError::body() const {
 
 Json parse_body(std::string_view text) {
   check_limits(text);
+  // The parser would take it for the end of the text, and accept whatever follows.
+  if (text.find('\0') != std::string_view::npos) {
+    throw ApiError(400, "the body is not valid JSON: it holds a NUL byte; write it as \\u0000");
+  }
   Json body;
   try {
     body = Json::parse(text);

@@ -32,9 +32,9 @@ std::optional<ToolCall> checked(std::string_view name, std::string_view argument
   name = trimmed(name);
   arguments = trimmed(arguments);
   if (arguments.empty()) arguments = "{}";
-  if (name.empty() || name.find('\n') != std::string_view::npos || !parse_object(arguments)) {
-    return std::nullopt;
-  }
+  if (name.empty() || name.find('\n') != std::string_view::npos) return std::nullopt;
+  // The parser would skip a byte-order mark, which a client's does not.
+  if (!arguments.starts_with('{') || !parse_object(arguments)) return std::nullopt;
   return ToolCall{std::string(name), std::string(arguments)};
 }
 
