@@ -4,6 +4,7 @@ project(tandem VERSION 0.1.0 LANGUAGES C CXX
 
 option(TANDEM_CUDA "Build the CUDA backend where the toolkit is found" ON)
 option(TANDEM_TESTS "Build the tests, the CUDA emulator and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(TANDEM_FUZZ "Build the libFuzzer targets in place of the tests; needs Clang" OFF)
 option(TANDEM_WERROR "Treat compiler warnings as errors" OFF)
 
 include(cmake/Targets.cmake)
@@ -32,7 +33,9 @@ add_subdirectory(src/server)
 add_subdirectory(launcher)
 include(cmake/Package.cmake)
 
-if(TANDEM_TESTS)
+if(TANDEM_FUZZ)
+  add_subdirectory(tests/fuzz)
+elseif(TANDEM_TESTS)
   enable_testing()
   add_subdirectory(tests)
   add_subdirectory(benchmarks)
