@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -95,6 +96,8 @@ class TANDEM_API Engine {
 
   /// The prompt that `generate` would run, whatever its length. On rank 0, from any thread.
   Prompt tokenize(const Request& request) const;
+  /// The same, or nothing if it has over `max_tokens`, which shows before all of it is tokenised.
+  std::optional<Prompt> tokenize_within(const Request& request, std::size_t max_tokens) const;
   /// Valid UTF-8, with special tokens.
   std::string detokenize(const std::vector<TokenId>& ids) const;
   /// A token's own bytes, perhaps part of a character. Empty if it has none.

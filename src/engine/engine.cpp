@@ -46,7 +46,7 @@ const EngineInfo& Engine::info() const { return impl_->core().info(); }
 
 Generation Engine::generate(const Request& request) {
   EngineCore& core = impl_->desk("generate");
-  Submission submission = core.intake().accept(request);
+  Submission submission = core.intake().accept(request, info().max_model_len);
   core.limits().check_prompt(submission.prompt.size());
   const auto channel = std::make_shared<TokenChannel>();
   Generation generation(channel, submission.prompt);
@@ -73,6 +73,10 @@ EngineMetrics Engine::metrics() const { return impl_->desk("metrics").inbox().me
 
 Prompt Engine::tokenize(const Request& request) const {
   return impl_->desk("tokenize").intake().tokenize(request);
+}
+
+std::optional<Prompt> Engine::tokenize_within(const Request& request, size_t max_tokens) const {
+  return impl_->desk("tokenize_within").intake().tokenize_within(request, max_tokens);
 }
 
 std::string Engine::detokenize(const std::vector<TokenId>& ids) const {

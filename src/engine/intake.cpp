@@ -79,15 +79,29 @@ void Intake::check_id(TokenId id, const char* place) const {
 }
 
 Prompt Intake::tokenize(const Request& request) const {
-  if (!codec_ && has_only_ids(request)) return {.token_ids = request.prompt_token_ids};
-  return codec_for("text").prepare(request);
+  return *tokenize_within(request, std::numeric_limits<size_t>::max());
 }
 
-std::vector<TokenId> Intake::encode(const Request& request) const {
-  std::vector<TokenId> ids =
-      has_only_ids(request) ? request.prompt_token_ids : tokenize(request).token_ids;
-  for (const TokenId id : ids) check_id(id, "the prompt");
-  return ids;
+std::optional<Prompt> Intake::tokenize_within(const Request& request, size_t max_tokens) const {
+  if (codec_ || !has_only_ids(request))
+    return codec_for("text").prepare_within(request, max_tokens);
+  if (request.prompt_token_ids.size() > max_tokens) return std::nullopt;
+  return Prompt{.token_ids = request.prompt_token_ids};
+}
+
+std::vector<TokenId> Intake::encode(const Request& request, int context) const {
+  const size_t most = most_counted_tokens(context);
+  std::optional<Prompt> prompt = has_only_ids(request)
+                                     ? Prompt{.token_ids = request.prompt_token_ids}
+                                     : tokenize_within(request, most);
+  if (!prompt) {
+    refuse(
+        "the prompt has over {} tokens, and the context holds {} including the answer; shorten the "
+        "prompt, or raise --max-model-len if the model and the memory allow",
+        most, context);
+  }
+  for (const TokenId id : prompt->token_ids) check_id(id, "the prompt");
+  return std::move(prompt->token_ids);
 }
 
 std::vector<TokenId> Intake::stop_tokens(const Request& request) const {
@@ -127,14 +141,14 @@ SamplingSettings Intake::settle(const Request& request) const {
           .top_logprobs = request.top_logprobs};
 }
 
-Submission Intake::accept(const Request& request) const {
+Submission Intake::accept(const Request& request, int context) const {
   check_settings(request);
   for (const std::string& stop : request.stop) {
     codec_for("a stop string");
     utf8::require_valid(stop, "a stop string");
   }
   const int usual = default_max_tokens_.value_or(std::numeric_limits<int>::max());
-  return {.prompt = encode(request),
+  return {.prompt = encode(request, context),
           .max_tokens = request.max_tokens.value_or(std::max(usual, request.min_tokens)),
           .stop_tokens = stop_tokens(request),
           .sampling = settle(request),

@@ -24,12 +24,14 @@ class Intake {
   const TextCodec& codec_for(const char* purpose) const;
 
   Prompt tokenize(const Request& request) const;
-  Submission accept(const Request& request) const;
+  std::optional<Prompt> tokenize_within(const Request& request, size_t max_tokens) const;
+  /// Refuses text far beyond `context` early. The caller checks the exact fit.
+  Submission accept(const Request& request, int context) const;
 
  private:
   void read_defaults(const Config& generation);
   void check_id(TokenId id, const char* place) const;
-  std::vector<TokenId> encode(const Request& request) const;
+  std::vector<TokenId> encode(const Request& request, int context) const;
   std::vector<TokenId> stop_tokens(const Request& request) const;
   std::vector<RankedToken> biases(const Request& request) const;
   SamplingSettings settle(const Request& request) const;

@@ -113,6 +113,8 @@ TEST(Engine, ABadRequestFailsAlone) {
     EXPECT_THAT(asking({}), Refuses("empty"));
     EXPECT_THAT(asking({.prompt = "a", .prompt_token_ids = {1}}), Refuses("2 prompts"));
     EXPECT_THAT(asking({.prompt_token_ids = std::vector(32, 1)}), Refuses("32 tokens"));
+    EXPECT_THAT(asking({.prompt = std::string(64, '7')}), Refuses("has 64 tokens", "holds 32"));
+    EXPECT_THAT(asking({.prompt = std::string(65, '7')}), Refuses("over 64 tokens", "holds 32"));
     EXPECT_THAT(asking({.prompt_token_ids = {-1}}), Refuses("id -1"));
     EXPECT_THAT(asking({.prompt = "a", .sampling = {.top_p = 0.F}}), Refuses("top_p is 0"));
     EXPECT_THAT(asking({.prompt = "a", .sampling = {.temperature = std::nanf("")}}),
