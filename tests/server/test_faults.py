@@ -104,6 +104,10 @@ def test_the_edge_of_the_context():
                 error = server.json(TEXT, body, 400)["error"]
                 assert error["code"] == "context_length_exceeded"
                 assert f"is 64 tokens, but the prompt has {length} tokens" in error["message"]
+        for digits, count in [(128, "128"), (1_000_000, "over 128")]:
+            error = server.json(TEXT, {"prompt": "7" * digits}, 400)["error"]
+            assert error["code"] == "context_length_exceeded"
+            assert f"is 64 tokens, but the prompt has {count} tokens" in error["message"]
 
 
 def seeded(server, seed, prompt_length=40, total=100):

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/request_limits.hpp"
 #include "server/protocol/api_error.hpp"
 
 namespace tandem::server {
@@ -10,16 +11,18 @@ namespace {
 
 constexpr size_t kTokensAtOnce = 256;
 
-void check_fit(size_t prompt_tokens, const CompletionRequest& request, int context) {
+/// With no `prompt`, it was too long to count.
+void check_fit(const std::optional<Prompt>& prompt, const CompletionRequest& request, int context) {
+  const size_t prompt_tokens = prompt ? prompt->token_ids.size() : most_counted_tokens(context);
   const bool asked = !request.max_tokens_field.empty();
   const size_t answer = asked ? *request.settings.max_tokens : 1;
   if (prompt_tokens + answer <= static_cast<size_t>(context)) return;
   // Clients such as LiteLLM know this error by OpenAI's opening words.
-  std::string message =
-      fmt::format("This model's maximum context length is {} tokens, but the prompt has {} tokens",
-                  context, prompt_tokens);
+  std::string message = fmt::format(
+      "This model's maximum context length is {} tokens, but the prompt has {}{} tokens", context,
+      prompt ? "" : "over ", prompt_tokens);
   std::string field = request.response.endpoint == Endpoint::kChat ? "messages" : "prompt";
-  if (asked) {
+  if (asked && prompt) {
     message += fmt::format(" and {} is {}, {} in all", request.max_tokens_field, answer,
                            prompt_tokens + answer);
   }
@@ -32,9 +35,12 @@ void check_fit(size_t prompt_tokens, const CompletionRequest& request, int conte
   throw ApiError(400, message, field, "context_length_exceeded");
 }
 
-Prompt prepare(Engine& engine, const Request& prompt, bool needs_text) {
-  if (prompt.prompt_token_ids.empty()) return engine.tokenize(prompt);
-  return {needs_text ? engine.detokenize(prompt.prompt_token_ids) : "", prompt.prompt_token_ids};
+std::optional<Prompt> prepare(Engine& engine, const Request& prompt, bool needs_text) {
+  if (prompt.prompt_token_ids.empty()) {
+    return engine.tokenize_within(prompt, most_counted_tokens(engine.info().max_model_len));
+  }
+  return Prompt{needs_text ? engine.detokenize(prompt.prompt_token_ids) : "",
+                prompt.prompt_token_ids};
 }
 
 }  // namespace
@@ -49,8 +55,9 @@ Completion::Completion(Engine& engine, const CompletionRequest& request, const D
       place_(std::move(place)) {
   std::vector<Prompt> prompts;
   for (const Request& prompt : request.prompts) {
-    prompts.push_back(prepare(engine, prompt, options_.echo));
-    check_fit(prompts.back().token_ids.size(), request, engine.info().max_model_len);
+    std::optional<Prompt> prepared = prepare(engine, prompt, options_.echo);
+    check_fit(prepared, request, engine.info().max_model_len);
+    prompts.push_back(std::move(*prepared));
   }
 
   Request submitted = request.settings;
