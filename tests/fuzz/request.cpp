@@ -41,6 +41,7 @@ bool read_body(std::string_view text) {
                                      Dialect::of(std::string(marker::kDeepSeekCall) + "```json")};
   server::Json body;
   if (!is_served([&] { body = parse_body(text); })) return false;
+  require(to_text(body) == to_text(server::Json::parse(text)), "a body reads as in the library");
   is_served([&] { read_tokenize_request(body, Dialect()); });
   bool served = is_served([&] { read_completion(body, Endpoint::kText, Dialect()); });
   for (const Dialect& dialect : dialects) {

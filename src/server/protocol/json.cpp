@@ -4,6 +4,7 @@
 #include <array>
 
 #include "server/protocol/api_error.hpp"
+#include "server/protocol/json_builder.hpp"
 #include "server/protocol/json_nesting.hpp"
 #include "tandem/error.hpp"
 
@@ -67,7 +68,9 @@ Json parse_body(std::string_view text) {
   }
   Json body;
   try {
-    body = Json::parse(text);
+    JsonBuilder builder;
+    Json::sax_parse(text, &builder);
+    body = builder.take();
   } catch (const Json::exception& error) {
     std::string_view cause = error.what();
     cause.remove_prefix(cause.find(' ') + 1);  // the library's own code for the error
