@@ -1,5 +1,6 @@
 """Sends a local server 10,000 requests, 256 at a time, and cancels a third of them. Exits with 1
-unless every request is answered or cancelled, every page is free, and memory has stayed flat.
+unless every request is answered or cancelled, every page is free, memory has stayed flat, and
+the ranks then sleep.
 """
 
 import argparse
@@ -67,6 +68,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--ranks", type=int, default=2)
+    parser.add_argument("--idle", type=float, default=30, help="seconds to watch it idle")
     parser.add_argument("--output", type=Path, default=RESULTS / "serve_soak.json")
     return parser.parse_args()
 
@@ -88,6 +90,7 @@ def main() -> int:
             memory.append([round(resident_bytes(pid) / MIB, 1) for pid in server.ranks()])
             print(f"{dict(endings)}, resident MiB by rank {memory[-1]}", file=sys.stderr)
         seconds = time.monotonic() - began
+        idle = server.cpu_shares(options.idle)
         server.process.terminate()
         server.process.wait(30)
 
@@ -98,6 +101,7 @@ def main() -> int:
         "the server agrees": metrics["request_success_total:length"] == endings["answered"],
         "every page is free": metrics["kv_cache_usage_perc"] == 0,
         f"memory grew {growth:.1f} MiB in the second half": growth <= MOST_GROWTH_MIB,
+        f"idle ranks use {', '.join(f'{one:.2%}' for one in idle)} of a core": max(idle) < 0.01,
         "the log has no complaint": not complaints,
     }
     print("".join(complaints), end="", file=sys.stderr)

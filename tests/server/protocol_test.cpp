@@ -122,6 +122,13 @@ TEST(Requests, PastCallsTakeTheShapeThatTheTemplateReads) {
               AllOf(HasSubstr(R"("content":null)"), HasSubstr(R"("arguments":"{\"b\": 1,)")));
 }
 
+TEST(Requests, PastReasoningReachesTheTemplateUnderEitherName) {
+  for (const char* name : {"reasoning", "reasoning_content"}) {
+    const auto past = fmt::format(R"("messages": [{{"role": "assistant", "{}": "a"}}])", name);
+    EXPECT_THAT(read(past).prompts[0].messages_json, HasSubstr(R"("reasoning_content":"a")"));
+  }
+}
+
 TEST(Requests, ToolsAreDescribedOnlyIfTheTemplateDoesNotListThem) {
   EXPECT_THAT(read(kTools).prompts[0].messages_json, Not(HasSubstr("system")));
   EXPECT_THAT(read(kTools, Endpoint::kChat, kDeepSeek).prompts[0].messages_json,

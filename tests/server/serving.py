@@ -117,6 +117,12 @@ class Server:
                 by_rank[int(rank[1])] = int(child)
         return [by_rank[rank] for rank in sorted(by_rank)] or [pid]
 
+    def cpu_shares(self, seconds: float) -> list[float]:
+        """The share of a core that each rank uses in the coming seconds."""
+        before = {rank: cpu_seconds(rank) for rank in self.ranks()}
+        time.sleep(seconds)
+        return [(cpu_seconds(rank) - used) / seconds for rank, used in before.items()]
+
 
 def cpu_seconds(pid: int) -> float:
     """Of the threads that are alive."""
@@ -154,5 +160,5 @@ def serving(
         if not url:
             reader.join(5)
             raise RuntimeError("the server did not start:\n" + "".join(server.log))
-        server.port = int(url.rpartition(":")[2])
+        server.port = int(url.removeprefix("http://127.0.0.1:"))
         yield server

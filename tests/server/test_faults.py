@@ -2,10 +2,10 @@
 
 import contextlib
 import json
+import math
 import os
 import random
 import re
-import shutil
 import signal
 import socket
 import time
@@ -14,25 +14,11 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.server.serving import (
-    CHAT,
-    NAME,
-    TEXT,
-    cpu_seconds,
-    events,
-    serving,
-    user,
-)
-from tests.support.checkpoints import small_config, write_model, write_scripted_model
+from tests.server.serving import CHAT, NAME, TEXT, events, serving, user, wait_until
+from tests.support.checkpoints import random_weights, small_config, write_model
 from tests.support.command import DEMO, tandem
 
 ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 100_000, "ignore_eos": True}
-
-
-def demo_text(folder):
-    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
-        shutil.copy(DEMO / name, folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -145,28 +131,6 @@ def test_a_small_cache_refuses_what_can_never_fit(cramped):
     cramped.wait_for_idle()
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_prompt_that_opens_the_reasoning_block(scripted, connect, stream):
-    answer = connect(scripted).chat.completions.create(
-        model=NAME, messages=user("Hi"), stream=stream
-    )
-    parts = [c.choices[0].delta for c in answer] if stream else [answer.choices[0].message]
-    assert "".join(getattr(part, "reasoning_content", "") for part in parts) == "a"
-    assert "".join(part.content or "" for part in parts) == "b"
-
-
-@pytest.fixture(scope="module")
-def scripted(tmp_path_factory):
-    """Answers `a</think>b` a character at a time, to a prompt that ends in `<think>`."""
-    vocab = json.loads((DEMO / "tokenizer.json").read_text())["model"]["vocab"]
-    script = [vocab[character] for character in "\u010aa</think>b"] + [642]
-    config = small_config(vocab_size=672, eos_token_id=642)
-    folder = demo_text(write_scripted_model(tmp_path_factory.mktemp("scripted"), config, script))
-    (folder / "chat_template.jinja").write_text("{{ messages[0].content + '<think>\\n' }}")
-    with serving(model=folder) as running:
-        yield running
-
-
 def test_three_ranks_stay_in_step_through_cancellations(roomy_model):
     def one(number):
         chance = random.Random(number)
@@ -193,12 +157,7 @@ def test_idle_ranks_sleep(server):
     server.json(CHAT, {"messages": user("Hi")})
     server.wait_for_idle()
     time.sleep(1)
-    ranks, seconds = server.ranks(), 3
-    before = [cpu_seconds(rank) for rank in ranks]
-    time.sleep(seconds)
-    shares = [
-        (cpu_seconds(rank) - used) / seconds for rank, used in zip(ranks, before, strict=True)
-    ]
+    shares = server.cpu_shares(3)
     assert len(shares) == 2 and max(shares) < 0.01, shares
 
 
@@ -223,6 +182,55 @@ def test_a_signal_ends_open_requests_properly(roomy_model, ranks, sent, target):
         status = server.process.wait(30)
         assert status == 0 or (ranks, target) == (2, "command")  # there it is mpirun's own
         assert not [line for line in server.log if "error" in line]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_signal_in_the_midst_of_a_mixed_load(ranks):
+    """Every thread of the server is at work here, for scripts/check-threads to watch."""
+    endings = []
+
+    def visit(chance):
+        body = {"messages": user("Hi " * chance.randint(1, 30)), "ignore_eos": True}
+        body |= {"stream": chance.random() < 0.6, "n": chance.randint(1, 3), "stop": "ank"}
+        body |= {"logprobs": True, "temperature": 1, "max_tokens": chance.randint(1, 20)}
+        if chance.random() < 0.3:
+            with server.begin(CHAT, body):
+                time.sleep(chance.uniform(0, 0.02))
+            return
+        path = chance.choice([CHAT, CHAT, CHAT, "/tokenize", "/metrics"])
+        response, data = server.call(path, None if path == "/metrics" else body)
+        assert response.status in (200, 503), data
+        if path == CHAT and response.status == 200:
+            parts = events(data) if body["stream"] else [json.loads(data)]
+            reasons = [choice["finish_reason"] for part in parts for choice in part["choices"]]
+            assert sum(reason is not None for reason in reasons) == body["n"]
+            endings.append(reasons[-1])
+
+    def keep_visiting(chance):
+        # A request that the server never took finds the port closed. One cut short is an error.
+        with contextlib.suppress(ConnectionError):
+            while True:
+                visit(chance)
+
+    with ThreadPoolExecutor(16) as pool, serving("--threads", 3 - ranks, ranks=ranks) as server:
+        visitors = [pool.submit(keep_visiting, random.Random(seed)) for seed in range(16)]
+        wait_until(lambda: len(endings) >= 100, "100 answers")
+        os.kill(server.ranks()[0], signal.SIGTERM)
+        for visitor in visitors:
+            visitor.result()
+        assert server.process.wait(60) == 0, server.log
+
+
+def test_a_nan_fails_its_own_request_alone(tmp_path):
+    config = small_config()
+    weights = random_weights(config)
+    weights["model.embed_tokens.weight"][7] = math.nan
+    with serving(model=write_model(tmp_path, config, weights)) as server:
+        body = {"prompt": [7], "max_tokens": 1}
+        assert "NaN" in server.json(TEXT, body, 500)["error"]["message"]
+        (event,) = events(server.call(TEXT, body | {"stream": True})[1])
+        assert event["error"]["type"] == "server_error"
+        assert server.json(TEXT, body | {"prompt": [8]})["usage"]["completion_tokens"] == 1
 
 
 def test_a_stalled_rank_fails_requests_then_health_then_the_server(roomy_model, connect):

@@ -195,6 +195,22 @@ def test_reasoning(client):
     assert cut.content is None and cut.reasoning and thought.startswith(cut.reasoning)
 
 
+def test_reasoning_can_be_turned_off(client, server):
+    answer = chat(client, PRIME, reasoning_effort="none", extra_body={"return_token_ids": True})
+    prompt = server.json("/detokenize", {"tokens": answer.prompt_token_ids})["prompt"]
+    assert prompt.endswith("</think>\n\n") and answer.choices[0].message.reasoning is None
+
+
+def test_special_tokens_and_tokens_as_ids(client):
+    start = 641  # <|im_start|>
+    forced = {"logit_bias": {start: 100}, "max_tokens": 1, "logprobs": True}
+    assert says(client, WHO, **forced) == ""
+    extra = {"skip_special_tokens": False, "return_tokens_as_token_ids": True}
+    (choice,) = chat(client, WHO, **forced, extra_body=extra).choices
+    assert choice.message.content == "<|im_start|>"
+    assert choice.logprobs.content[0].token == f"token_id:{start}"
+
+
 def test_a_tool_call_and_its_result(client):
     with client.chat.completions.stream(model=NAME, messages=user(WEATHER), tools=TOOLS) as stream:
         (choice,) = stream.get_final_completion().choices
@@ -259,7 +275,8 @@ def test_models(client, server):
         (NAME, 2048),
         ("alias", 2048),
     ]
-    assert client.models.retrieve("alias").id == "alias"
+    alias = client.models.retrieve("alias")
+    assert (alias.id, alias.root) == ("alias", str(DEMO))
     assert client.completions.create(model="alias", prompt="a", max_tokens=1).model == NAME
     with pytest.raises(openai.NotFoundError, match="other") as missing:
         client.chat.completions.create(model="other", messages=user(WHO))
@@ -277,6 +294,16 @@ def test_the_next_turn_comes_from_the_prefix_cache(client):
     cached = second.usage.prompt_tokens_details.cached_tokens
     assert 0 < cached < second.usage.prompt_tokens
     assert cached > first.usage.prompt_tokens - 16  # all but a part-filled page
+
+
+def test_a_vllm_command_line_with_no_prefix_cache(connect):
+    options = ["--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--trust-remote-code"]
+    options += ["--reasoning-parser", "qwen3", "--no-enable-prefix-caching"]
+    with serving(*options, env={"VLLM_API_KEY": "key"}) as server:
+        server.json("/v1/models", status=401)
+        for _ in range(2):
+            usage = chat(connect(server, "key"), STORY * 5, max_tokens=1).usage
+            assert usage.prompt_tokens > 32 and usage.prompt_tokens_details.cached_tokens == 0
 
 
 def test_on_emulated_gpus(connect):

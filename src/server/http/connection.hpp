@@ -137,6 +137,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (chunks_ && boost::beast::iequals(head[http::field::expect], "100-continue")) {
       send("HTTP/1.1 100 Continue\r\n\r\n");
     }
+    // Beast reads only as much as the buffer has room for, which at first is 512 bytes.
+    inbox_.reserve(kReadBytes);
     start_deadline();
     http::async_read(socket_, inbox_, *parser_, in_this_phase(&Connection::on_body));
   }

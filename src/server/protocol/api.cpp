@@ -81,7 +81,7 @@ Json Api::describe_model(const std::string& name) const {
           {"object", "model"},
           {"created", created_},
           {"owned_by", "tandem"},
-          {"root", options_.model_names[0]},
+          {"root", options_.model_source},
           {"parent", nullptr},
           {"max_model_len", engine_.info().max_model_len}};
 }

@@ -17,6 +17,8 @@ struct ApiOptions {
   std::vector<std::string> model_names;
   /// Choices running or queued, beyond which a request gets a 429.
   int64_t max_open_choices = std::numeric_limits<int64_t>::max();
+  /// The folder or hub id, from which load generators take the tokenizer.
+  std::string model_source;
 };
 
 /// The OpenAI protocol over an engine, with no transport: JSON text in, JSON text out. Any thread

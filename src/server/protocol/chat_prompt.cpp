@@ -64,6 +64,11 @@ Json read_message(const Json& given, const std::string& path, const Dialect& dia
   Json message = given;
   if (role == "developer" && !dialect.knows_developer_role) message["role"] = "system";
   message["content"] = read_content(fields);
+  // Clients send back either name, and templates read only this one.
+  if (const Json* reasoning = fields.find("reasoning");
+      reasoning != nullptr && reasoning->is_string() && fields.find("reasoning_content") == nullptr) {
+    message["reasoning_content"] = *reasoning;
+  }
   message.erase("tool_calls");
   const Json& calls = fields.array("tool_calls");
   for (size_t i = 0; i < calls.size(); ++i) {

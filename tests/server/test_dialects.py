@@ -1,0 +1,85 @@
+"""Each family's reasoning and tool calls, from models that say a given text, on two ranks."""
+
+import json
+import shutil
+
+import pytest
+
+from tests.server.serving import NAME, serving, user
+from tests.support.checkpoints import small_config, write_scripted_model
+from tests.support.command import DEMO
+
+END_OF_TURN = 642
+TOOLS = [{"type": "function", "function": {"name": name}} for name in ("add", "now")]
+CALLS = [("add", '{"a": 1, "b": "é"}'), ("now", "{}")]
+GROUP, GROUP_END = "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"
+CALL, CALL_END, SEPARATOR = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>", "<｜tool▁sep｜>"
+
+# What shows the format in the template, the end of its prompt, and the tokens of the answer.
+# Markers come both as one token and in pieces.
+DIALECTS = {
+    "qwen": (
+        "tools <tool_call> </think>",
+        "\\n",
+        ["<th", "ink>\na", "\n</th", "ink>\n\nb\n", "<tool_call>", '\n{"name": "add", "argu']
+        + ['ments": {"a": 1, ', '"b": "é"}}\n</tool_', "call>\n<to", 'ol_call>\n{"name": "now"']
+        + [', "arguments": {}}\n', "</tool_call>"],
+    ),
+    "deepseek-r1": (
+        f"{CALL} ```json",
+        "<think>\\n",
+        ["a<", "/thi", "nk>b", GROUP, CALL, "function", SEPARATOR, 'add\n```json\n{"a": 1, ']
+        + ['"b": "é"}\n```', CALL_END, "\n<｜tool▁", f"call▁begin｜>function{SEPARATOR}now\n`"]
+        + ["``json\n{}\n```<｜", "tool▁call▁end｜>", GROUP_END],
+    ),
+    "deepseek-v3.1": (
+        CALL,
+        "<think>\\n",
+        ["a</", "think>b", GROUP, CALL, "add", SEPARATOR, '{"a": 1, ', '"b": "é"}', CALL_END]
+        + ["<｜tool▁", f"call▁begin｜>now{SEPARATOR}", "{}<｜", "tool▁call▁end｜>", GROUP_END],
+    ),
+}
+
+
+def write_speaker(folder, shows, prompt_end, pieces):
+    """The demo's tokenizer with a token for each piece, and weights that say them in turn."""
+    tokenizer = json.loads((DEMO / "tokenizer.json").read_text())
+    vocab, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
+    ids = {token["content"]: token["id"] for token in added}
+    for piece in pieces:
+        if piece not in ids:
+            ids[piece] = added[-1]["id"] + 1
+            special = piece in (GROUP, GROUP_END, CALL, CALL_END, SEPARATOR)
+            added.append(added[-1] | {"id": ids[piece], "content": piece, "special": special})
+    script = [vocab["\u010a"], *(ids[piece] for piece in pieces), END_OF_TURN]  # from a line break
+    write_scripted_model(folder, small_config(vocab_size=672, eos_token_id=END_OF_TURN), script)
+    shutil.copy(DEMO / "tokenizer_config.json", folder)
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    template = f"{{# {shows} #}}{{{{ messages[-1].content + '{prompt_end}' }}}}"
+    (folder / "chat_template.jinja").write_text(template)
+    return folder
+
+
+@pytest.fixture(scope="module", params=DIALECTS)
+def speaker(request, tmp_path_factory):
+    folder = write_speaker(tmp_path_factory.mktemp("speaker"), *DIALECTS[request.param])
+    with serving(model=folder) as running:
+        yield running
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+@pytest.mark.parametrize("stream", [False, True])
+def test_reasoning_then_content_then_calls(speaker, connect, stream, parallel):
+    completions = connect(speaker).chat.completions
+    request = {"model": NAME, "messages": user("Hi"), "tools": TOOLS}
+    if stream:
+        with completions.stream(**request, parallel_tool_calls=parallel) as chunks:
+            (choice,) = chunks.get_final_completion().choices
+    else:
+        (choice,) = completions.create(**request, parallel_tool_calls=parallel).choices
+    message = choice.message
+    assert (message.reasoning, message.reasoning_content, message.content) == ("a", "a", "b")
+    calls = [(call.function.name, call.function.arguments) for call in message.tool_calls]
+    assert calls == (CALLS if parallel else CALLS[:1])
+    assert len({call.id for call in message.tool_calls}) == len(calls)
+    assert choice.finish_reason == "tool_calls"
