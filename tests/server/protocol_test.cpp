@@ -193,7 +193,16 @@ TEST(Api, AnswersWithNoTransport) {
 TEST(StatusLine, CoversTheTimeSinceTheLastAndIsEmptyWhenIdle) {
   const EngineMetrics before{.steps = 5, .prompt_tokens = 50, .compute_seconds = 1};
   EXPECT_EQ(status_line(before, before, Seconds(10)), "");
-  const EngineMetrics now{2, 3, 0.25, 105, 250, 50, 400, 0, 4, 0.6, 0.4};
+  const EngineMetrics now{.running_requests = 2,
+                          .waiting_requests = 3,
+                          .kv_cache_usage = 0.25,
+                          .steps = 105,
+                          .prompt_tokens = 250,
+                          .cached_prompt_tokens = 50,
+                          .generated_tokens = 400,
+                          .compute_seconds = 4,
+                          .network_seconds = 0.6,
+                          .waiting_seconds = 0.4};
   EXPECT_EQ(status_line(before, now, Seconds(10)),
             "prompt 15.0 tok/s, generation 40.0 tok/s; 2 running, 3 queued; KV cache 25.0%, "
             "prefix hits 25%; step 40.0 ms: compute 75%, network 15%, waiting 10%");
