@@ -45,7 +45,7 @@ def write_speaker(folder, shows, prompt_end, pieces):
     """The demo's tokenizer with a token for each piece, and weights that say them in turn."""
     tokenizer = json.loads((DEMO / "tokenizer.json").read_text())
     vocab, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
-    ids = {token["content"]: token["id"] for token in added}
+    ids = vocab | {token["content"]: token["id"] for token in added}
     for piece in pieces:
         if piece not in ids:
             ids[piece] = added[-1]["id"] + 1

@@ -66,7 +66,8 @@ Json read_message(const Json& given, const std::string& path, const Dialect& dia
   message["content"] = read_content(fields);
   // Clients send back either name, and templates read only this one.
   if (const Json* reasoning = fields.find("reasoning");
-      reasoning != nullptr && reasoning->is_string() && fields.find("reasoning_content") == nullptr) {
+      reasoning != nullptr && reasoning->is_string() &&
+      fields.find("reasoning_content") == nullptr) {
     message["reasoning_content"] = *reasoning;
   }
   message.erase("tool_calls");
