@@ -222,6 +222,14 @@ void add_server_options(CLI::App& command, ServeOptions& to) {
   }
 }
 
+void add_batch_options(CLI::App& command, BatchOptions& to) {
+  Section batch(command, "Batch");
+  batch.text("-i,--input-file", "FILE", to.input, "OpenAI batch lines; - is stdin");
+  batch.text("-o,--output-file", "FILE", to.output, "For results, in input order (default stdout)");
+  batch.flag("--resume", to.resume, "Keep the results in the output file, and add the rest");
+  batch.list("--served-model-name", "NAME", to.model_names, "Names in the lines (default MODEL)");
+}
+
 void add_commands(CLI::App& app, Invocation& to) {
   const auto add = [&](const char* name, decltype(to.command) run, const char* help) -> CLI::App& {
     CLI::App& command = *app.add_subcommand(name, help)->group("Commands");
@@ -263,6 +271,10 @@ void add_commands(CLI::App& app, Invocation& to) {
   add_server_options(serving, to.serve);
   add_engine_options(serving, to.engine);
 
+  CLI::App& batching = add("batch", batch, "Answer a file of OpenAI requests");
+  add_batch_options(batching, to.batch);
+  add_engine_options(batching, to.engine);
+
   CLI::App& measuring = add("bench", bench, "Measure prefill and decode speed");
   Section load(measuring, "Load");
   load.number<int>("--input-len", to.bench.input_len, "Tokens in each prompt (default 128)");
@@ -285,7 +297,7 @@ Invocation parse_command_line(const std::vector<std::string>& arguments) {
   add_commands(app, invocation);
 
   constexpr const char* kCommands =
-      "use generate, chat, serve, tokenize or bench, or see tandem --help";
+      "use generate, chat, serve, batch, tokenize or bench, or see tandem --help";
   if (arguments.empty()) refuse("no command was given; {}", kCommands);
   const std::string& name = arguments[0];
   const auto is_named = [&](const CLI::App* command) { return command->get_name() == name; };

@@ -19,6 +19,17 @@ constexpr size_t kBarWidth = 20;
 
 void write_error(const std::string& text) { std::fwrite(text.data(), 1, text.size(), stderr); }
 
+std::string figures_of(const Progress& progress, double rate, const char* unit) {
+  if (unit == nullptr) {
+    return fmt::format("{} of {}, {}/s", format_bytes(progress.done_bytes),
+                       format_bytes(progress.total_bytes),
+                       format_bytes(static_cast<uint64_t>(rate)));
+  }
+  const uint64_t total = progress.total_bytes;
+  return fmt::format("{}{} {}, {:.1f}/s", progress.done_bytes,
+                     total > 0 ? fmt::format(" of {}", total) : "", unit, rate);
+}
+
 }  // namespace
 
 void emit(std::string_view text) {
@@ -43,7 +54,7 @@ void Console::log(LogLevel level, std::string_view line) {
   bar_shown_ = false;
 }
 
-void Console::progress(const Progress& progress) {
+void Console::progress(const Progress& progress, const char* unit) {
   if (level_ > LogLevel::kInfo) return;
   const Clock::time_point now = Clock::now();
   const bool done = progress.total_bytes > 0 && progress.done_bytes >= progress.total_bytes;
@@ -62,13 +73,12 @@ void Console::progress(const Progress& progress) {
 
   const double elapsed = Seconds(now - task_began_).count();
   if (done) {
-    return log(LogLevel::kInfo, fmt::format("{}: {} in {:.1f} s", task_,
-                                            format_bytes(progress.total_bytes), elapsed));
+    const std::string all = unit == nullptr ? format_bytes(progress.total_bytes)
+                                            : fmt::format("{} {}", progress.total_bytes, unit);
+    return log(LogLevel::kInfo, fmt::format("{}: {} in {:.1f} s", task_, all, elapsed));
   }
   const double rate = static_cast<double>(progress.done_bytes - first_bytes_) / elapsed;
-  std::string figures =
-      fmt::format("{} of {}, {}/s", format_bytes(progress.done_bytes),
-                  format_bytes(progress.total_bytes), format_bytes(static_cast<uint64_t>(rate)));
+  std::string figures = figures_of(progress, rate, unit);
   if (rate > 0 && progress.total_bytes > 0) {
     figures += fmt::format(", {:.0f} s left",
                            static_cast<double>(progress.total_bytes - progress.done_bytes) / rate);

@@ -20,7 +20,8 @@ class Console {
 
   void set_level(LogLevel level) { level_ = level; }
   void log(LogLevel level, std::string_view line);
-  void progress(const Progress& progress);
+  /// Counts bytes, unless `unit` names something else.
+  void progress(const Progress& progress, const char* unit = nullptr);
   Reporter reporter();
 
  private:

@@ -45,6 +45,13 @@ struct ServeOptions {
   bool disable_log_stats = false;
 };
 
+struct BatchOptions {
+  std::string input;
+  std::string output = "-";
+  std::vector<std::string> model_names;
+  bool resume = false;
+};
+
 /// A parsed command line.
 struct Invocation {
   void (*command)(const Invocation&, Job&) = nullptr;
@@ -57,6 +64,7 @@ struct Invocation {
   Request request;  // all but the prompt
   BenchOptions bench;
   ServeOptions serve;
+  BatchOptions batch;
   bool json = false;
   std::optional<int> logprobs;
   LogLevel log_level = LogLevel::kInfo;
@@ -69,6 +77,7 @@ void generate(const Invocation& invocation, Job& job);
 void chat(const Invocation& invocation, Job& job);
 void tokenize(const Invocation& invocation, Job& job);
 void serve(const Invocation& invocation, Job& job);
+void batch(const Invocation& invocation, Job& job);
 void bench(const Invocation& invocation, Job& job);
 
 }  // namespace tandem::cli

@@ -60,7 +60,7 @@ std::string ApiError::body() const {
                     {"code", or_null(code_)}}}});
 }
 
-Json parse_body(std::string_view text) {
+Json parse_body(std::string_view text, const char* name) {
   check_limits(text);
   // The parser would take it for the end of the text, and accept whatever follows.
   if (text.find('\0') != std::string_view::npos) {
@@ -75,10 +75,10 @@ Json parse_body(std::string_view text) {
     std::string_view cause = error.what();
     cause.remove_prefix(cause.find(' ') + 1);  // the library's own code for the error
     cause = cause.substr(0, std::min(cause.find("; last read"), 4 * kMostShownBytes));
-    throw ApiError(400, fmt::format("the body is not valid JSON: {}; correct it", cause));
+    throw ApiError(400, fmt::format("{} is not valid JSON: {}; correct it", name, cause));
   }
   if (!body.is_object()) {
-    throw ApiError(400, fmt::format("the body is {}; send a JSON object", shown(body)));
+    throw ApiError(400, fmt::format("{} is {}; give a JSON object", name, shown(body)));
   }
   return body;
 }

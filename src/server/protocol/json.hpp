@@ -16,7 +16,7 @@ constexpr int kMaxJsonDepth = 64;
 constexpr int kMaxJsonKeys = 2048;  ///< In one object, where look-up is linear.
 
 /// Refuses, with a 400, anything but an object within the limits above.
-Json parse_body(std::string_view text);
+Json parse_body(std::string_view text, const char* name = "the body");
 /// The same, with nothing in place of the refusal.
 std::optional<Json> parse_object(std::string_view text);
 

@@ -1,0 +1,151 @@
+#include <atomic>
+#include <deque>
+
+#include "base/error.hpp"
+#include "launcher/batch_input.hpp"
+#include "launcher/batch_output.hpp"
+#include "launcher/invocation.hpp"
+#include "launcher/job.hpp"
+
+namespace tandem::cli {
+namespace {
+
+using server::BatchRequest;
+
+/// Results that may wait for a slower line before them. Past this no new line is started.
+constexpr size_t kMostHeldBytes = size_t{64} << 20;
+constexpr int64_t kMostWarnings = 5;
+
+/// Keeps the engine's queue filled from the input, and writes each result when its turn comes.
+class BatchRun {
+ public:
+  BatchRun(server::Api& api, BatchInput& input, BatchOutput& output, Console& console,
+           int queue_length, std::optional<int64_t> total)
+      : api_(api),
+        input_(input),
+        output_(output),
+        console_(console),
+        queue_length_(queue_length),
+        total_(total),
+        done_(input.popped()) {}
+
+  /// Returns how many lines got an error.
+  int64_t run() {
+    while (!unwritten_.empty() || input_.front() != nullptr) {
+      if (has_room() && input_.front() != nullptr) {
+        start_next();
+      } else {
+        woken_.wait(false);
+      }
+      if (woken_.exchange(false)) advance_open();
+      write_due();
+      console_.progress(
+          {"answering", static_cast<uint64_t>(done_), static_cast<uint64_t>(total_.value_or(0))},
+          "requests");
+    }
+    output_.finish();
+    return failed_;
+  }
+
+ private:
+  bool has_room() const {
+    return open_.empty() || (held_bytes_ < kMostHeldBytes &&
+                             api_.engine().metrics().waiting_requests < queue_length_);
+  }
+
+  void start_next() {
+    BatchRequest& request = unwritten_.emplace_back(api_, *input_.front(), [this] {
+      woken_ = true;
+      woken_.notify_one();
+    });
+    input_.pop();
+    request.done() ? count_done(request) : open_.push_back(&request);
+  }
+
+  void advance_open() {
+    std::erase_if(open_, [this](BatchRequest* request) {
+      request->advance();
+      if (request->done()) count_done(*request);
+      return request->done();
+    });
+  }
+
+  void count_done(const BatchRequest& request) {
+    ++done_;
+    held_bytes_ += request.result().size();
+    if (request.complaint() && ++failed_ <= kMostWarnings) {
+      console_.log(LogLevel::kWarning, input_.path() + ", " + *request.complaint());
+    }
+  }
+
+  void write_due() {
+    for (; !unwritten_.empty() && unwritten_.front().done(); unwritten_.pop_front()) {
+      output_.write(unwritten_.front().result());
+      held_bytes_ -= unwritten_.front().result().size();
+    }
+  }
+
+  server::Api& api_;
+  BatchInput& input_;
+  BatchOutput& output_;
+  Console& console_;
+  const int queue_length_;
+  const std::optional<int64_t> total_;
+  int64_t done_;
+  int64_t failed_ = 0;
+  size_t held_bytes_ = 0;
+  std::atomic<bool> woken_ = false;
+  std::vector<BatchRequest*> open_;     // those of unwritten_ that the engine is answering
+  std::deque<BatchRequest> unwritten_;  // in input order; last, so that it stops waking first
+};
+
+void check_form(BatchInput& input) {
+  const server::BatchLine* first = input.front();
+  if (first == nullptr) refuse("{} is empty; write a request on each line", input.path());
+  if (first->text.starts_with('[') || first->text == "{") {
+    refuse("{} is not JSON Lines; put each request on one line, as `jq -c '{}'` does", input.path(),
+           first->text == "{" ? "." : ".[]");
+  }
+}
+
+}  // namespace
+
+void batch(const Invocation& invocation, Job& job) {
+  const BatchOptions& options = invocation.batch;
+  std::optional<BatchInput> input;
+  std::optional<BatchOutput> output;
+  std::optional<int64_t> total;
+  job.on_leader([&] {
+    if (options.input.empty()) refuse("no input was given; name a file of requests with -i");
+    input.emplace(options.input);
+    check_form(*input);
+    total = input->count();
+    output.emplace(options.output, options.resume, *input);
+  });
+
+  job.with_engine(invocation.engine, [&](Engine& engine) {
+    Console& console = job.console();
+    const int64_t kept = input->popped();
+    if (kept > 0) console.log(LogLevel::kInfo, fmt::format("resuming after {} results", kept));
+    std::vector<std::string> names = options.model_names;
+    if (names.empty()) names = {invocation.engine.model};
+    server::Api api(engine, {.model_names = names});
+
+    const Clock::time_point began = Clock::now();
+    const int64_t failed =
+        BatchRun(api, *input, *output, console, invocation.engine.max_num_seqs, total).run();
+    const double seconds = Seconds(Clock::now() - began).count();
+    const EngineMetrics totals = engine.metrics();
+    console.log(
+        LogLevel::kInfo,
+        fmt::format("{} prompt tokens, {} of them cached; {} generated, at {:.1f} tok/s",
+                    totals.prompt_tokens, totals.cached_prompt_tokens, totals.generated_tokens,
+                    static_cast<double>(totals.generated_tokens) / seconds));
+    if (failed > 0) {
+      console.log(LogLevel::kWarning, fmt::format("{} of {} requests failed; their results say why",
+                                                  failed, input->popped() - kept));
+    }
+  });
+}
+
+}  // namespace tandem::cli
