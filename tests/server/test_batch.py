@@ -32,9 +32,9 @@ def write_lines(path, lines):
     return path
 
 
-def command(*words, model=DEMO, ranks=1):
+def command(*words, model=DEMO, ranks=1, split="-tp"):
     options = ["--device", "cpu", "--dtype", "float32", "--served-model-name", NAME]
-    return [TANDEM, "batch", model, *options, "-n", ranks, *words]
+    return [TANDEM, "batch", model, *options, "-n", ranks, split, ranks, *words]
 
 
 def batch(*words, stdin=b"", **options):
@@ -63,12 +63,12 @@ def roomy_model(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("roomy"), config)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_chat_and_text_in_input_order_though_one_is_50_times_longer(tmp_path, ranks):
+@pytest.mark.parametrize(("ranks", "split"), [(1, "-tp"), (2, "-tp"), (2, "-dp")])
+def test_chat_and_text_in_input_order_though_one_is_50_times_longer(tmp_path, ranks, split):
     lines = [counting(0, tokens=200), *(counting(number) for number in range(1, 5))]
     lines += [line("who", model=NAME, messages=user(WHO)), line(7, messages=user(STORY), n=2)]
     requests, output = write_lines(tmp_path / "in", lines), tmp_path / "out"
-    result = batch("-i", requests, "-o", output, "--max-num-seqs", 3, ranks=ranks)
+    result = batch("-i", requests, "-o", output, "--max-num-seqs", 3, ranks=ranks, split=split)
     assert result.output() == "" and "answering: 7 requests" in result.stderr
 
     results = results_in(output.read_text())
