@@ -73,7 +73,8 @@ void serve(const Invocation& invocation, Job& job) {
     std::signal(SIGPIPE, SIG_IGN);  // a closed log is no reason to drop the clients
     std::vector<std::string> names = serve.model_names;
     if (names.empty()) names = {invocation.engine.model};
-    const int64_t places = int64_t{invocation.engine.max_num_seqs} + serve.max_queued_requests;
+    const int64_t replicas = engine.info().dp_attention ? 1 : engine.info().data_parallel_size;
+    const int64_t places = replicas * invocation.engine.max_num_seqs + serve.max_queued_requests;
     server::Api api(engine, {names, places, invocation.engine.model});
     const Reporter reporter = job.console().reporter();
     server::Server server(api, *listener, options, reporter);

@@ -139,12 +139,13 @@ def serving(
     *options: object,
     model: object = DEMO,
     ranks: int = 2,
+    split: str = "-tp",
     program: Path = TANDEM,
     device: str = "cpu",
     env: Environment | None = None,
 ) -> Iterator[Server]:
     words = [program, "serve", model, "--port", 0, "--served-model-name", NAME, *options]
-    with started([*words, "-n", ranks, "--device", device], env) as process:
+    with started([*words, "-n", ranks, split, ranks, "--device", device], env) as process:
         server = Server(process)
         stdout, stderr = process.stdout, process.stderr
         assert stdout and stderr

@@ -184,8 +184,8 @@ def test_a_signal_ends_open_requests_properly(roomy_model, ranks, sent, target):
         assert not [line for line in server.log if "error" in line]
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_signal_in_the_midst_of_a_mixed_load(ranks):
+@pytest.mark.parametrize(("ranks", "split"), [(1, "-tp"), (2, "-tp"), (2, "-pp"), (2, "-dp")])
+def test_a_signal_in_the_midst_of_a_mixed_load(ranks, split):
     """Every thread of the server is at work here, for scripts/check-threads to watch."""
     endings = []
 
@@ -212,7 +212,8 @@ def test_a_signal_in_the_midst_of_a_mixed_load(ranks):
             while True:
                 visit(chance)
 
-    with ThreadPoolExecutor(16) as pool, serving("--threads", 3 - ranks, ranks=ranks) as server:
+    launch = serving("--threads", 3 - ranks, ranks=ranks, split=split)
+    with ThreadPoolExecutor(16) as pool, launch as server:
         visitors = [pool.submit(keep_visiting, random.Random(seed)) for seed in range(16)]
         wait_until(lambda: len(endings) >= 100, "100 answers")
         os.kill(server.ranks()[0], signal.SIGTERM)
