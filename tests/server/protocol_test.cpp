@@ -164,7 +164,8 @@ TEST(Dialects, PublishedTemplatesAreRecognisedAndRenderACall) {
     EXPECT_EQ(dialect.reasons, reasons);
 
     // What the template writes for a call, the parser reads back.
-    const Request past = read(kPastCall + "," + kTools, Endpoint::kChat, dialect).prompts[0];
+    const Request past =
+        read(fmt::format("{},{}", kPastCall, kTools), Endpoint::kChat, dialect).prompts[0];
     ReplyParser parser(Reasoning::kNever, format);
     Reply reply;
     parser.push(engine.tokenize(past).text, reply);

@@ -37,7 +37,7 @@ Json read_past_call(Json call, const std::string& path, const Dialect& dialect) 
   const Fields function = Fields(call, path).object("function");
   required_text(function, "name");
   const Json* given = function.find("arguments");
-  Json arguments = given == nullptr || *given == "" ? Json::object() : *given;
+  Json arguments = given == nullptr || is_empty_string(*given) ? Json::object() : *given;
   if (dialect.wants_arguments_as_text) {
     if (!arguments.is_string()) arguments = to_text(arguments);
   } else if (arguments.is_string()) {
@@ -77,7 +77,7 @@ Json read_message(const Json& given, const std::string& path, const Dialect& dia
     message["tool_calls"].push_back(read_past_call(calls[i], place, dialect));
   }
   // DeepSeek-V3's template shows a message's calls only if its content is null.
-  if (dialect.is_deepseek() && !calls.empty() && message["content"] == "") {
+  if (dialect.is_deepseek() && !calls.empty() && is_empty_string(message["content"])) {
     message["content"] = nullptr;
   }
   return message;

@@ -108,7 +108,7 @@ std::vector<std::string> read_stop(const Fields& body) {
       refuse_field("stop", "holds {}; give strings of at most {} bytes", shown(entry),
                    kMaxStopBytes);
     }
-    if (entry != "") stop.push_back(entry.get<std::string>());
+    if (!is_empty_string(entry)) stop.push_back(entry.get<std::string>());
   }
   return stop;
 }
@@ -166,7 +166,9 @@ Request read_text_prompt(const Json& prompt) {
   if (!prompt.is_string() && !prompt.is_array()) {
     refuse_field("prompt", "holds {}; give text, token ids, or a list of either", shown(prompt));
   }
-  if (prompt.empty() || prompt == "") refuse_field("prompt", "is empty; give text or token ids");
+  if (prompt.empty() || is_empty_string(prompt)) {
+    refuse_field("prompt", "is empty; give text or token ids");
+  }
   if (prompt.is_string()) return {.prompt = prompt.get<std::string>()};
   return {.prompt_token_ids = read_token_ids(prompt, "prompt")};
 }

@@ -20,6 +20,11 @@ Json parse_body(std::string_view text, const char* name = "the body");
 /// The same, with nothing in place of the refusal.
 std::optional<Json> parse_object(std::string_view text);
 
+/// Json::empty is false for every string.
+inline bool is_empty_string(const Json& value) {
+  return value.is_string() && value.get_ref<const std::string&>().empty();
+}
+
 /// Bytes that are not UTF-8 become U+FFFD.
 std::string to_text(const Json& value);
 /// A value as a message or a log may show it: escaped, and cut short.
