@@ -108,6 +108,30 @@ void check_form(BatchInput& input) {
   }
 }
 
+void answer_all(const Invocation& invocation, Engine& engine, BatchInput& input,
+                std::optional<int64_t> total, BatchOutput& output, Console& console) {
+  const int64_t kept = input.popped();
+  if (kept > 0) console.log(LogLevel::kInfo, fmt::format("resuming after {} results", kept));
+  std::vector<std::string> names = invocation.batch.model_names;
+  if (names.empty()) names = {invocation.engine.model};
+  server::Api api(engine, {.model_names = names});
+
+  const Clock::time_point began = Clock::now();
+  const int64_t failed =
+      BatchRun(api, input, output, console, invocation.engine.max_num_seqs, total).run();
+  const double seconds = Seconds(Clock::now() - began).count();
+  const EngineMetrics totals = engine.metrics();
+  console.log(
+      LogLevel::kInfo,
+      fmt::format("{} prompt tokens, {} of them cached; {} generated, at {:.1f} tok/s",
+                  totals.prompt_tokens, totals.cached_prompt_tokens, totals.generated_tokens,
+                  static_cast<double>(totals.generated_tokens) / seconds));
+  if (failed > 0) {
+    console.log(LogLevel::kWarning, fmt::format("{} of {} requests failed; their results say why",
+                                                failed, input.popped() - kept));
+  }
+}
+
 }  // namespace
 
 void batch(const Invocation& invocation, Job& job) {
@@ -123,29 +147,15 @@ void batch(const Invocation& invocation, Job& job) {
     output.emplace(options.output, options.resume, *input);
   });
 
+  std::exception_ptr unwritable;
   job.with_engine(invocation.engine, [&](Engine& engine) {
-    Console& console = job.console();
-    const int64_t kept = input->popped();
-    if (kept > 0) console.log(LogLevel::kInfo, fmt::format("resuming after {} results", kept));
-    std::vector<std::string> names = options.model_names;
-    if (names.empty()) names = {invocation.engine.model};
-    server::Api api(engine, {.model_names = names});
-
-    const Clock::time_point began = Clock::now();
-    const int64_t failed =
-        BatchRun(api, *input, *output, console, invocation.engine.max_num_seqs, total).run();
-    const double seconds = Seconds(Clock::now() - began).count();
-    const EngineMetrics totals = engine.metrics();
-    console.log(
-        LogLevel::kInfo,
-        fmt::format("{} prompt tokens, {} of them cached; {} generated, at {:.1f} tok/s",
-                    totals.prompt_tokens, totals.cached_prompt_tokens, totals.generated_tokens,
-                    static_cast<double>(totals.generated_tokens) / seconds));
-    if (failed > 0) {
-      console.log(LogLevel::kWarning, fmt::format("{} of {} requests failed; their results say why",
-                                                  failed, input->popped() - kept));
+    try {
+      answer_all(invocation, engine, *input, total, *output, job.console());
+    } catch (const OutputError&) {
+      unwritable = std::current_exception();  // thrown here, it would look like a rank's fault
     }
   });
+  if (unwritable) std::rethrow_exception(unwritable);
 }
 
 }  // namespace tandem::cli

@@ -91,8 +91,8 @@ void BatchOutput::finish() {
 }
 
 void BatchOutput::fail_to_write() const {
-  fail(ErrorKind::kSystem, "cannot write to {}: {}{}", path_, errno_text(),
-       is_file_ ? "; make room, and run again with --resume" : "");
+  throw OutputError(fmt::format("cannot write to {}: {}{}", path_, errno_text(),
+                                is_file_ ? "; make room, and run again with --resume" : ""));
 }
 
 }  // namespace tandem::cli

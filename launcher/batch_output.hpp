@@ -5,8 +5,14 @@
 
 #include "checkpoint/descriptor.hpp"
 #include "launcher/batch_input.hpp"
+#include "tandem/error.hpp"
 
 namespace tandem::cli {
+
+/// The results cannot be written, though the ranks are sound.
+struct OutputError : Error {
+  explicit OutputError(const std::string& message) : Error(ErrorKind::kSystem, message) {}
+};
 
 /// Where a batch's results go. It only appends, and it is the whole record of what is done.
 class BatchOutput {

@@ -64,7 +64,8 @@ Json parse_body(std::string_view text, const char* name) {
   check_limits(text);
   // The parser would take it for the end of the text, and accept whatever follows.
   if (text.find('\0') != std::string_view::npos) {
-    throw ApiError(400, "the body is not valid JSON: it holds a NUL byte; write it as \\u0000");
+    throw ApiError(
+        400, fmt::format("{} is not valid JSON: it holds a NUL byte; write it as \\u0000", name));
   }
   Json body;
   try {
