@@ -9,7 +9,11 @@
 namespace {
 
 void answer(const char* model, const char* prompt) {
-  tandem::Engine engine({.model = model}, tandem::mpi::ranks(MPI_COMM_WORLD));
+  int ranks = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &ranks);
+  // Without a size, the engine measures its ranks and chooses a layout.
+  tandem::Engine engine({.model = model, .tensor_parallel_size = ranks},
+                        tandem::mpi::ranks(MPI_COMM_WORLD));
   if (engine.rank() != 0) return engine.wait();
   for (const tandem::Token& token : engine.generate({.messages = {{"user", prompt}}})) {
     std::cout << token.text << std::flush;

@@ -64,14 +64,14 @@ def compare(
 
     def reference(ids: list[int], tokens: int) -> list[Json]:
         if with_eager:
-            other = generate(ids, tokens, "--dtype", dtype, "-n", ranks, "--enforce-eager")
+            other = generate(ids, tokens, "--dtype", dtype, "-tp", ranks, "--enforce-eager")
         else:
             other = generate(ids, tokens, "--dtype", "float32", device="cpu")
         if other["graph_replays"]:
             raise Failed("the reference run replayed graphs")
         return list(other["logprobs"])
 
-    answer = generate(prompt, count, "--dtype", dtype, "-n", ranks)
+    answer = generate(prompt, count, "--dtype", dtype, "-tp", ranks)
     if (len(answer["logprobs"]), len(answer["ranks"])) != (count, ranks):
         raise Failed(f"got {len(answer['logprobs'])} tokens from {len(answer['ranks'])} ranks")
     if with_eager and not answer["graph_replays"]:

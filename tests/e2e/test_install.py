@@ -25,7 +25,7 @@ def examples(prefix, tmp_path_factory):
 
 def test_the_installed_command(prefix):
     command = prefix / "bin" / "tandem"
-    result = run([command, "generate", DEMO, "-p", WHO, "--device", "cpu", "-n", 2])
+    result = run([command, "generate", DEMO, "-p", WHO, "--device", "cpu", "-tp", 2])
     assert result.output() == answer_to(WHO) + "\n"
     assert str(BUILD) not in run(["ldd", command]).output()
     assert list((prefix / "bin").iterdir()) == [command], "test equipment is not installed"

@@ -31,7 +31,7 @@ def checkpoint():
 def test_peak_rss(checkpoint, ranks):
     folder, size = checkpoint
     words = [TANDEM, "generate", folder, "--prompt-ids", id_list(range(40)), "--max-tokens", 2]
-    words += ["--device", "cpu", "--json", "-n", ranks]
+    words += ["--device", "cpu", "--json", "-tp", ranks]
     *answer, measured = run([sys.executable, "-c", PEAK_RSS, *words]).output().splitlines()
     reports = json.loads("".join(answer))["ranks"]
 

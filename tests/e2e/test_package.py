@@ -43,7 +43,7 @@ def test_it_is_small_and_carries_its_licences(tarball, package):
 
 def test_two_ranks_load_only_the_package(package, tmp_path):
     env = tracing(tmp_path) | {"OPAL_PREFIX": "/opt/another-mpi"}
-    answer = run(ask(package, "-n", 2), env=env).json()
+    answer = run(ask(package, "-tp", 2), env=env).json()
     assert (answer["text"], len(answer["ranks"])) == (answer_to(WHO), 2)
 
     ours = [pair for pair in libraries_by_process(tmp_path) if pair[0] in ("tandem", "mpirun")]
@@ -59,7 +59,7 @@ def test_it_runs_through_a_link_on_a_host_without_ssh(package, tmp_path):
     (tmp_path / "other-name").symlink_to(package / "bin" / "tandem")
     words = [tmp_path / "other-name", *ask(package)[1:]]
     env = {"PATH": str(tmp_path)}
-    assert run([*words, "-n", 2], env=env).json()["text"] == answer_to(WHO)
+    assert run([*words, "-tp", 2], env=env).json()["text"] == answer_to(WHO)
 
 
 def test_another_host_uses_the_package_and_ssh_does_not(package, tmp_path):
@@ -73,7 +73,7 @@ def test_another_host_uses_the_package_and_ssh_does_not(package, tmp_path):
             )
             agent.chmod(0o755)
             env = {"OMPI_MCA_plm_rsh_agent": str(agent)}
-            answer = run(hosts.on("a", *ask(package, "--hosts", "a,b")), env=env).json()
+            answer = run(hosts.on("a", *ask(package, "--hosts", "a,b", "-tp", 2)), env=env).json()
     except HostsUnavailable as reason:
         pytest.skip(str(reason))
     assert answer["text"] == answer_to(WHO)

@@ -37,7 +37,7 @@ def emulated_gpus(result):
 @needs_two_cores
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_mpiruns_default_binding_is_undone(ranks):
-    result = mpirun("-np", ranks, *ON_CPU)
+    result = mpirun("-np", ranks, *ON_CPU, "-tp", ranks)
     assert of_each_rank(result, "cpus") == [len(CPUS)] * ranks
     assert sum(of_each_rank(result, "threads")) <= len(CPUS), "local ranks share the CPUs"
 
@@ -56,7 +56,7 @@ def test_local_ranks_take_a_gpu_each(emulator):
 
 def test_a_rank_that_sees_one_gpu_uses_it(emulator):
     def rank(gpu):
-        return ["-np", 1, "env", f"CUDA_VISIBLE_DEVICES={gpu}", EMULATED, *REQUEST]
+        return ["-np", 1, "env", f"CUDA_VISIBLE_DEVICES={gpu}", EMULATED, *REQUEST, "-tp", 2]
 
     result = mpirun("--oversubscribe", *rank(3), ":", *rank(1))
     assert emulated_gpus(result) == [3, 1]
