@@ -14,6 +14,7 @@ struct Run {
   double ttft_s;  // until every request has its first token
   double prefill_tok_s;
   double decode_tok_s;  // of all requests together, from then on
+  double output_tok_s;  // of all requests together, from the start
 };
 
 std::vector<Seconds> arrival_times(Generation generation, Clock::time_point began) {
@@ -49,12 +50,14 @@ Run measure(Engine& engine, const BenchOptions& load, std::mt19937& random) {
     decoded += static_cast<double>(times.end() - std::ranges::upper_bound(times, all_started));
   }
   return {all_started.count(), 1.0 * load.batch_size * load.input_len / all_started.count(),
-          decoded > 0 ? decoded / (all_ended - all_started).count() : 0};
+          decoded > 0 ? decoded / (all_ended - all_started).count() : 0,
+          1.0 * load.batch_size * load.output_len / all_ended.count()};
 }
 
 Run median_of(std::vector<Run> runs) {
   Run median{};
-  for (const auto field : {&Run::ttft_s, &Run::prefill_tok_s, &Run::decode_tok_s}) {
+  for (const auto field :
+       {&Run::ttft_s, &Run::prefill_tok_s, &Run::decode_tok_s, &Run::output_tok_s}) {
     std::ranges::sort(runs, {}, field);
     median.*field = (runs[runs.size() / 2].*field + runs[(runs.size() - 1) / 2].*field) / 2;
   }
@@ -64,15 +67,16 @@ Run median_of(std::vector<Run> runs) {
 Json run_json(const Run& run) {
   return {{"ttft_s", run.ttft_s},
           {"prefill_tok_s", run.prefill_tok_s},
-          {"decode_tok_s", run.decode_tok_s}};
+          {"decode_tok_s", run.decode_tok_s},
+          {"output_tok_s", run.output_tok_s}};
 }
 
 void print_table(const std::vector<Run>& runs) {
-  emit(fmt::format("{:<8}{:>16}{:>16}{:>16}\n", "run", "first token s", "prefill tok/s",
-                   "decode tok/s"));
+  emit(fmt::format("{:<8}{:>16}{:>16}{:>16}{:>16}\n", "run", "first token s", "prefill tok/s",
+                   "decode tok/s", "output tok/s"));
   const auto row = [](const std::string& name, const Run& run) {
-    emit(fmt::format("{:<8}{:>16.3f}{:>16.1f}{:>16.2f}\n", name, run.ttft_s, run.prefill_tok_s,
-                     run.decode_tok_s));
+    emit(fmt::format("{:<8}{:>16.3f}{:>16.1f}{:>16.2f}{:>16.2f}\n", name, run.ttft_s,
+                     run.prefill_tok_s, run.decode_tok_s, run.output_tok_s));
   };
   for (size_t i = 0; i < runs.size(); ++i) row(std::to_string(i + 1), runs[i]);
   row("median", median_of(runs));
