@@ -1,1 +1,4 @@
-tandem_library(layout SOURCES axis.cpp layout.cpp parallelism.cpp split.cpp stages.cpp PUBLIC tandem_base)
+tandem_library(layout
+  SOURCES advice.cpp axis.cpp cluster.cpp fit.cpp footprint.cpp layout.cpp parallelism.cpp
+          planner.cpp prediction.cpp split.cpp stages.cpp step_cost.cpp
+  PUBLIC tandem_base)

@@ -1,1 +1,1 @@
-tandem_test(layout SOURCES layout_test.cpp LINK tandem_layout)
+tandem_test(layout SOURCES layout_test.cpp planner_test.cpp LINK tandem_layout)

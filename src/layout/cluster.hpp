@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <limits>
+#include <string>
+#include <vector>
+
+#include "layout/layout.hpp"
+
+namespace tandem {
+
+/// Two ranks sum `bytes` over it in latency + bytes / rate.
+struct Link {
+  double latency = 0;  // seconds, one way
+  double rate = 0;     // bytes a second, each way; between hosts, of all their ranks together
+};
+
+/// How many times a link's latency, and how many times its bytes, a sum among `members` costs.
+inline double rounds_among(int members) { return std::ceil(std::log2(members)); }
+inline double traffic_among(int members) { return 2.0 * (members - 1) / members; }
+
+struct DeviceSpeed {
+  double read_rate = 0;     // bytes of weights a second, in a product with one row
+  double product_rate = 0;  // FLOP/s, with many rows
+  /// The read rate while other hosts rest. It is higher where hosts are guests on one machine.
+  double lone_read_rate = read_rate;
+};
+
+struct ClusterRank {
+  std::string host;
+  // Ranks with the same number divide a device's memory, or its cores, among those that work.
+  int memory_pool = 0;
+  int speed_pool = 0;
+  uint64_t memory = 0;  // what the ranks of its pool may use together
+  uint64_t limit = std::numeric_limits<uint64_t>::max();
+  DeviceSpeed speed;  // while all ranks work
+};
+
+/// The ranks that a model could run on, as measured or as a file describes them.
+struct Cluster {
+  bool gpu = false;
+  std::vector<ClusterRank> ranks;
+  Link within_host;
+  Link between_hosts;
+
+  int size() const { return static_cast<int>(ranks.size()); }
+  std::vector<std::string> hosts() const;
+  int hosts_used_by(const Layout& layout) const;
+
+  // What a working rank has under `layout`, as it inherits from its idle neighbours.
+  uint64_t room_of(int rank, const Layout& layout) const;
+  DeviceSpeed speed_of(int rank, const Layout& layout) const;
+};
+
+/// What Tandem may use of a device. `utilization` applies only to a GPU.
+uint64_t usable_bytes(uint64_t free, uint64_t total, bool gpu, double utilization);
+
+/// Takes the noise out of measurements: ranks of about one speed get the same, and every figure is
+/// rounded to a coarse scale, memory downwards.
+Cluster coarsened(Cluster measured);
+
+/// Such as "0.05 ms and 940 Mbit/s".
+std::string describe(Link link);
+/// With about three digits, and no exponent.
+std::string format_figure(double value);
+
+}  // namespace tandem

@@ -1,0 +1,158 @@
+#include "layout/step_cost.hpp"
+
+#include <algorithm>
+#include <map>
+
+namespace tandem {
+namespace {
+
+/// What a layer takes however small it is. On a GPU that is the gaps between its kernels, which
+/// published timings of 8B models on an H100 put at about this; experts and a latent each add half.
+constexpr double kGpuLayerSeconds = 40e-6;
+constexpr double kCpuLayerSeconds = 5e-6;
+/// Attention's share of the product rate.
+constexpr double kAttentionEfficiency = 0.5;
+/// Moved by a layer's norms and residual additions, for each value of a row. No rank is spared
+/// them.
+constexpr double kResidualBytes = 24;
+constexpr double kFlopsPerLogit = 20;
+/// Up to this much traffic a rank, CPU ranks sum in one round.
+constexpr double kOneRoundBytes = 32768;
+
+/// Reading and multiplying overlap, but where they take about as long, neither hides the other.
+double overlapped(double bytes, double flops, DeviceSpeed speed) {
+  const double reading = bytes / speed.read_rate;
+  const double multiplying = flops / speed.product_rate;
+  return std::sqrt(reading * reading + multiplying * multiplying);
+}
+
+double product(Mass weights, double rows, DeviceSpeed speed) {
+  // The read rate already allows for multiplying by one row.
+  const double passes = std::min(rows, 1.0);
+  return overlapped(passes * weights.bytes, 2 * (rows - passes) * weights.values, speed);
+}
+
+/// About the largest of `ranks` random counts.
+double busiest(double mean, double variance, int ranks) {
+  return mean + std::sqrt(2 * std::log(ranks) * variance * (1 - 1.0 / ranks));
+}
+
+double sum_over(Link link, int members, double bytes) {
+  if (members == 1) return 0;
+  return rounds_among(members) * link.latency + traffic_among(members) * bytes / link.rate;
+}
+
+}  // namespace
+
+StepCost::StepCost(const Cluster& cluster, const Deployment& deployment, const Layout& layout,
+                   int replica, bool network)
+    : cluster_(cluster),
+      deployment_(deployment),
+      parallelism_(layout.parallelism),
+      network_(network),
+      one_host_(cluster.hosts_used_by(layout) == 1),
+      stages_(parallelism_.pipeline) {
+  for (int index = 0; index < parallelism_.pipeline; ++index) {
+    Stage& stage = stages_[index];
+    std::map<std::string_view, int> by_host;
+    for (int member = 0; member < parallelism_.tensor; ++member) {
+      const int rank = layout.rank_at(replica, index, member);
+      const int next = layout.rank_at(replica, (index + 1) % parallelism_.pipeline, member);
+      const Shard& shard = layout.shards[rank];
+      stage.members.push_back(
+          {.weights = weights_of(deployment, shard),
+           .speed = cluster.speed_of(rank, layout),
+           .cache_bytes = static_cast<double>(cache_bytes_of(deployment, shard)),
+           .query_heads = static_cast<double>(shard.query_heads.size()),
+           .experts = static_cast<double>(shard.experts.size())});
+      stage.layers = static_cast<double>(shard.layers.size());
+      stage.most_on_a_host = std::max(stage.most_on_a_host, ++by_host[cluster.ranks[rank].host]);
+      stage.next_is_apart |= cluster.ranks[rank].host != cluster.ranks[next].host;
+    }
+    stage.hosts = static_cast<int>(by_host.size());
+  }
+}
+
+/// Rows are taken to choose their experts evenly. With whole experts, all wait for the unluckiest.
+double StepCost::experts(const Member& member, double rows, DeviceSpeed speed) const {
+  if (member.experts == 0) return 0;
+  const ExpertShape& shape = deployment_.shape.experts;
+  const int rivals = parallelism_.expert ? parallelism_.tensor : 1;
+  const double chance = 1.0 * shape.chosen / shape.count;
+  const double unused = std::pow(1 - chance, rows);
+  const double read = member.experts * (1 - unused);
+  const double choices = member.experts * chance * rows;
+  const Mass& all = member.weights.experts;
+  return overlapped(
+      std::min(busiest(read, read * unused, rivals) / member.experts, 1.0) * all.bytes,
+      2 * (busiest(choices, choices, rivals) - read) / member.experts * all.values, speed);
+}
+
+double StepCost::compute(const Stage& stage, const Member& member, const StepSize& step) const {
+  const ModelShape& shape = deployment_.shape;
+  const ShardWeights& weights = member.weights;
+  DeviceSpeed speed = member.speed;
+  if (one_host_ || (step.alone && stage.hosts == 1)) speed.read_rate = speed.lone_read_rate;
+  const double lane_rows = step.rows / step.lanes;
+
+  const double value_dim = shape.latent.width > 0 ? shape.latent.width : shape.head_dim;
+  const double pair_flops = 2 * stage.layers * member.query_heads * (shape.head_dim + value_dim);
+  const double attention =
+      overlapped(step.sequences / step.lanes * step.context * member.cache_bytes,
+                 lane_rows * step.context * pair_flops / kAttentionEfficiency, speed);
+  const double kernels = 1 + 0.5 * (shape.experts.count > 0) + 0.5 * (shape.latent.width > 0);
+  const double layer = kernels * (deployment_.gpu ? kGpuLayerSeconds : kCpuLayerSeconds) +
+                       step.rows * shape.hidden * kResidualBytes / speed.read_rate;
+  const double logits = step.logit_rows * weights.head.values / shape.hidden;
+  return product(weights.attention, lane_rows, speed) + attention +
+         product(weights.feed_forward, step.rows, speed) + experts(member, step.rows, speed) +
+         stage.layers * layer + product(weights.head, step.logit_rows, speed) +
+         logits * kFlopsPerLogit / speed.product_rate;
+}
+
+double StepCost::all_reduce(const Stage& stage, double bytes) const {
+  const double inside = sum_over(cluster_.within_host, stage.most_on_a_host, bytes);
+  if (stage.hosts == 1) return inside;
+  const Link link = cluster_.between_hosts;
+  if (deployment_.gpu) return inside + sum_over(link, stage.hosts, bytes);
+  // CPU ranks send straight to each other, so a host's link carries a message for each pair.
+  const int members = parallelism_.tensor;
+  const double pairs = 1.0 * stage.most_on_a_host * (members - stage.most_on_a_host);
+  const bool one_round = members == 2 || bytes * (members - 1) <= kOneRoundBytes;
+  return inside + (one_round ? link.latency + pairs * bytes / link.rate
+                             : 2 * (link.latency + pairs * bytes / members / link.rate));
+}
+
+double StepCost::collectives(const Stage& stage, const StepSize& step) const {
+  const double values = step.rows * deployment_.shape.hidden;
+  // A gather moves half as much as a sum of its result.
+  const auto gather = [&](double bytes) { return all_reduce(stage, bytes / 2); };
+  // The first stage waits for the plan to reach its members, and a later one gathers its input.
+  return gather(&stage == &stages_.front() ? 0 : values * sizeof(float)) +
+         (2 * stage.layers + 1) * all_reduce(stage, values * deployment_.cache_size) +
+         gather(&stage == &stages_.back() ? step.logit_rows * kProposalBytes * parallelism_.tensor
+                                          : 0);
+}
+
+std::vector<double> StepCost::legs(const StepSize& step) const {
+  std::vector<double> seconds;
+  for (const Stage& stage : stages_) {
+    double slowest = 0;
+    for (const Member& member : stage.members) {
+      slowest = std::max(slowest, compute(stage, member, step));
+    }
+    seconds.push_back(slowest + (network_ ? collectives(stage, step) : 0));
+    if (!network_ || stages_.size() == 1) {
+      seconds.push_back(0);
+      continue;
+    }
+    // Within a host each member has a link of its own.
+    const Link link = stage.next_is_apart ? cluster_.between_hosts : cluster_.within_host;
+    const double links = stage.next_is_apart ? 1 : parallelism_.tensor;
+    const double values = &stage == &stages_.back() ? 0 : step.rows * deployment_.shape.hidden;
+    seconds.push_back(link.latency + values * sizeof(float) / links / link.rate);
+  }
+  return seconds;
+}
+
+}  // namespace tandem

@@ -1,0 +1,243 @@
+#include "layout/planner.hpp"
+
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "layout/advice.hpp"
+
+namespace tandem {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+
+constexpr uint64_t kGiB = uint64_t{1} << 30;
+
+const ModelShape kHalfB{.layers = 24,
+                        .hidden = 896,
+                        .query_heads = 14,
+                        .kv_heads = 2,
+                        .head_dim = 64,
+                        .ffn = 4864,
+                        .vocab = 151936,
+                        .tied = true};
+const ModelShape k7B{28, 3584, 28, 4, 128, 18944, 152064};
+const ModelShape k14B{48, 5120, 40, 8, 128, 13824, 152064};
+
+ModelShape deepseek_v3() {
+  ModelShape shape{61, 7168, 128, 1, 576, 18432, 129280, {512, 64, 128, 128, 1536}};
+  shape.experts = {256, 8, 2048, 2048, std::vector<bool>(61, true)};
+  std::fill_n(shape.experts.sparse.begin(), 3, false);
+  shape.scale_block = {128, 128};
+  return shape;
+}
+
+constexpr Link kNvLink{6e-6, 350e9};
+constexpr Link kInfiniBand{20e-6, 360e9};
+constexpr Link kGigabit{40e-6, 118e6};
+constexpr Link kMegabit{500e-6, 118e3};
+constexpr Link kFarAway{5e-3, 118e6};
+
+Cluster gpus(int hosts, int per_host, uint64_t room, Link between = kInfiniBand) {
+  Cluster cluster{.gpu = true, .within_host = kNvLink, .between_hosts = between};
+  for (int rank = 0; rank < hosts * per_host; ++rank) {
+    cluster.ranks.push_back({.host = std::to_string(rank / per_host),
+                             .memory_pool = rank,
+                             .speed_pool = rank,
+                             .memory = room,
+                             .speed = {3e12, 650e12}});
+  }
+  return cluster;
+}
+
+Cluster two_cores(Link between) {
+  Cluster cluster = gpus(2, 1, 16 * kGiB, between);
+  cluster.gpu = false;
+  for (ClusterRank& rank : cluster.ranks) rank.speed = {8e9, 32e9};
+  return cluster;
+}
+
+Deployment deploy(const ModelShape& shape, const Cluster& cluster, const EngineOptions& with = {}) {
+  return deployment_of(with, shape, 32768, cluster.gpu, DType::kBFloat16, DType::kBFloat16);
+}
+
+struct Choice : Candidate {
+  std::string flags;
+  std::string reason;
+};
+
+Choice choose(const ModelShape& shape, const Cluster& cluster, Goal goal) {
+  const Deployment deployment = deploy(shape, cluster);
+  const std::vector<Candidate> all = candidates_for(cluster, deployment, {});
+  const Candidate& best = best_of(all, deployment, goal);
+  return {best, best.parallelism().flags(), reason_for(best, all, cluster, {}, goal)};
+}
+
+Prediction predicted(const ModelShape& shape, const Cluster& cluster, const Parallelism& ways,
+                     const Workload& workload = {}) {
+  const Deployment deployment = deploy(shape, cluster);
+  return predict(cluster, deployment, fit_into(cluster, deployment, ways), workload);
+}
+
+TEST(Footprint, CountsThePublishedSizes) {
+  const Cluster cluster = gpus(1, 1, kGiB);
+  EXPECT_NEAR(model_bytes(deploy(kHalfB, cluster)), 2 * 494e6, 2e6);
+  EXPECT_NEAR(model_bytes(deploy(k7B, cluster)), 2 * 7.616e9, 1e7);
+  // 671 billion values, of which the two tables take two bytes each.
+  EXPECT_NEAR(model_bytes(deploy(deepseek_v3(), cluster)), 671.03e9 + 2 * 129280 * 7168.0, 5e8);
+}
+
+TEST(Fit, OnlyLanesAndStagesDivideALatentCache) {
+  const Cluster cluster = gpus(2, 8, 72 * kGiB);
+  const Deployment deployment = deploy(deepseek_v3(), cluster);
+  const auto held = [&](const Parallelism& ways) {
+    return fit_into(cluster, deployment, ways).cache_tokens * ways.lanes();
+  };
+  EXPECT_GT(held({8, 2}), 1.8 * held({16}));
+  EXPECT_GT(held({16, 1, 16, true, true}), 8 * held({16}));
+}
+
+TEST(Fit, SharesFollowMemoryOnlyWhereEqualOnesCannotFit) {
+  Cluster cluster = gpus(2, 1, 24 * kGiB);
+  cluster.ranks[1].memory = 12 * kGiB;
+  for (const Parallelism& ways : {Parallelism{2}, Parallelism{1, 2}}) {
+    EXPECT_TRUE(fit_into(cluster, deploy(k7B, cluster), ways).shares.empty());
+    const Fit fit = fit_into(cluster, deploy(k14B, cluster), ways);
+    EXPECT_GE(fit.context, 8192);
+    EXPECT_NEAR(1.0 * fit.memory[0].need.weights / fit.memory[1].need.weights, 2.1, 0.2);
+    for (const RankMemory& memory : fit.memory) EXPECT_LE(memory.need.total(), memory.room);
+  }
+}
+
+TEST(Prediction, AStreamCostsItsWeightsAndTwoSumsALayer) {
+  const Cluster cluster = two_cores(kFarAway);
+  const Cost alone = predicted(kHalfB, cluster, {}).next_token;
+  EXPECT_NEAR(alone.compute, 988e6 / 8e9, 0.005);
+  EXPECT_EQ(alone.network, 0);
+  const Cost shared = predicted(kHalfB, cluster, {2}).next_token;
+  EXPECT_NEAR(shared.compute, alone.compute / 2, 0.001);
+  EXPECT_NEAR(shared.network, 51 * 5e-3, 0.002);
+  const Cost staged = predicted(kHalfB, cluster, {1, 2}).next_token;
+  EXPECT_NEAR(staged.compute, alone.compute, 1e-6);
+  EXPECT_NEAR(staged.network, 2 * 5e-3, 1e-4);
+}
+
+TEST(Prediction, StagesOverlapOnALongPromptAndOnManyRequests) {
+  const Cluster cluster = gpus(2, 1, 72 * kGiB);
+  const Workload load{.input_len = 16000, .output_len = 100, .batch_size = 32};
+  const Prediction alone = predicted(k7B, cluster, {}, load);
+  const Prediction staged = predicted(k7B, cluster, {1, 2}, load);
+  EXPECT_NEAR(alone.first_token.total() / staged.first_token.total(), 1.7, 0.2);
+  EXPECT_NEAR(alone.batch_token.total() / staged.batch_token.total(), 1.85, 0.15);
+  EXPECT_DOUBLE_EQ(predicted(k7B, cluster, {}).batch_token.total(),
+                   2 * predicted(k7B, cluster, {1, 1, 2}).batch_token.total());
+}
+
+TEST(Prediction, OneTokenReadsOnlyItsExperts) {
+  Cluster cluster = gpus(1, 1, 1000 * kGiB);
+  cluster.ranks[0].speed = {1e9, 650e12};
+  // Of its 671 billion weights, 37 billion work on each token.
+  EXPECT_NEAR(predicted(deepseek_v3(), cluster, {}).next_token.total(), 37.5, 1);
+}
+
+TEST(Planner, SharesLayersOnlyOverALinkThatIsFastEnough) {
+  EXPECT_EQ(choose(kHalfB, two_cores(kGigabit), Goal::kLatency).flags, "-tp 2");
+  EXPECT_EQ(choose(k7B, gpus(1, 2, 72 * kGiB), Goal::kLatency).flags, "-tp 2");
+  EXPECT_EQ(choose(k7B, gpus(2, 1, 72 * kGiB, {100e-6, 1e9}), Goal::kLatency).flags, "-tp 1");
+  for (const Link slow : {kMegabit, kFarAway}) {
+    const Choice choice = choose(kHalfB, two_cores(slow), Goal::kLatency);
+    EXPECT_EQ(choice.flags, "-tp 1");
+    EXPECT_THAT(choice.reason, AllOf(HasSubstr("1 of 2 ranks idle"), HasSubstr(describe(slow)),
+                                     HasSubstr("a second machine would not help")));
+    EXPECT_EQ(choose(kHalfB, two_cores(slow), Goal::kThroughput).flags, "-tp 1 -dp 2");
+  }
+}
+
+TEST(Planner, HostsThatShareOneMachinesMemoryGainNothingInDecode) {
+  Cluster cluster = two_cores(kGigabit);
+  for (ClusterRank& rank : cluster.ranks) rank.speed = {8e9, 1e12, 16e9};
+  EXPECT_EQ(choose(kHalfB, cluster, Goal::kLatency).flags, "-tp 1");
+}
+
+TEST(Planner, CrossesASlowLinkWithStagesWhenItMust) {
+  EXPECT_EQ(choose(k14B, gpus(2, 1, 20 * kGiB, kFarAway), Goal::kLatency).flags, "-tp 1 -pp 2");
+  EXPECT_EQ(choose(deepseek_v3(), gpus(2, 8, 72 * kGiB, kGigabit), Goal::kLatency).flags,
+            "-tp 8 -pp 2");
+}
+
+TEST(Planner, RanksThatShareCoresAreBetterAsOne) {
+  Cluster cluster = two_cores({});
+  cluster.ranks[1] = cluster.ranks[0];
+  for (const Goal goal : {Goal::kLatency, Goal::kThroughput}) {
+    const Choice choice = choose(kHalfB, cluster, goal);
+    EXPECT_EQ(choice.flags, "-tp 1");
+    EXPECT_THAT(choice.reason, HasSubstr("share the same cores"));
+    EXPECT_NEAR(choice.prediction.next_token.total(), 988e6 / 16e9, 0.003);
+  }
+}
+
+TEST(Planner, AUsefulContextComesBeforeSpeed) {
+  const Cluster cluster = gpus(2, 1, 15.2 * kGiB, kFarAway);
+  const Fit alone = fit_into(cluster, deploy(k7B, cluster), {});
+  ASSERT_TRUE(alone.fits && alone.context < 8192) << alone.context;
+  EXPECT_EQ(choose(k7B, cluster, Goal::kLatency).flags, "-tp 1 -pp 2");
+}
+
+TEST(Planner, NoiseDoesNotFlipTheChoice) {
+  std::mt19937 random(1);
+  const auto shake = [&](double& value, double by) {
+    value *= std::pow(by, std::uniform_real_distribution(-1.0, 1.0)(random));
+  };
+  // Under the first two, one rank and two stages are within a few percent of each other.
+  for (const Link link :
+       {Link{2.5e-3, 118e6}, Link{4e-3, 118e6}, kGigabit, kMegabit, Link{30e-6, 1.2e9}}) {
+    for (const Goal goal : {Goal::kLatency, Goal::kThroughput}) {
+      const std::string steady = choose(kHalfB, two_cores(link), goal).flags;
+      for (int run = 0; run < 40; ++run) {
+        Cluster cluster = two_cores(link);
+        for (ClusterRank& rank : cluster.ranks) {
+          shake(rank.speed.read_rate, 1.15);
+          shake(rank.speed.product_rate, 1.15);
+          shake(rank.speed.lone_read_rate, 1.15);
+        }
+        shake(cluster.between_hosts.latency, 1.3);
+        shake(cluster.between_hosts.rate, 1.3);
+        ASSERT_EQ(choose(kHalfB, coarsened(cluster), goal).flags, steady) << describe(link);
+      }
+    }
+  }
+}
+
+TEST(Planner, ASecondMachineIsNeverPredictedToBeSlower) {
+  std::mt19937 random(2);
+  const auto between = [&](double low, double high) {
+    return low * std::pow(high / low, std::uniform_real_distribution()(random));
+  };
+  for (int run = 0; run < 30; ++run) {
+    const int per_host = 1 + run % 4;
+    const Link link{between(1e-6, 1e-2), between(1e5, 1e11)};
+    for (const Goal goal : {Goal::kLatency, Goal::kThroughput}) {
+      EXPECT_LE(choose(k7B, gpus(2, per_host, 40 * kGiB, link), goal).cost(goal).total(),
+                choose(k7B, gpus(1, per_host, 40 * kGiB), goal).cost(goal).total());
+    }
+  }
+}
+
+TEST(Advice, NamesWhatWouldFit) {
+  const auto advice = [](const Cluster& cluster, const Parallelism& ways,
+                         const EngineOptions& with) {
+    const Deployment deployment = deploy(k14B, cluster, with);
+    const Fit fit = fit_into(cluster, deployment, ways);
+    EXPECT_FALSE(fit.fits);
+    return what_would_fit(fit, cluster, deployment);
+  };
+  EXPECT_EQ(advice(gpus(1, 2, 20 * kGiB), {1, 1, 2}, {}), R"("-tp 2" or "-tp 1 -pp 2" would fit)");
+  EXPECT_THAT(advice(gpus(1, 2, 8 * kGiB), {2}, {}), testing::StartsWith("4 ranks with this much"));
+  EXPECT_THAT(advice(gpus(1, 1, 30 * kGiB), {}, {.max_model_len = 32768}),
+              AllOf(HasSubstr("a context of "), HasSubstr("2 ranks")));
+  EXPECT_THAT(advice(gpus(1, 1, 1000), {}, {}), HasSubstr("larger ones"));
+}
+
+}  // namespace
+}  // namespace tandem
