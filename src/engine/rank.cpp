@@ -57,13 +57,13 @@ std::string describe(const Layout& layout, const Control& control) {
 Rank::Rank(const EngineOptions& options, Control& control, const Reporter& reporter)
     : control_(control) {
   open_model(options, reporter);
-  settle_layout(options, reporter);
+  const std::string remedy = settle_layout(options, reporter);
   control_.together([&] {
     weights_.emplace(*checkpoint_, spec_.shape, layout_.shards[control_.rank()]);
     model_ = spec_.build(*weights_);
   });
   join_groups(reporter);
-  limits_ = plan_memory(options, parts(), *weights_, spec_.context, control_, reporter);
+  limits_ = plan_memory(options, parts(), *weights_, spec_.context, remedy, control_, reporter);
   Vitals::enter(Phase::kLoading);
   control_.together([&] {
     if (!seat().idle()) load(options, reporter);
@@ -140,18 +140,20 @@ void Rank::open_model(const EngineOptions& options, const Reporter& reporter) {
   check_copies_agree(folder.path, *checkpoint_, control_);
 }
 
-void Rank::settle_layout(const EngineOptions& options, const Reporter& reporter) {
+/// Returns what would fit, if this layout seems not to.
+std::string Rank::settle_layout(const EngineOptions& options, const Reporter& reporter) {
   const DeviceChoice choice = choose_device(options, control_);
   if (choice.cuda) control_.together([&] { check_host_memory(control_); });
   open_device(options, choice.cuda, true);
   if (choice.cuda && control_.size() > 1) prepare_nccl(*backend_, control_, reporter);
-  LayoutChoice chosen = choose_layout(options, spec_, type_, *backend_, control_);
+  LayoutChoice chosen = choose_layout(options, spec_, stored_type(*checkpoint_, spec_.shape), type_,
+                                      *backend_, control_, reporter);
   layout_ = std::move(chosen.layout);
   // The cores of idle ranks go to their neighbours.
   if (!choice.cuda && layout_.parallelism.ranks() < control_.size()) {
     open_device(options, false, !seat().idle());
   }
-  if (control_.rank() != 0) return;
+  if (control_.rank() != 0) return chosen.remedy;
 
   const DeviceInfo device = backend_->info();
   reporter.log(LogLevel::kInfo, "{} in {} on {} ({}){}", spec_.family, name_of(type_), device.kind,
@@ -160,6 +162,7 @@ void Rank::settle_layout(const EngineOptions& options, const Reporter& reporter)
   if (!choice.cuda && !choice.reason.empty()) {
     reporter.log(LogLevel::kInfo, "using the CPU: {}", choice.reason);
   }
+  return chosen.remedy;
 }
 
 void Rank::open_device(const EngineOptions& options, bool cuda, bool working) {

@@ -36,7 +36,7 @@ class Rank {
 
  private:
   void open_model(const EngineOptions& options, const Reporter& reporter);
-  void settle_layout(const EngineOptions& options, const Reporter& reporter);
+  std::string settle_layout(const EngineOptions& options, const Reporter& reporter);
   void open_device(const EngineOptions& options, bool cuda, bool working);
   void join_groups(const Reporter& reporter);
   void load(const EngineOptions& options, const Reporter& reporter);
