@@ -240,7 +240,8 @@ void add_commands(CLI::App& app, Invocation& to) {
       }
       const CLI::Option* goal = command.get_option_no_throw("--optimize-for");
       const std::string& chosen = command.get_name();
-      const bool many = chosen == "serve" || chosen == "batch" || to.bench.batch_size > 1;
+      const bool many = chosen == "serve" || chosen == "batch" || to.bench.batch_size > 1 ||
+                        to.plan.batch_size > 1;
       if (goal != nullptr && goal->empty() && many) to.engine.optimize_for = Goal::kThroughput;
     });
     add_model_options(command, to);
@@ -283,6 +284,17 @@ void add_commands(CLI::App& app, Invocation& to) {
   load.number<int>("--repeat", to.bench.repeat, "Runs to take the median of (default 3)");
   add_engine_options(measuring, to.engine);
   add_json(measuring);
+
+  CLI::App& planning = add("plan", plan, "Predict each layout's memory and speed");
+  Section(planning, "Ranks")
+      .text("--cluster", "FILE", to.plan.cluster_file, "Describe the ranks, and measure nothing");
+  Section assumed(planning, "Load");
+  assumed.number<int>("--input-len", to.plan.input_len, "Tokens in each prompt (default 128)");
+  assumed.number<int>("--output-len", to.plan.output_len, "Tokens in each answer (default 256)");
+  assumed.number<int>("--batch-size", to.plan.batch_size,
+                      "Requests at once, for throughput (default all that can run)");
+  add_engine_options(planning, to.engine);
+  add_json(planning);
 }
 
 }  // namespace
@@ -297,7 +309,7 @@ Invocation parse_command_line(const std::vector<std::string>& arguments) {
   add_commands(app, invocation);
 
   constexpr const char* kCommands =
-      "use generate, chat, serve, batch, tokenize or bench, or see tandem --help";
+      "use generate, chat, serve, batch, tokenize, bench or plan, or see tandem --help";
   if (arguments.empty()) refuse("no command was given; {}", kCommands);
   const std::string& name = arguments[0];
   const auto is_named = [&](const CLI::App* command) { return command->get_name() == name; };

@@ -34,6 +34,13 @@ struct BenchOptions {
   int repeat = 3;
 };
 
+struct PlanOptions {
+  std::optional<std::string> cluster_file;
+  std::optional<int> input_len;
+  std::optional<int> output_len;
+  std::optional<int> batch_size;
+};
+
 struct ServeOptions {
   std::string host = "127.0.0.1";
   int port = 8000;
@@ -63,6 +70,7 @@ struct Invocation {
   PromptOptions prompt;
   Request request;  // all but the prompt
   BenchOptions bench;
+  PlanOptions plan;
   ServeOptions serve;
   BatchOptions batch;
   bool json = false;
@@ -79,5 +87,6 @@ void tokenize(const Invocation& invocation, Job& job);
 void serve(const Invocation& invocation, Job& job);
 void batch(const Invocation& invocation, Job& job);
 void bench(const Invocation& invocation, Job& job);
+void plan(const Invocation& invocation, Job& job);
 
 }  // namespace tandem::cli

@@ -23,6 +23,7 @@ class Job {
 
   int size() const { return control_->size(); }
   bool leads() const { return control_->rank() == 0; }
+  Control& control() { return *control_; }
   Console& console() { return *console_; }
   void set_log_level(LogLevel level);
   /// For commands that stream tokens to stdout.

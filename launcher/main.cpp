@@ -29,9 +29,10 @@ void run(const std::vector<std::string>& arguments, Job& job) {
   job.on_all([&] { invocation = parse_command_line(arguments); });
   if (invocation.command == nullptr) return job.on_leader([&] { emit(invocation.reply); });
 
-  if (!started_as_rank()) start_ranks_if_asked(invocation, arguments);
+  const bool needs_ranks = !invocation.plan.cluster_file;
+  if (needs_ranks && !started_as_rank()) start_ranks_if_asked(invocation, arguments);
   job.on_all([&] {
-    if (invocation.launch.ranks.value_or(job.size()) == job.size()) return;
+    if (!needs_ranks || invocation.launch.ranks.value_or(job.size()) == job.size()) return;
     refuse("-n is {}, but the launcher started {} ranks; leave -n out under mpirun or srun",
            *invocation.launch.ranks, job.size());
   });

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.support.command import Words, run
+from tests.support.delay_line import delay_line
 
 ADDRESSES = {"a": "10.77.0.1", "b": "10.77.0.2"}
 LINK = "eth0"
@@ -68,12 +69,26 @@ class Hosts:
     def connect(self, interface: str, addresses: dict[str, str]) -> None:
         peer = f"peer name {interface} netns {self.prefix}-b"
         self.configure("a", f"ip link add {interface} type veth {peer}")
+        self._bring_up(interface, addresses, "up")
+
+    @contextlib.contextmanager
+    def delayed_link(self, delay_s: float) -> Iterator[None]:
+        """Joins the hosts for the block. Large frames spare the thread that carries them."""
+        ends = {host: f"{self.prefix[-8:]}-{host}" for host in ADDRESSES}
+        with delay_line((ends["a"], ends["b"]), delay_s):
+            for host, end in ends.items():
+                run(["ip", "link", "set", end, "netns", f"{self.prefix}-{host}"]).output()
+                self.configure(host, f"ip link set {end} name {LINK} mtu 32000")
+            self._bring_up(LINK, ADDRESSES, "up", "unknown")
+            yield
+
+    def _bring_up(self, interface: str, addresses: dict[str, str], *running: str) -> None:
         for host, address in addresses.items():
             self.configure(host, f"ip address add {address}/24 dev {interface}")
             self.configure(host, f"ip link set {interface} up")
         # The kernel takes up to a second to mark a new link as running.
         deadline = time.monotonic() + 10
-        while any(self._read(host, interface, "operstate") != "up" for host in addresses):
+        while any(self._read(host, interface, "operstate") not in running for host in addresses):
             if time.monotonic() > deadline:
                 raise RuntimeError(f"{interface} did not come up")
             time.sleep(0.05)
@@ -122,8 +137,11 @@ def _one_cpu_each() -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def two_hosts(*, docker: bool = False) -> Iterator[Hosts]:
-    """With `docker`, each host's first interface is a docker0 that leads nowhere."""
+def two_hosts(*, docker: bool = False, delay_s: float = 0) -> Iterator[Hosts]:
+    """With `docker`, each host's first interface is a docker0 that leads nowhere.
+
+    `delay_s` is added to each way of the link, whose rate then cannot be limited.
+    """
     if os.geteuid() != 0:
         raise HostsUnavailable("making network namespaces needs root")
     if not (shutil.which("ip") and shutil.which("tc")):
@@ -132,12 +150,13 @@ def two_hosts(*, docker: bool = False) -> Iterator[Hosts]:
     prefix = f"tandem-{secrets.token_hex(4)}"
     hosts = Hosts(Path(tempfile.mkdtemp(prefix=prefix)), prefix, _one_cpu_each())
     namespaces = [f"{prefix}-{host}" for host in ADDRESSES]
-    with subprocess.Popen(
+    janitor = subprocess.Popen(
         ["sh", "-c", JANITOR, hosts.folder, *namespaces],
         stdin=subprocess.PIPE,
         stderr=subprocess.DEVNULL,
         start_new_session=True,
-    ):
+    )
+    with janitor, contextlib.ExitStack() as links:
         _write_files(hosts)
         try:
             for host in ADDRESSES:
@@ -145,7 +164,10 @@ def two_hosts(*, docker: bool = False) -> Iterator[Hosts]:
                 run(hosts.on(host, "ip", "link", "set", "lo", "up")).output()
                 if docker:
                     hosts.add_docker_bridge(host)
-            hosts.connect(LINK, ADDRESSES)
-        except RuntimeError as error:
+            if delay_s:
+                links.enter_context(hosts.delayed_link(delay_s))
+            else:
+                hosts.connect(LINK, ADDRESSES)
+        except (OSError, RuntimeError) as error:
             raise HostsUnavailable(f"this machine refuses network namespaces: {error}") from error
         yield hosts
