@@ -1,0 +1,223 @@
+"""Checks the planner and the layouts on two CPU hosts. A host is a network namespace with one
+core, so this needs root. Each round measures everything once, and each figure's best round counts,
+as a busy machine only ever slows one. The parts that are run replace their figures in --output.
+"""
+
+import argparse
+import json
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks.report import RESULTS, SHAPES, print_table, save
+from tests.support.command import TANDEM, run
+from tests.support.hosts import Hosts, HostsUnavailable, two_hosts
+
+Json = dict[str, Any]
+
+TIMEOUT_S = 600
+ONE_HOST, TP2, PP2, DP2 = "-tp 1", "-tp 2", "-tp 1 -pp 2", "-tp 1 -dp 2"
+NAMES = {ONE_HOST: "1 host", TP2: "TP2", PP2: "PP2", DP2: "DP2"}
+# One request goes to one replica, so for latency DP2 is one host.
+LAYOUTS = {"latency": (ONE_HOST, TP2, PP2), "throughput": (ONE_HOST, TP2, PP2, DP2)}
+
+
+class Load(NamedTuple):
+    batch_size: int
+    input_len: int
+    output_len: int
+
+    def words(self) -> list[str]:
+        return [f"--{name.replace('_', '-')}={value}" for name, value in self._asdict().items()]
+
+    def __str__(self) -> str:
+        return f"{self.batch_size} x ({self.input_len} in, {self.output_len} out)"
+
+
+class Link(NamedTuple):
+    rate: str = ""
+    delay_s: float = 0
+    latency: Load = Load(1, 16, 16)
+    throughput: Load = Load(16, 8, 12)
+
+
+LINKS = {
+    "10gbit": Link("10gbit"),
+    "1gbit": Link("1gbit"),
+    "100mbit": Link("100mbit"),
+    # TP2 takes most of a second for each token here.
+    "1mbit": Link("1mbit", latency=Load(1, 4, 6), throughput=Load(4, 2, 4)),
+    "1ms": Link(delay_s=0.001),
+    "5ms": Link(delay_s=0.005),
+}
+# At 1 Gbit/s: the load, and the least throughput against one host.
+SCALING = {DP2: (Load(64, 8, 8), 1.85), PP2: (Load(16, 16, 32), 1.7)}
+PARTS = ["scaling", *LINKS]
+KINDS = ("measured", "predicted")
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="benchmarks/run compare_layouts", description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
+    add("--shape", type=Path, default=SHAPES / "qwen2.5-0.5b", help="a folder with a config.json")
+    add("--rounds", type=int, default=2)
+    add("--output", type=Path, default=RESULTS / "compare_layouts.json")
+    options = parser.parse_args()
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"{min(unknown)} is not a part; use {', '.join(PARTS)}")
+    return options
+
+
+class Rig(NamedTuple):
+    hosts: Hosts
+    shape: Path
+    one_host: dict[Load, Json]  # measured once in a round, as no link touches it
+
+    def tandem(self, command: str, *words: object, alone_on: str = "") -> Json:
+        line = [TANDEM, command, self.shape.resolve(), *words, "--load-format", "dummy"]
+        line += ["--device", "cpu", "--json", *([] if alone_on else ["--hosts", "a,b"])]
+        result = run(self.hosts.on(alone_on or "a", *line), env=self.hosts.env, timeout=TIMEOUT_S)
+        return dict(result.json())
+
+    def bench(self, layout: str, load: Load, alone_on: str = "") -> Json:
+        print(f"  {NAMES[layout]}, {load}", file=sys.stderr)
+        return self.tandem(
+            "bench", *layout.split(), *load.words(), "--repeat", 1, alone_on=alone_on
+        )
+
+    def measure(self, layout: str, load: Load) -> Json:
+        if layout != ONE_HOST:
+            return self.bench(layout, load)
+        if load not in self.one_host:
+            self.one_host[load] = self.bench(layout, load, alone_on="a")
+        return self.one_host[load]
+
+    def apart(self, load: Load) -> float:
+        """Two programs that never talk, with half the requests each: what the machine can give."""
+        half = load._replace(batch_size=load.batch_size // 2)
+        with ThreadPoolExecutor() as pool:
+            reports = list(pool.map(lambda host: self.bench(ONE_HOST, half, host), "ab"))
+        return float(2 * min(report["output_tok_s"] for report in reports))
+
+
+def measure_scaling(rig: Rig) -> Json:
+    return {
+        layout: {
+            "one_host": rig.measure(ONE_HOST, load)["output_tok_s"],
+            "two_hosts": rig.measure(layout, load)["output_tok_s"],
+            "apart": rig.apart(load),
+        }
+        for layout, (load, _) in SCALING.items()
+    }
+
+
+def speeds_in(report: Json, goal: str) -> dict[str, float]:
+    speeds = {"output_tok_s": report["output_tok_s"]}
+    if goal == "latency":
+        speeds |= {
+            "first_token_per_s": 1 / report["ttft_s"],
+            "decode_tok_s": report["decode_tok_s"],
+        }
+    return speeds
+
+
+def measure_goal(rig: Rig, goal: str, load: Load) -> Json:
+    # The choice is the one that any command makes, knowing nothing of the load.
+    choice = rig.tandem("plan", "--optimize-for", goal)["choice"]
+    plan = rig.tandem("plan", *load.words())
+    return {
+        "load": str(load),
+        "choice": choice,
+        "probe_s": plan["probe_s"],
+        "cluster": plan["cluster"],
+        "predicted": {one["flags"]: speeds_in(one, goal) for one in plan["layouts"]},
+        "measured": {one: speeds_in(rig.measure(one, load), goal) for one in LAYOUTS[goal]},
+    }
+
+
+def measure(part: str, shape: Path, one_host: dict[Load, Json]) -> Json:
+    link = LINKS["1gbit" if part == "scaling" else part]
+    with two_hosts(delay_s=link.delay_s) as hosts:
+        if hosts.cpus[0] == hosts.cpus[1]:
+            raise HostsUnavailable("two hosts need two cores")
+        if link.rate:
+            hosts.limit_rate(link.rate)
+        rig = Rig(hosts, shape, one_host)
+        if part == "scaling":
+            return measure_scaling(rig)
+        return {goal: measure_goal(rig, goal, getattr(link, goal)) for goal in LAYOUTS}
+
+
+def best_of(rounds: list[Json]) -> Json:
+    """The largest of each speed, however deep it lies."""
+    series = {key: [one[key] for one in rounds] for key in rounds[0]}
+    return {key: best_of(v) if isinstance(v[0], dict) else max(v) for key, v in series.items()}
+
+
+def print_scaling(rounds: list[Json]) -> None:
+    rows = [["Layout", "Requests", "1 host", "2 hosts", "Ratio", "Target", "2 separate programs"]]
+    for layout, speeds in best_of(rounds).items():
+        load, target = SCALING[layout]
+        one, two, apart = speeds["one_host"], speeds["two_hosts"], speeds["apart"]
+        cells = (f"{one:.1f}", f"{two:.1f}", f"{two / one:.2f}", f"{target:.2f}")
+        rows.append([NAMES[layout], str(load), *cells, f"{apart:.1f} ({apart / one:.2f})"])
+    print("\nOutput tokens a second at 1 Gbit/s\n")
+    print_table(rows)
+
+
+def row_for(rounds: list[Json]) -> list[str]:
+    measured, predicted = (best_of([one[kind] for one in rounds]) for kind in KINDS)
+    misses = {
+        (layout, key): predicted[layout][key] / speed - 1
+        for layout, speeds in measured.items()
+        for key, speed in speeds.items()
+    }
+    output = {layout: speeds["output_tok_s"] for layout, speeds in measured.items()}
+    choices = sorted({one["choice"] for one in rounds})
+    return [
+        *(f"{speed:.1f} ({misses[one, 'output_tok_s']:+.0%})" for one, speed in output.items()),
+        " or ".join(NAMES[choice] for choice in choices),
+        f"{min(output[choice] for choice in choices) / max(output.values()):.0%}",
+        f"{max(misses.values(), key=abs):+.0%}",
+    ]
+
+
+def print_links(links: dict[str, list[Json]]) -> None:
+    for goal, layouts in LAYOUTS.items():
+        rows = [["Link", *(NAMES[one] for one in layouts), "Chosen", "Of the best", "Worst miss"]]
+        rows += [[name, *row_for([one[goal] for one in rounds])] for name, rounds in links.items()]
+        print(f"\nFor {goal}: output tokens a second (and the prediction's miss)\n")
+        print_table(rows)
+    print("\nThe longest time to measure the ranks")
+    for name, rounds in links.items():
+        print(f"  {name}: {max(one[goal]['probe_s'] for one in rounds for goal in LAYOUTS):.2f} s")
+
+
+def main() -> None:
+    options = parse_arguments()
+    earlier = json.loads(options.output.read_text()) if options.output.exists() else {}
+    parts = earlier["parts"] if earlier.get("shape") == options.shape.name else {}
+    wanted = list(dict.fromkeys(options.parts or PARTS))
+    parts |= {part: [] for part in wanted}
+    for index in range(options.rounds):
+        one_host: dict[Load, Json] = {}
+        for part in wanted:
+            print(f"{part}, round {index + 1} of {options.rounds}", file=sys.stderr)
+            parts[part].append(measure(part, options.shape, one_host))
+
+    if "scaling" in parts:
+        print_scaling(parts["scaling"])
+    if links := {name: parts[name] for name in LINKS if name in parts}:
+        print_links(links)
+    save(options.output, {"shape": options.shape.name, "parts": parts})
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (HostsUnavailable, OSError, RuntimeError) as error:
+        sys.exit(f"compare_layouts: {error}")
