@@ -1,7 +1,7 @@
 tandem_library(launcher
   SOURCES answer.cpp arguments.cpp batch.cpp batch_input.cpp batch_output.cpp bench.cpp chat.cpp
-          cluster_file.cpp command_line.cpp console.cpp generate.cpp job.cpp mpirun.cpp plan.cpp
-          prompt.cpp serve.cpp stop_signals.cpp tokenize.cpp
+          cluster_file.cpp command_line.cpp console.cpp doctor.cpp generate.cpp job.cpp mpirun.cpp
+          plan.cpp prompt.cpp serve.cpp stop_signals.cpp tokenize.cpp
   PUBLIC tandem_cluster tandem_engine tandem_mpi_transport
   PRIVATE tandem_server Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json
           PkgConfig::YAML_CPP)

@@ -295,6 +295,10 @@ void add_commands(CLI::App& app, Invocation& to) {
                       "Requests at once, for throughput (default all that can run)");
   add_engine_options(planning, to.engine);
   add_json(planning);
+
+  CLI::App& examining = add("doctor", doctor, "Check hosts, devices, links and, if given, MODEL");
+  add_engine_options(examining, to.engine);
+  add_json(examining);
 }
 
 }  // namespace
@@ -309,7 +313,7 @@ Invocation parse_command_line(const std::vector<std::string>& arguments) {
   add_commands(app, invocation);
 
   constexpr const char* kCommands =
-      "use generate, chat, serve, batch, tokenize, bench or plan, or see tandem --help";
+      "use generate, chat, serve, batch, tokenize, bench, plan or doctor, or see tandem --help";
   if (arguments.empty()) refuse("no command was given; {}", kCommands);
   const std::string& name = arguments[0];
   const auto is_named = [&](const CLI::App* command) { return command->get_name() == name; };
@@ -331,7 +335,7 @@ Invocation parse_command_line(const std::vector<std::string>& arguments) {
   } catch (const CLI::ParseError& error) {
     refuse("{}; see tandem {} --help", error.what(), name);
   }
-  if (invocation.engine.model.empty()) {
+  if (invocation.engine.model.empty() && invocation.command != doctor) {
     refuse(
         "no model was given; name a folder or hub id, as in: tandem {} Qwen/Qwen2.5-0.5B-Instruct",
         name);

@@ -86,6 +86,7 @@ void chat(const Invocation& invocation, Job& job);
 void tokenize(const Invocation& invocation, Job& job);
 void serve(const Invocation& invocation, Job& job);
 void batch(const Invocation& invocation, Job& job);
+void doctor(const Invocation& invocation, Job& job);
 void bench(const Invocation& invocation, Job& job);
 void plan(const Invocation& invocation, Job& job);
 

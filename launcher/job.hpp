@@ -24,6 +24,8 @@ class Job {
   int size() const { return control_->size(); }
   bool leads() const { return control_->rank() == 0; }
   Control& control() { return *control_; }
+  /// The network interfaces that this rank has given MPI and NCCL.
+  const std::string& interfaces() const { return interfaces_; }
   Console& console() { return *console_; }
   void set_log_level(LogLevel level);
   /// For commands that stream tokens to stdout.

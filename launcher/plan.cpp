@@ -8,13 +8,12 @@
 #include "launcher/invocation.hpp"
 #include "launcher/job.hpp"
 #include "launcher/json_output.hpp"
+#include "launcher/table.hpp"
 
 namespace tandem::cli {
 namespace {
 
 constexpr size_t kMostRows = 16;
-
-using Row = std::vector<std::string>;
 
 /// The choice, and then the others by how well they serve the goal.
 std::vector<const Candidate*> ranked(const PlanReport& report, Goal goal) {
@@ -149,18 +148,6 @@ Row row_for(const Candidate& one, bool chosen) {
           std::to_string(speed.concurrency)};
 }
 
-void print_rows(const std::vector<Row>& rows) {
-  std::vector<size_t> widths(rows.front().size());
-  for (const Row& row : rows) {
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  for (const Row& row : rows) {
-    std::string line = fmt::format("{:<{}}", row[0], widths[0]);
-    for (size_t i = 1; i < row.size(); ++i) line += fmt::format("  {:>{}}", row[i], widths[i]);
-    emit(line + "\n");
-  }
-}
-
 void print_table(const PlanReport& report, Goal goal) {
   emit(fmt::format(
       "\nPredicted for {} tokens in and {} out. Memory is the fullest rank's, with one context.\n"
@@ -174,7 +161,7 @@ void print_table(const PlanReport& report, Goal goal) {
   for (size_t i = 0; i < std::min(all.size(), kMostRows); ++i) {
     rows.push_back(row_for(*all[i], i == 0));
   }
-  print_rows(rows);
+  print_rows(rows, 1);
   if (all.size() > kMostRows) {
     emit(fmt::format("  and {} slower ones, which --json lists\n", all.size() - kMostRows));
   }

@@ -1,7 +1,7 @@
 # The engine leaves its CUDA entry points undefined. A program takes the engine's objects and adds
 # tandem_gpu or, in tests, the emulated build of the same code.
 tandem_library(engine
-  SOURCES cpu_share.cpp desk.cpp device_choice.cpp engine.cpp engine_core.cpp intake.cpp
+  SOURCES checkup.cpp cpu_share.cpp desk.cpp device_choice.cpp engine.cpp engine_core.cpp intake.cpp
           layout_choice.cpp memory_plan.cpp messages.cpp plan_report.cpp rank.cpp replica.cpp
           roles.cpp startup_checks.cpp survey.cpp token_channel.cpp
   PUBLIC tandem_build_id tandem_cpu_backend tandem_probe tandem_text tandem_worker)

@@ -47,7 +47,7 @@ ALLOWED = {
         "layout/.*",
         "probe/.*",
         r"comm/(control|health)\.hpp",
-        r"engine/(plan_report|survey)\.hpp",
+        r"engine/(checkup|plan_report|survey)\.hpp",
     ],
     "examples": [PUBLIC],
 }
