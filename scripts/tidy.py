@@ -39,8 +39,9 @@ def compiled_units() -> dict[Path, Unit]:
     units: dict[Path, Unit] = {}
     for entry in json.loads((BUILD / "compile_commands.json").read_text(encoding="utf-8")):
         compiler, *words = shlex.split(entry["command"])
-        if Path(compiler).name != "nvcc":
-            source = Path(entry["file"]).resolve()
+        source = Path(entry["file"]).resolve()
+        # A generated source may not exist yet.
+        if Path(compiler).name != "nvcc" and not source.is_relative_to(BUILD):
             units.setdefault(source, Unit(source, compiler, tuple(words[: words.index("-o")])))
     return units
 
