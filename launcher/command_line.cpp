@@ -153,6 +153,9 @@ void add_engine_options(CLI::App& command, EngineOptions& to) {
   engine.flag("--enable-prefix-caching,!--no-enable-prefix-caching", to.enable_prefix_caching,
               "Reuse the cache of earlier prompts that began alike (default on)");
   engine.flag("--enforce-eager", to.enforce_eager, "Use no CUDA graphs");
+  engine.choice<Speculation>("--speculate", to.speculate,
+                             {{"none", Speculation::kNone}, {"ngram", Speculation::kNgram}},
+                             "none|ngram", "Draft tokens from the text so far, several to a step");
 }
 
 void add_template_options(CLI::App& command, Invocation& to) {

@@ -19,6 +19,7 @@ Json answer_json(const Answer& answer, Engine& engine, Seconds load_time) {
     ids.push_back(token.id);
     logprobs.push_back({{"id", token.id}, {"logprob", token.logprob}, {"top", std::move(top)}});
   }
+  const EngineMetrics metrics = engine.metrics();
   const bool stopped = answer.tokens.back().finish_reason == FinishReason::kStop;
   return {{"text", answer.text()},
           {"prompt_token_ids", answer.prompt},
@@ -26,7 +27,9 @@ Json answer_json(const Answer& answer, Engine& engine, Seconds load_time) {
           {"finish_reason", stopped ? "stop" : "length"},
           {"logprobs", std::move(logprobs)},
           {"layout", layout_json(engine.info())},
-          {"graph_replays", engine.metrics().graph_replays},
+          {"graph_replays", metrics.graph_replays},
+          {"draft_tokens", metrics.draft_tokens},
+          {"accepted_draft_tokens", metrics.accepted_draft_tokens},
           {"timings",
            {{"load_s", load_time.count()},
             {"ttft_s", answer.first_token_after.count()},

@@ -46,6 +46,8 @@ struct EngineMetrics {
   std::uint64_t cached_prompt_tokens = 0;  ///< Of those, the ones found in the prefix cache.
   std::uint64_t generated_tokens = 0;
   std::uint64_t preemptions = 0;
+  std::uint64_t draft_tokens = 0;
+  std::uint64_t accepted_draft_tokens = 0;
   std::uint64_t graph_replays = 0;  ///< Steps that ran as one CUDA graph.
 
   /// Rank 0's time in steps. On GPUs collectives run on the device, and count as compute.

@@ -35,6 +35,11 @@ enum class Goal {
   kThroughput,  ///< Tokens a second over many requests.
 };
 
+enum class Speculation {
+  kNone,
+  kNgram,  ///< Drafts are what followed the latest tokens earlier in the prompt or the answer.
+};
+
 /// Every rank passes the same options, though `model` may be a different path on each host.
 struct EngineOptions {
   std::string model{};     ///< A Hugging Face folder or a hub id.
@@ -68,6 +73,8 @@ struct EngineOptions {
   bool enable_prefix_caching = true;
   /// Whether a GPU launches each kernel of a decode step itself, in place of one CUDA graph.
   bool enforce_eager = false;
+  /// Whether a step also checks guessed tokens, so that several may share it. The text is the same.
+  Speculation speculate = Speculation::kNone;
 
   /// How long a rank may be silent, or make no progress with work to do, before the engine fails.
   double stall_timeout_seconds = 30;

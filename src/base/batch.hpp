@@ -10,6 +10,10 @@ namespace tandem {
 /// Tokens in one page of the KV cache.
 inline constexpr int kPageTokens = 16;
 
+/// Guessed tokens that one step may check. With the token before them they are as many rows as
+/// either backend multiplies in one pass over the weights.
+inline constexpr int32_t kMaxDraftTokens = 7;
+
 /// In place of a token id: the token last sampled for this sequence's slot, which the host may
 /// not have read yet.
 inline constexpr int32_t kLastOutput = -1;

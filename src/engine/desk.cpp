@@ -134,6 +134,8 @@ class Desk {
          .cached_prompt_tokens = counts.cached_tokens,
          .generated_tokens = counts.generated_tokens,
          .preemptions = counts.preemptions,
+         .draft_tokens = counts.draft_tokens,
+         .accepted_draft_tokens = counts.accepted_tokens,
          .graph_replays = graph_replays,
          .compute_seconds = compute_time_.count(),
          .network_seconds = own.collectives.network.count(),

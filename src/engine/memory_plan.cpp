@@ -46,7 +46,8 @@ SchedulerLimits plan_memory(const EngineOptions& options, const RankParts& parts
                          .step_tokens = for_lane(step_tokens_of(options, on_gpu)),
                          .context = options.max_model_len.value_or(static_cast<int>(model_context)),
                          .stages = parallelism.pipeline,
-                         .lanes = parallelism.lanes()};
+                         .lanes = parallelism.lanes(),
+                         .draft_tokens = draft_tokens_of(options)};
   const size_t room =
       room_on(parts.backend, parts.layout.seats[control.rank()].idle(), options, control);
   const size_t weight_bytes = weights.bytes_on(parts.backend);

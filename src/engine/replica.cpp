@@ -14,7 +14,8 @@ LocalReplica::LocalReplica(Rank& rank) : rank_(rank), lanes_(rank.limits()) {
     }
   }
   last_stage_ = layout.rank_at(replica, stages - 1, 0);
-  depth_ = stages > 1 ? stages : rank.worker().capacity();
+  // A draft needs the last step's tokens, so none can be queued behind it.
+  depth_ = stages > 1 || rank.limits().draft_tokens > 0 ? stages : rank.worker().capacity();
 }
 
 void LocalReplica::tell_members(const Order& order) {

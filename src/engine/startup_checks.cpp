@@ -63,6 +63,7 @@ void check_ranks_agree(const EngineOptions& options, const ModelShape& shape, in
       {"--dtype", std::string(name_of(type))},
       {"--load-format", options.load_format == LoadFormat::kDummy ? "dummy" : "safetensors"},
       {"--enforce-eager", options.enforce_eager ? "set" : "unset"},
+      {"--speculate", options.speculate == Speculation::kNone ? "none" : "ngram"},
       {"--enable-prefix-caching", options.enable_prefix_caching ? "set" : "unset"},
       {"--stall-timeout", fmt::format("{:g}", options.stall_timeout_seconds)},
       {"--max-model-len", number(options.max_model_len)},

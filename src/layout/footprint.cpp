@@ -150,6 +150,10 @@ int step_tokens_of(const EngineOptions& options, bool gpu) {
   return options.max_num_batched_tokens.value_or(gpu ? 2048 : 512);
 }
 
+int draft_tokens_of(const EngineOptions& options) {
+  return options.speculate == Speculation::kNone ? 0 : kMaxDraftTokens;
+}
+
 Deployment deployment_of(const EngineOptions& options, const ModelShape& shape,
                          int64_t model_context, bool gpu, DType stored, DType type) {
   const int64_t context = options.max_model_len.value_or(model_context);
@@ -161,7 +165,8 @@ Deployment deployment_of(const EngineOptions& options, const ModelShape& shape,
       .context = context,
       .least_context = options.max_model_len ? context : std::min<int64_t>(context, kPageTokens),
       .sequences = options.max_num_seqs,
-      .step_tokens = step_tokens_of(options, gpu)};
+      .step_tokens = step_tokens_of(options, gpu),
+      .draft_tokens = draft_tokens_of(options)};
 }
 
 ShardWeights weights_of(const Deployment& deployment, const Shard& shard) {
@@ -210,6 +215,7 @@ Footprint footprint_of(const Deployment& deployment, const Layout& layout, int r
   const int64_t lanes = layout.parallelism.lanes();
   const int64_t slots = round_up(deployment.sequences, lanes);
   const int64_t rows = round_up(deployment.step_tokens, lanes);
+  const int64_t logit_rows = std::min(slots + lanes * deployment.draft_tokens, rows);
 
   const int64_t activation = deployment.gpu ? deployment.cache_size : kWord;
   const int64_t sum = layout.parallelism.tensor > 1 ? activation : kWord;
@@ -220,7 +226,7 @@ Footprint footprint_of(const Deployment& deployment, const Layout& layout, int r
   const int64_t slot =
       2 * sizeof(BatchSequence) + (kMaxLogitBiases + kMaxStopTokens + 1) * sizeof(RankedToken);
   const int64_t workspace = kPaddingBytes + rows * row + slots * slot +
-                            sampler_bytes(layout, rank, slots, std::min(slots, rows)) +
+                            sampler_bytes(layout, rank, slots, logit_rows) +
                             reserved_bytes(deployment, shard, rows);
   return {.fixed = {.weights = static_cast<uint64_t>(weights_of(deployment, shard).bytes()),
                     .workspace = static_cast<uint64_t>(workspace)},

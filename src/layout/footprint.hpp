@@ -25,12 +25,14 @@ struct Deployment {
   // Of a replica.
   int64_t sequences = 0;
   int64_t step_tokens = 0;
+  int64_t draft_tokens = 0;  // of each lane
 };
 
 /// `stored` is the checkpoint's type, and `type` the cache's.
 Deployment deployment_of(const EngineOptions& options, const ModelShape& shape,
                          int64_t model_context, bool gpu, DType stored, DType type);
 int step_tokens_of(const EngineOptions& options, bool gpu);
+int draft_tokens_of(const EngineOptions& options);
 
 struct Mass {
   double values = 0;

@@ -1,1 +1,2 @@
-tandem_library(scheduler SOURCES lanes.cpp page_pool.cpp request_router.cpp scheduler.cpp step.cpp PUBLIC tandem_base)
+tandem_library(scheduler SOURCES drafter.cpp lanes.cpp page_pool.cpp request_router.cpp
+               scheduler.cpp step.cpp PUBLIC tandem_base)

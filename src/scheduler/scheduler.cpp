@@ -17,6 +17,8 @@ SchedulerCounts& SchedulerCounts::operator+=(const SchedulerCounts& other) {
   cached_tokens += other.cached_tokens;
   generated_tokens += other.generated_tokens;
   preemptions += other.preemptions;
+  draft_tokens += other.draft_tokens;
+  accepted_tokens += other.accepted_tokens;
   return *this;
 }
 
@@ -93,12 +95,13 @@ std::optional<StepPlan> Scheduler::plan() {
   StepPlan plan;
   std::vector<Flight> flights;
   auto [budget, decodes] = next_budget();
+  // Only the last stage has a token that is still on its way. The first needs it, as does a draft.
+  const bool needs_last_token = limits_.stages > 1 || limits_.draft_tokens > 0;
   bool starved = false;
   // A prompt still being read is the youngest, so it gets what the decodes leave of the budget.
   for (auto sequence = running_.begin(); sequence != running_.end() && !starved; ++sequence) {
     const int32_t tokens = std::min(sequence->unscheduled(), budget);
-    // Only the last stage has a token that is still on its way, and the first needs it.
-    if (tokens == 0 || (limits_.stages > 1 && sequence->awaited > 0)) continue;
+    if (tokens == 0 || (needs_last_token && sequence->awaited > 0)) continue;
     if (sequence->decoding() && decodes-- <= 0) continue;
     starved = !make_room(sequence, tokens);
     if (!starved) schedule(sequence, tokens, plan, flights);
@@ -116,6 +119,7 @@ std::optional<StepPlan> Scheduler::plan() {
     }
   }
   if (flights.empty()) return std::nullopt;
+  if (!starved) add_drafts(std::min(budget, limits_.draft_tokens), plan, flights);
   plan.step = next_step_++;
   in_flight_.push_back(std::move(flights));
   return plan;
@@ -194,6 +198,34 @@ void Scheduler::schedule(Queue::iterator sequence, int32_t tokens, StepPlan& pla
   plan.sequences.push_back(std::move(step));
 }
 
+/// Gives the decodes what rows and pages the step has left, oldest first.
+void Scheduler::add_drafts(int32_t budget, StepPlan& plan, std::vector<Flight>& flights) {
+  for (size_t i = 0; i < flights.size() && budget > 0; ++i) {
+    SequenceStep& step = plan.sequences[i];
+    Flight& flight = flights[i];
+    Sequence& sequence = *flight.sequence;
+    // The sampler takes a whole step's tokens into its history. Drafts repeat earlier tokens, so
+    // they leave the repetition penalty as it is, but they would move the two that count.
+    const bool counts = step.sampling.presence_penalty != 0 || step.sampling.frequency_penalty != 0;
+    if (step.logit_rows == 0 || step.tokens.size() > 1 || counts) continue;
+    // All rows share the biases, so none may lie beyond the point where stop tokens are allowed.
+    const bool banning = std::ssize(sequence.tokens) < sequence.min_length;
+    const int32_t room = (banning ? sequence.min_length : sequence.max_length) - sequence.length();
+    std::vector<int32_t> drafts = sequence.drafter.draft(sequence.tokens, std::min(budget, room));
+    const auto count = static_cast<int32_t>(drafts.size());
+    if (sequence.pages_short(count) > pages_.available()) continue;
+
+    while (sequence.pages_short(count) > 0) sequence.pages.push_back(pages_.take());
+    step.pages = sequence.pages;
+    step.tokens.insert(step.tokens.end(), drafts.begin(), drafts.end());
+    flight.logit_rows = step.logit_rows += count;
+    flight.drafts = std::move(drafts);
+    sequence.scheduled += count;
+    sequence.awaited += count;
+    budget -= count;
+  }
+}
+
 std::vector<SequenceEvent> Scheduler::commit(const StepResult& result) {
   if (in_flight_.empty() || result.step != next_step_ - std::ssize(in_flight_) ||
       result.tokens.size() != in_flight_.front().size()) {
@@ -201,16 +233,33 @@ std::vector<SequenceEvent> Scheduler::commit(const StepResult& result) {
   }
   std::vector<SequenceEvent> events;
   for (size_t i = 0; i < result.tokens.size(); ++i) {
-    const Flight& flight = in_flight_.front()[i];
-    --flight.sequence->plans_in_flight;
-    flight.sequence->awaited -= flight.logit_rows;
-    for (const SampledToken& token : result.tokens[i]) {
-      if (!flight.sequence->ended) events.push_back(accept(flight.sequence, token));
-    }
+    land(in_flight_.front()[i], result.tokens[i], events);
   }
   in_flight_.pop_front();
   release_ended();
   return events;
+}
+
+/// A row's draw depends only on its logits, seed and position. So as long as the drafts before it
+/// were the tokens drawn, it is the token that a step of its own would have given.
+void Scheduler::land(const Flight& flight, const std::vector<SampledToken>& tokens,
+                     std::vector<SequenceEvent>& events) {
+  Sequence& sequence = *flight.sequence;
+  --sequence.plans_in_flight;
+  sequence.awaited -= flight.logit_rows;
+  const auto drafted = static_cast<int32_t>(flight.drafts.size());
+  int32_t right = 0;
+  for (const SampledToken& token : tokens) {
+    if (sequence.ended) break;
+    events.push_back(accept(flight.sequence, token));
+    if (right == drafted || token.id != flight.drafts[right]) break;
+    ++right;
+  }
+  if (drafted == 0) return;
+  sequence.scheduled -= drafted - right;
+  sequence.drafter.learn(drafted, right);
+  totals_.draft_tokens += drafted;
+  totals_.accepted_tokens += right;
 }
 
 SequenceEvent Scheduler::accept(Queue::iterator sequence, const SampledToken& token) {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "scheduler/drafter.hpp"
 #include "scheduler/id_pool.hpp"
 #include "scheduler/page_pool.hpp"
 #include "scheduler/step.hpp"
@@ -45,6 +46,8 @@ struct SchedulerCounts {
   uint64_t cached_tokens = 0;
   uint64_t generated_tokens = 0;
   uint64_t preemptions = 0;
+  uint64_t draft_tokens = 0;
+  uint64_t accepted_tokens = 0;  // of those
 
   SchedulerCounts& operator+=(const SchedulerCounts& other);
 };
@@ -62,7 +65,7 @@ class Scheduler {
   std::optional<SequenceEvent> cancel(RequestId id);
   /// The next step, which may be planned before earlier ones are committed. Nothing, if no work
   /// can start before a commit or a submission. In a pipeline it holds one stage's share of the
-  /// work, and no sequence whose last token is still on its way.
+  /// work. There, and with drafts, it holds no sequence whose last token is still on its way.
   std::optional<StepPlan> plan();
   /// Takes the result of the oldest plan in flight.
   std::vector<SequenceEvent> commit(const StepResult& result);
@@ -91,6 +94,7 @@ class Scheduler {
     std::vector<int32_t> pages;
     int32_t published_pages = 0;
     PagePool::Prefix prefix = PagePool::kEmptyPrefix;  // that those pages hold
+    Drafter drafter;
 
     int32_t length() const { return static_cast<int32_t>(tokens.size()) + awaited; }
     int32_t unscheduled() const { return length() < max_length ? length() - scheduled : 0; }
@@ -103,6 +107,7 @@ class Scheduler {
   struct Flight {
     Queue::iterator sequence;
     int32_t logit_rows;
+    std::vector<int32_t> drafts;
   };
 
   /// What one step may hold.
@@ -117,6 +122,9 @@ class Scheduler {
   bool make_room(Queue::iterator sequence, int32_t tokens);
   void schedule(Queue::iterator sequence, int32_t tokens, StepPlan& plan,
                 std::vector<Flight>& flights);
+  void add_drafts(int32_t budget, StepPlan& plan, std::vector<Flight>& flights);
+  void land(const Flight& flight, const std::vector<SampledToken>& tokens,
+            std::vector<SequenceEvent>& events);
   SequenceEvent accept(Queue::iterator sequence, const SampledToken& token);
   void end(Queue& queue, Queue::iterator sequence);
   void release(Sequence& sequence);

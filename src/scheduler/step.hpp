@@ -17,6 +17,7 @@ struct SchedulerLimits {
   int32_t idle_pages = 0;  // kept only for their prefix; 0 turns the prefix cache off
   int32_t stages = 1;      // of the pipeline, each of which should have a step to work on
   int32_t lanes = 1;
+  int32_t draft_tokens = 0;  // in one step; 0 turns speculation off
 
   /// Refuses a prompt that can never be answered.
   void check_prompt(size_t tokens) const;

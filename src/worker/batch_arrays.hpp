@@ -36,7 +36,7 @@ FilledBatch fill_batch(const Lineup& lineup, std::byte* host, std::byte* device)
 /// The most rows in a step, and the most that it samples, in all lanes together.
 inline int32_t max_rows(const SchedulerLimits& limits) { return limits.lanes * limits.step_tokens; }
 inline int32_t max_logit_rows(const SchedulerLimits& limits) {
-  return limits.lanes * std::min(limits.sequences, limits.step_tokens);
+  return limits.lanes * std::min(limits.sequences + limits.draft_tokens, limits.step_tokens);
 }
 
 }  // namespace tandem

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <bit>
 
-#include "worker/batch_arrays.hpp"
-
 namespace tandem {
 namespace {
 
@@ -23,7 +21,7 @@ std::optional<int32_t> bucket_for(const StepPlan& plan, const SchedulerLimits& l
   if (rows > kMaxGraphRows || !std::ranges::all_of(plan.sequences, decodes)) return std::nullopt;
   const auto power = static_cast<int64_t>(std::bit_ceil(rows));
   const int64_t bucket = rows <= 8 ? power : round_up(rows, std::max<int64_t>(power / 8, 8));
-  return std::min(static_cast<int32_t>(bucket), max_logit_rows(limits) / limits.lanes);
+  return std::min({static_cast<int32_t>(bucket), limits.sequences, limits.step_tokens});
 }
 
 void StepGraphs::run(int32_t bucket, bool whole_rows, const std::function<void()>& enqueue) {

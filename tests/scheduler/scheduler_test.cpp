@@ -13,11 +13,12 @@ namespace {
 using testing::ElementsAre;
 using Tokens = std::vector<int32_t>;
 
-/// A model whose next token depends on every token before it.
+/// A model whose next token depends on every token before it, and is often a repetition.
 int32_t next_token(const Tokens& context) {
   uint32_t hash = 1;
   for (const int32_t token : context) hash = hash * 31 + token + (hash >> 13);
-  return static_cast<int32_t>(hash % 50);
+  const bool repeats = context.size() > 5 && hash % 7 != 0;
+  return repeats ? context[context.size() - 5] : static_cast<int32_t>(hash % 50);
 }
 
 /// Runs plans over a paged cache of token ids, so that a wrong page gives a wrong answer.
@@ -38,9 +39,10 @@ class FakeWorker {
         context.push_back(cached);
       }
       result.tokens.emplace_back();
-      if (step.logit_rows == 0) continue;
-      last_output_.at(step.slot) = next_token(context);
-      result.tokens.back().push_back({.id = last_output_[step.slot], .finite = 1});
+      for (int32_t later = step.logit_rows - 1; later >= 0; --later) {
+        last_output_.at(step.slot) = next_token({context.begin(), context.end() - later});
+        result.tokens.back().push_back({.id = last_output_[step.slot], .finite = 1});
+      }
     }
     return result;
   }
@@ -105,14 +107,59 @@ TEST(Scheduler, PlansAheadOfAnUnreadTokenAndFreesPagesLate) {
   EXPECT_EQ(scheduler.pages().available(), 4);
 }
 
-TEST(Scheduler, TakesSeveralTokensFromOneResultUpToTheEnd) {
-  Scheduler scheduler(kLimits);
-  scheduler.submit({1, {5}, 9, {8}});
-  const int64_t step = scheduler.plan().value().step;
-  const auto events = scheduler.commit({step, {{{7, 0, 1}, {8, 0, 1}, {9, 0, 1}}}});
-  ASSERT_EQ(events.size(), 2);
-  EXPECT_EQ(events[1].ending, Ending::kStopToken);
-  EXPECT_TRUE(scheduler.idle());
+/// A scheduler that has answered 1 2 3 ... 9 1 2 3 4 5 with 6, and so drafts 7 8 9 1.
+class Drafting : public testing::Test {
+ protected:
+  StepPlan start(Submission submission) {
+    submission.prompt = {1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3, 4, 5};
+    scheduler_.submit(std::move(submission));
+    answer(plan(), {6});
+    return plan();
+  }
+  StepPlan plan() { return scheduler_.plan().value(); }
+  Tokens answer(const StepPlan& plan, const Tokens& drawn) {
+    StepResult result{plan.step, {{}}};
+    for (const int32_t id : drawn) result.tokens[0].push_back({.id = id, .finite = 1});
+    Tokens accepted;
+    for (const SequenceEvent& event : scheduler_.commit(result)) {
+      accepted.push_back(event.token.value().id);
+    }
+    return accepted;
+  }
+  const Scheduler& scheduler() const { return scheduler_; }
+
+ private:
+  Scheduler scheduler_{
+      {.sequences = 1, .step_tokens = 16, .context = 64, .pages = 4, .draft_tokens = 7}};
+};
+
+TEST_F(Drafting, TakesTokensUpToTheFirstWrongDraftAndGoesOnFromThere) {
+  const StepPlan drafted = start({.max_tokens = 20});
+  EXPECT_THAT(drafted.sequences[0].tokens, ElementsAre(6, 7, 8, 9, 1));
+  EXPECT_THAT(answer(drafted, {7, 8, 30, 1, 2}), ElementsAre(7, 8, 30));
+  const SequenceStep next = plan().sequences[0];
+  EXPECT_THAT(next.tokens, ElementsAre(30));
+  EXPECT_EQ(next.start, 17);
+  EXPECT_EQ(scheduler().counts().draft_tokens, 4);
+  EXPECT_EQ(scheduler().counts().accepted_tokens, 2);
+}
+
+TEST_F(Drafting, EndsAtAStopTokenAmongTheDrafts) {
+  const StepPlan drafted = start({.max_tokens = 20, .stop_tokens = {8}});
+  EXPECT_THAT(answer(drafted, {7, 8, 9, 1, 2}), ElementsAre(7, 8));
+  EXPECT_TRUE(scheduler().idle());
+}
+
+TEST_F(Drafting, BansStopTokensInNoRowBeyondTheLeastLength) {
+  const StepPlan drafted = start({.max_tokens = 20, .stop_tokens = {40}, .min_tokens = 3});
+  EXPECT_THAT(drafted.sequences[0].tokens, ElementsAre(6, 7));
+  answer(drafted, {7, 8});
+  EXPECT_TRUE(plan().sequences[0].biases.empty());
+}
+
+TEST_F(Drafting, IsOffUnderAPenaltyThatCounts) {
+  const StepPlan plain = start({.max_tokens = 20, .sampling = {.frequency_penalty = 1}});
+  EXPECT_THAT(plain.sequences[0].tokens, ElementsAre(6));
 }
 
 TEST(Scheduler, ANonFiniteRowEndsOnlyItsOwnRequest) {
@@ -237,7 +284,8 @@ class Traffic {
 
   std::mt19937 random_;
   SchedulerLimits limits_{draw(1, 8),  draw(1, 48), 80,
-                          draw(5, 14), draw(0, 12), draw(0, 1) == 0 ? 1 : draw(2, 4)};
+                          draw(5, 14), draw(0, 12), draw(0, 1) == 0 ? 1 : draw(2, 4),
+ 1, draw(0, 1) * draw(1, 7)};
   size_t depth_ = limits_.stages > 1 ? limits_.stages : draw(1, 3);
   Scheduler scheduler_{limits_};
   FakeWorker worker_{limits_};
@@ -248,16 +296,15 @@ class Traffic {
 };
 
 TEST(Scheduler, AnswersEveryRequestAsIfItRanAlone) {
-  uint64_t preemptions = 0;
-  uint64_t cached_tokens = 0;
-  for (uint32_t seed = 0; seed < 300; ++seed) {
+  SchedulerCounts all;
+  for (uint32_t seed = 0; seed < 400; ++seed) {
     SCOPED_TRACE(seed);
-    const SchedulerCounts counts = Traffic(seed).run();
-    preemptions += counts.preemptions;
-    cached_tokens += counts.cached_tokens;
+    all += Traffic(seed).run();
   }
-  EXPECT_GT(cached_tokens, 10000) << "the traffic should share prefixes";
-  EXPECT_GT(preemptions, 100) << "the traffic should force pre-emption";
+  EXPECT_GT(all.cached_tokens, 10000) << "the traffic should share prefixes";
+  EXPECT_GT(all.preemptions, 100) << "the traffic should force pre-emption";
+  EXPECT_GT(all.accepted_tokens, 1000) << "some drafts should be right";
+  EXPECT_GT(all.draft_tokens - all.accepted_tokens, 1000) << "and some wrong";
 }
 
 }  // namespace

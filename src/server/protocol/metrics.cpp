@@ -72,6 +72,8 @@ struct Metrics::Series {
   Counter& cache_queries = counter("prefix_cache_queries_total", "Prompt tokens looked up.");
   Counter& cache_hits = counter("prefix_cache_hits_total", "Prompt tokens found in the cache.");
   Counter& preemptions = counter("num_preemptions_total", "Requests set aside for lack of cache.");
+  Counter& drafts = counter("spec_decode_num_draft_tokens_total", "Tokens guessed.");
+  Counter& right_drafts = counter("spec_decode_num_accepted_tokens_total", "Tokens guessed right.");
   Counter& steps = counter("engine_steps_total", "Steps run.");
   Family<Counter>& step_time = counters("engine_step_seconds_total", "Rank 0's time in steps.");
   Family<Counter>& endings = counters("request_success_total", "Requests ended, by reason.");
@@ -138,6 +140,8 @@ void Metrics::update(const EngineMetrics& engine) {
   raise_to(series.cache_queries, engine.prompt_tokens);
   raise_to(series.cache_hits, engine.cached_prompt_tokens);
   raise_to(series.preemptions, engine.preemptions);
+  raise_to(series.drafts, engine.draft_tokens);
+  raise_to(series.right_drafts, engine.accepted_draft_tokens);
   raise_to(series.steps, engine.steps);
   raise_to(series.step_time.Add({{"phase", "compute"}}), engine.compute_seconds);
   raise_to(series.step_time.Add({{"phase", "network"}}), engine.network_seconds);
