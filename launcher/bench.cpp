@@ -13,14 +13,70 @@ namespace {
 struct Run {
   double ttft_s;  // until every request has its first token
   double prefill_tok_s;
-  double decode_tok_s;  // of all requests together, from then on
   double output_tok_s;  // of all requests together, from the start
+  // From then on.
+  double decode_tok_s;  // of all requests together
+  double itl_p50_s;     // between two tokens of a request
+  double itl_p99_s;
+  double step_compute_s;
+  double step_network_s;
+  double step_waiting_s;
 };
 
-std::vector<Seconds> arrival_times(Generation generation, Clock::time_point began) {
-  std::vector<Seconds> times;
-  while (generation.next()) times.emplace_back(Clock::now() - began);
-  return times;
+constexpr std::pair<const char*, double Run::*> kFigures[] = {
+    {"ttft_s", &Run::ttft_s},
+    {"prefill_tok_s", &Run::prefill_tok_s},
+    {"decode_tok_s", &Run::decode_tok_s},
+    {"output_tok_s", &Run::output_tok_s},
+    {"itl_p50_s", &Run::itl_p50_s},
+    {"itl_p99_s", &Run::itl_p99_s},
+    {"step_compute_s", &Run::step_compute_s},
+    {"step_network_s", &Run::step_network_s},
+    {"step_waiting_s", &Run::step_waiting_s}};
+
+struct Stream {
+  std::vector<Seconds> arrivals;
+  EngineMetrics at_first_token;
+};
+
+Stream follow(const Engine& engine, Generation generation, Clock::time_point began) {
+  Stream stream;
+  while (generation.next()) {
+    stream.arrivals.emplace_back(Clock::now() - began);
+    if (stream.arrivals.size() == 1) stream.at_first_token = engine.metrics();
+  }
+  return stream;
+}
+
+Run figures_of(const std::vector<Stream>& streams, const BenchOptions& load,
+               const EngineMetrics& at_end) {
+  const Stream& last_started =
+      *std::ranges::max_element(streams, {}, [](const Stream& one) { return one.arrivals[0]; });
+  const Seconds all_started = last_started.arrivals[0];
+  Seconds all_ended{};
+  std::vector<Seconds> gaps;
+  for (const Stream& stream : streams) {
+    const std::vector<Seconds>& times = stream.arrivals;
+    all_ended = std::max(all_ended, times.back());
+    for (size_t i = 1; i < times.size(); ++i) {
+      if (times[i] > all_started) gaps.push_back(times[i] - times[i - 1]);
+    }
+  }
+  Run run{.ttft_s = all_started.count(),
+          .prefill_tok_s = 1.0 * load.batch_size * load.input_len / all_started.count(),
+          .output_tok_s = 1.0 * load.batch_size * load.output_len / all_ended.count()};
+  if (gaps.empty()) return run;
+
+  std::ranges::sort(gaps);
+  run.decode_tok_s = static_cast<double>(gaps.size()) / (all_ended - all_started).count();
+  run.itl_p50_s = gaps[gaps.size() / 2].count();
+  run.itl_p99_s = gaps[gaps.size() * 99 / 100].count();
+  const EngineMetrics& before = last_started.at_first_token;
+  const double steps = std::max(static_cast<double>(at_end.steps - before.steps), 1.0);
+  run.step_compute_s = (at_end.compute_seconds - before.compute_seconds) / steps;
+  run.step_network_s = (at_end.network_seconds - before.network_seconds) / steps;
+  run.step_waiting_s = (at_end.waiting_seconds - before.waiting_seconds) / steps;
+  return run;
 }
 
 Run measure(Engine& engine, const BenchOptions& load, std::mt19937& random) {
@@ -29,35 +85,23 @@ Run measure(Engine& engine, const BenchOptions& load, std::mt19937& random) {
                   .ignore_eos = true};
   request.prompt_token_ids.resize(load.input_len);
   std::uniform_int_distribution<TokenId> any_token(0, engine.info().vocab_size - 1);
-  std::vector<std::future<std::vector<Seconds>>> readers;
+  std::vector<std::future<Stream>> readers;
   const Clock::time_point began = Clock::now();
   for (int i = 0; i < load.batch_size; ++i) {
     for (TokenId& id : request.prompt_token_ids) id = any_token(random);
     readers.push_back(
-        std::async(std::launch::async, arrival_times, engine.generate(request), began));
+        std::async(std::launch::async, follow, std::cref(engine), engine.generate(request), began));
   }
 
-  std::vector<std::vector<Seconds>> streams;
-  Seconds all_started{};
-  Seconds all_ended{};
-  for (auto& reader : readers) {
-    streams.push_back(reader.get());
-    all_started = std::max(all_started, streams.back().front());
-    all_ended = std::max(all_ended, streams.back().back());
-  }
-  double decoded = 0;
-  for (const std::vector<Seconds>& times : streams) {
-    decoded += static_cast<double>(times.end() - std::ranges::upper_bound(times, all_started));
-  }
-  return {all_started.count(), 1.0 * load.batch_size * load.input_len / all_started.count(),
-          decoded > 0 ? decoded / (all_ended - all_started).count() : 0,
-          1.0 * load.batch_size * load.output_len / all_ended.count()};
+  std::vector<Stream> streams;
+  streams.reserve(readers.size());
+  for (auto& reader : readers) streams.push_back(reader.get());
+  return figures_of(streams, load, engine.metrics());
 }
 
 Run median_of(std::vector<Run> runs) {
   Run median{};
-  for (const auto field :
-       {&Run::ttft_s, &Run::prefill_tok_s, &Run::decode_tok_s, &Run::output_tok_s}) {
+  for (const auto& [name, field] : kFigures) {
     std::ranges::sort(runs, {}, field);
     median.*field = (runs[runs.size() / 2].*field + runs[(runs.size() - 1) / 2].*field) / 2;
   }
@@ -65,10 +109,9 @@ Run median_of(std::vector<Run> runs) {
 }
 
 Json run_json(const Run& run) {
-  return {{"ttft_s", run.ttft_s},
-          {"prefill_tok_s", run.prefill_tok_s},
-          {"decode_tok_s", run.decode_tok_s},
-          {"output_tok_s", run.output_tok_s}};
+  Json figures;
+  for (const auto& [name, field] : kFigures) figures[name] = run.*field;
+  return figures;
 }
 
 void print_table(const std::vector<Run>& runs) {
@@ -79,7 +122,14 @@ void print_table(const std::vector<Run>& runs) {
                      run.prefill_tok_s, run.decode_tok_s, run.output_tok_s));
   };
   for (size_t i = 0; i < runs.size(); ++i) row(std::to_string(i + 1), runs[i]);
-  row("median", median_of(runs));
+  const Run median = median_of(runs);
+  row("median", median);
+  if (median.decode_tok_s == 0) return;
+  emit(fmt::format("\nbetween tokens: {:.2f} ms, and {:.2f} ms at the 99th percentile\n",
+                   median.itl_p50_s * 1e3, median.itl_p99_s * 1e3));
+  emit(fmt::format("a decode step: {:.2f} ms of compute, {:.2f} of network, {:.2f} of waiting\n",
+                   median.step_compute_s * 1e3, median.step_network_s * 1e3,
+                   median.step_waiting_s * 1e3));
 }
 
 void check_load(const BenchOptions& load) {

@@ -148,6 +148,8 @@ class Backend {
   virtual Fence fence() = 0;
   /// Whether all work before `fence` is done. Throws if the device has failed.
   virtual bool reached(Fence fence) = 0;
+  /// Spends a few microseconds of a wait on fetching the weights that are likely to come next.
+  virtual void read_ahead() {}
 
   // Ops.
 

@@ -12,7 +12,7 @@ namespace tandem {
 namespace {
 
 /// The next plan follows a step at once; an idle engine or a slow load should cost no CPU.
-constexpr Patience kUnhurried{.spin = Seconds(0.002)};
+constexpr Seconds kUnhurried{0.002};
 /// Within a step a rank has nothing better to do than to notice its peer's message at once.
 constexpr Seconds kStepSpin{0.1};
 constexpr Seconds kLeastGreeting{2};
@@ -49,7 +49,7 @@ Control::Control(std::shared_ptr<Transport> transport, Seconds stall_timeout)
       step_deadline_(stall_timeout),
       rank_(transport_ ? transport_->rank() : 0),
       hosts_(transport_ ? transport_->size() : 1) {
-  hosts_ = all_gather(host_name(), {kUnhurried.spin, std::max(stall_timeout, kLeastGreeting)});
+  hosts_ = all_gather(host_name(), {kUnhurried, std::max(stall_timeout, kLeastGreeting)});
 }
 
 int Control::local_rank(int rank) const {
@@ -77,7 +77,7 @@ void Control::broadcast(std::string& message) {
     }
     return exchange(sends, {});
   }
-  transfer({}, {{Incoming{0, first}}}, kUnhurried);
+  transfer({}, {{Incoming{0, first}}}, {kUnhurried});
   std::memcpy(&length, first, sizeof length);
   message.resize(length);
   std::memcpy(message.data(), first + sizeof length, std::min(length, kHead));
@@ -85,7 +85,7 @@ void Control::broadcast(std::string& message) {
 }
 
 std::vector<std::string> Control::all_gather(const std::string& mine) {
-  return all_gather(mine, kUnhurried);
+  return all_gather(mine, {kUnhurried});
 }
 
 std::vector<std::string> Control::all_gather(const std::string& mine, const Patience& patience) {
@@ -121,6 +121,10 @@ void Control::exchange(std::span<const Outgoing> sends, std::span<const Incoming
   transfer(sends, receives, {kStepSpin, step_deadline_});
 }
 
+void Control::finish(Ticket ticket, const std::function<void()>& meanwhile) {
+  await(ticket, {.spin = kStepSpin, .deadline = step_deadline_, .meanwhile = meanwhile});
+}
+
 void Control::hand_over(std::span<const Outgoing> sends, std::span<const Incoming> receives) {
   transfer(sends, receives, {.spin = kStepSpin, .kind = Awaited::Kind::kStage});
 }
@@ -136,7 +140,7 @@ void Control::wait(Awaited awaited, const std::function<bool()>& ready) {
     check();
     return ready();
   };
-  poll_until(checked, awaited.kind == Awaited::Kind::kWork ? kUnhurried.spin : kStepSpin);
+  poll_until(checked, awaited.kind == Awaited::Kind::kWork ? kUnhurried : kStepSpin);
 }
 
 void Control::give_up(const std::exception_ptr& fault) {
@@ -151,10 +155,13 @@ void Control::check() const {
 }
 
 void Control::transfer(std::span<const Outgoing> sends, std::span<const Incoming> receives,
-                       Patience patience) {
-  if (sends.empty() && receives.empty()) return;
+                       const Patience& patience) {
+  if (!sends.empty() || !receives.empty()) await(begin(sends, receives), patience);
+}
+
+void Control::await(Ticket ticket, Patience patience) {
   patience.given_up = &given_up_;
-  if (const std::optional<int> silent = transport_->exchange(sends, receives, patience)) {
+  if (const std::optional<int> silent = transport_->finish(ticket, patience)) {
     check();
     fail(ErrorKind::kRank,
          "{} has not answered {} for {:g} s; check that host and its link, or raise "

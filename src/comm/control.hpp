@@ -45,6 +45,11 @@ class Control {
 
   /// Transfers within a step. Throws, naming the peer, if one is silent past the stall time-out.
   void exchange(std::span<const Outgoing> sends, std::span<const Incoming> receives);
+  /// The same in two parts. `meanwhile` is called again and again while `finish` waits.
+  [[nodiscard]] Ticket begin(std::span<const Outgoing> sends, std::span<const Incoming> receives) {
+    return transport_->begin(sends, receives);
+  }
+  void finish(Ticket ticket, const std::function<void()>& meanwhile);
   /// The same between stages, which wait for as long as each other's steps take.
   void hand_over(std::span<const Outgoing> sends, std::span<const Incoming> receives);
 
@@ -67,7 +72,8 @@ class Control {
  private:
   std::vector<std::string> all_gather(const std::string& mine, const Patience& patience);
   void transfer(std::span<const Outgoing> sends, std::span<const Incoming> receives,
-                Patience patience);
+                const Patience& patience);
+  void await(Ticket ticket, Patience patience);
 
   std::shared_ptr<Transport> transport_;
   Seconds stall_timeout_;

@@ -23,6 +23,9 @@ class Group {
   virtual DType sum_type() const = 0;
   /// Replaces a dense view with its sum over all members.
   virtual void all_reduce(TensorView sum) = 0;
+  /// May start what `all_reduce` of the same view then finishes. Two can be open, and are finished
+  /// in order.
+  virtual void begin_reduce(TensorView /*sum*/) {}
   /// `all` [members, bytes] receives each member's `mine`, in rank order. The two do not overlap,
   /// and `bytes` is a multiple of 4.
   virtual void all_gather(const void* mine, void* all, size_t bytes) = 0;

@@ -1,7 +1,9 @@
 #include "comm/host_group.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
+#include <tuple>
 #include <vector>
 
 namespace tandem {
@@ -10,65 +12,93 @@ namespace {
 /// Up to this much traffic a rank, one round in which all send everything beats two lean rounds.
 constexpr size_t kOneRoundBytes = 32768;
 
+void grow(std::vector<std::byte>& buffer, size_t bytes) {
+  if (buffer.size() < bytes) buffer.resize(bytes);
+}
+
+/// One all-reduce as it travels. Each rank adds up a share of it: in one round, all of it.
+struct Sum {
+  int64_t count = 0;
+  size_t width = 0;
+  int ranks = 0;
+  int self = 0;
+  std::vector<std::byte> narrowed;  // this rank's whole term
+  std::vector<std::byte> received;  // [ranks, this rank's share]
+  Ticket ticket = 0;
+
+  void lay_out(int64_t values, size_t value_bytes, int members, int member) {
+    std::tie(count, width, ranks, self) = std::tie(values, value_bytes, members, member);
+    grow(narrowed, count * width);
+    grow(received, share_of(self).size() * width * ranks);
+  }
+  /// Between two ranks one round moves no more bytes than two would.
+  bool one_round() const { return ranks == 2 || count * width * (ranks - 1) <= kOneRoundBytes; }
+  Range share_of(int rank) const {
+    return one_round() ? Range{0, count} : Range{count * rank / ranks, count * (rank + 1) / ranks};
+  }
+  std::span<std::byte> part_for(int rank) {
+    return std::span(narrowed).subspan(share_of(rank).begin * width, share_of(rank).size() * width);
+  }
+  std::span<std::byte> term_from(int rank) {
+    const std::span<std::byte> own = part_for(self);
+    return rank == self ? own : std::span(received).subspan(rank * own.size(), own.size());
+  }
+};
+
 class HostGroup final : public Group {
  public:
-  HostGroup(Control& control, std::vector<int> members, DType wire_type)
+  HostGroup(Control& control, std::vector<int> members, DType wire_type,
+            std::function<void()> meanwhile)
       : control_(control),
         members_(std::move(members)),
         self_(static_cast<int>(std::ranges::find(members_, control.rank()) - members_.begin())),
-        wire_type_(wire_type) {}
+        wire_type_(wire_type),
+        meanwhile_(std::move(meanwhile)) {}
 
   DType sum_type() const override { return DType::kFloat32; }
 
-  void all_reduce(TensorView sum) override {
-    const int ranks = size();
-    const int64_t count = sum.rows * sum.cols;
-    const size_t width = size_of(wire_type_);
-    // Between two ranks one round moves no more bytes than two would.
-    const bool one_round = ranks == 2 || count * width * (ranks - 1) <= kOneRoundBytes;
-    const auto share_of = [&](int rank) {
-      return one_round ? Range{0, count} : Range{count * rank / ranks, count * (rank + 1) / ranks};
-    };
-    const Range mine = share_of(self_);
-    grow(narrowed_, count * width);
-    grow(received_, mine.size() * width * ranks);
-    const auto part_for = [&](int rank) {
-      return std::span(narrowed_).subspan(share_of(rank).begin * width,
-                                          share_of(rank).size() * width);
-    };
-    const auto term_from = [&](int rank) {
-      if (rank == self_) return part_for(rank);
-      return std::span(received_).subspan(rank * mine.size() * width, mine.size() * width);
-    };
+  void begin_reduce(TensorView view) override {
+    Sum& sum = sums_[begun_++ % sums_.size()];
+    sum.lay_out(view.rows * view.cols, size_of(wire_type_), size(), self_);
+    convert(view.data, DType::kFloat32, sum.narrowed.data(), wire_type_, sum.count);
+    sum.ticket = begin_swap([&](int rank) { return sum.part_for(rank); },
+                            [&](int rank) { return sum.term_from(rank); });
+  }
 
-    float* values = sum.row<float>(0);
-    convert(values, DType::kFloat32, narrowed_.data(), wire_type_, count);
-    swap_with_all(part_for, term_from);
+  void all_reduce(TensorView view) override {
+    if (begun_ == finished_) begin_reduce(view);
+    Sum& sum = sums_[finished_++ % sums_.size()];
+    finish_swap(sum.ticket);
     // Every rank adds the same rounded terms in the same order, and so gets the same bits.
-    convert(term_from(0).data(), wire_type_, values + mine.begin, DType::kFloat32, mine.size());
-    for (int rank = 1; rank < ranks; ++rank) add(term_from(rank), values + mine.begin);
-    if (ranks == 2) return;
+    const Range mine = sum.share_of(self_);
+    float* values = view.row<float>(0) + mine.begin;
+    convert(sum.term_from(0).data(), wire_type_, values, DType::kFloat32, mine.size());
+    for (int rank = 1; rank < size(); ++rank) add(sum.term_from(rank), values);
+    if (size() == 2) return;
 
     // Rounding the total after one round too keeps a row's result independent of its batch.
-    const std::span<std::byte> total = part_for(self_);
-    convert(values + mine.begin, DType::kFloat32, total.data(), wire_type_, mine.size());
-    if (!one_round) swap_with_all([&](int) { return total; }, part_for);
-    convert(narrowed_.data(), wire_type_, values, DType::kFloat32, count);
+    const std::span<std::byte> total = sum.part_for(self_);
+    convert(values, DType::kFloat32, total.data(), wire_type_, mine.size());
+    if (!sum.one_round()) {
+      finish_swap(
+          begin_swap([&](int) { return total; }, [&](int rank) { return sum.part_for(rank); }));
+    }
+    convert(sum.narrowed.data(), wire_type_, view.data, DType::kFloat32, sum.count);
   }
 
   /// Each message also carries the sender's gaps, from which this rank learns how much of its
   /// time in each exchange it spent waiting for a later arrival. That needs no common clock.
   void all_gather(const void* mine, void* all, size_t bytes) override {
     const size_t length = bytes + gaps_.size() * sizeof(float);
-    grow(received_, length * size());
+    grow(gathered_, length * size());
     const auto message = [&](int rank) {
-      return std::span(received_).subspan(rank * length, length);
+      return std::span(gathered_).subspan(rank * length, length);
     };
     std::byte* own = message(self_).data();
     std::memcpy(own, mine, bytes);
     std::ranges::copy(std::as_bytes(std::span(gaps_)), own + bytes);
     const size_t reported = gaps_.size();
-    swap_with_all([&](int) { return message(self_); }, message);
+    finish_swap(begin_swap([&](int) { return message(self_); }, message));
 
     for (int rank = 0; rank < size(); ++rank) {
       std::memcpy(static_cast<std::byte*>(all) + rank * bytes, message(rank).data(), bytes);
@@ -109,11 +139,7 @@ class HostGroup final : public Group {
  private:
   int size() const { return static_cast<int>(members_.size()); }
 
-  static void grow(std::vector<std::byte>& buffer, size_t bytes) {
-    if (buffer.size() < bytes) buffer.resize(bytes);
-  }
-
-  void swap_with_all(const auto& send_to, const auto& receive_from) {
+  Ticket begin_swap(const auto& send_to, const auto& receive_from) {
     sends_.clear();
     receives_.clear();
     // Each rank starts with its neighbour, so that no one link is hit by all at once.
@@ -123,7 +149,14 @@ class HostGroup final : public Group {
       receives_.push_back({members_[peer], receive_from(peer)});
     }
     const Clock::time_point began = Clock::now();
-    control_.exchange(sends_, receives_);
+    const Ticket ticket = control_.begin(sends_, receives_);
+    times_.network += Clock::now() - began;
+    return ticket;
+  }
+
+  void finish_swap(Ticket ticket) {
+    const Clock::time_point began = Clock::now();
+    control_.finish(ticket, meanwhile_);
     gaps_.push_back(std::chrono::duration<float>(began - last_exchange_).count());
     last_exchange_ = Clock::now();
     durations_.emplace_back(last_exchange_ - began);
@@ -140,12 +173,14 @@ class HostGroup final : public Group {
   }
 
   Control& control_;
-  std::vector<int>
-      members_;  // their ranks in `control_`; elsewhere in this class, a rank is an index here
+  std::vector<int> members_;  // their ranks in `control_`; elsewhere, a rank is an index here
   int self_;
   DType wire_type_;
-  std::vector<std::byte> narrowed_;  // this rank's whole term
-  std::vector<std::byte> received_;  // [ranks, this rank's share]
+  std::function<void()> meanwhile_;
+  std::array<Sum, 2> sums_;
+  uint64_t begun_ = 0;
+  uint64_t finished_ = 0;
+  std::vector<std::byte> gathered_;
   std::vector<Outgoing> sends_;
   std::vector<Incoming> receives_;
 
@@ -158,9 +193,9 @@ class HostGroup final : public Group {
 
 }  // namespace
 
-std::unique_ptr<Group> make_host_group(Control& control, std::vector<int> members,
-                                       DType wire_type) {
-  return std::make_unique<HostGroup>(control, std::move(members), wire_type);
+std::unique_ptr<Group> make_host_group(Control& control, std::vector<int> members, DType wire_type,
+                                       std::function<void()> meanwhile) {
+  return std::make_unique<HostGroup>(control, std::move(members), wire_type, std::move(meanwhile));
 }
 
 }  // namespace tandem

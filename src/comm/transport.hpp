@@ -2,6 +2,8 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -21,12 +23,16 @@ struct Incoming {
   std::span<std::byte> bytes;  // as long as the message; a buffer up to 32 KiB may be longer
 };
 
+/// Stands for transfers that are under way.
+using Ticket = uint64_t;
+
 /// How to wait for other ranks: see poll_until.
 struct Patience {
   Seconds spin;
   Seconds deadline = Seconds::max();
   const std::atomic<bool>* given_up = nullptr;  // ends the wait at once
   Awaited::Kind kind = Awaited::Kind::kRank;
+  std::function<void()> meanwhile{};  // a moment's work, done between two looks
 
   /// False if the wait ended before `ready` returned true.
   bool wait_for(int peer, const auto& ready) const {
@@ -35,6 +41,7 @@ struct Patience {
     const auto over = [&] {
       Vitals::breathe();
       done = ready();
+      if (!done && meanwhile) meanwhile();
       return done || (given_up != nullptr && *given_up);
     };
     poll_until(over, spin, deadline);
@@ -62,11 +69,13 @@ class Transport {
   /// Its name and version.
   virtual std::string library() const = 0;
 
-  /// Runs all transfers at once; messages between two ranks arrive in order. If nothing moves
-  /// until the deadline, returns a peer that owes its part, and the transport is of no further use.
-  [[nodiscard]] virtual std::optional<int> exchange(std::span<const Outgoing> sends,
-                                                    std::span<const Incoming> receives,
-                                                    const Patience& patience) = 0;
+  /// Starts all transfers at once, whose bytes are in use until `finish`. Messages between two
+  /// ranks meet their receives in the order in which each were started.
+  [[nodiscard]] virtual Ticket begin(std::span<const Outgoing> sends,
+                                     std::span<const Incoming> receives) = 0;
+  /// If nothing moves until the deadline, returns a peer that owes its part, and the transport is
+  /// of no further use.
+  [[nodiscard]] virtual std::optional<int> finish(Ticket ticket, const Patience& patience) = 0;
 
   // These never wait, and any thread may call them at any time.
 

@@ -181,7 +181,7 @@ void Rank::join_groups(const Reporter& reporter) {
     if (backend_->info().kind == "cuda" && size > 1) {
       group = make_nccl_group(*backend_, control_, members, reporter);
     } else if (members.size() > 1) {
-      group = make_host_group(control_, members, type_);
+      group = make_host_group(control_, members, type_, [this] { backend_->read_ahead(); });
       const auto self = std::ranges::find(members, control_.rank()) - members.begin();
       check_sum(*group, static_cast<int>(self), size);
     }

@@ -83,4 +83,13 @@ Parallelism complete(const ParallelismRequest& request, const ModelShape& shape,
          plural(ranks, "rank"), list, possible.size() > kMostListed ? ", ..." : "");
 }
 
+bool runs_in_halves(const ModelShape& shape, const Parallelism& parallelism, bool gpu,
+                    double rows) {
+  // Each half reads the weights, and this many rows for each weight keep that cheap.
+  constexpr double kLeastRows = 32;
+  const ExpertShape& experts = shape.experts;
+  const double rows_a_weight = experts.count > 0 ? rows * experts.chosen / experts.count : rows;
+  return !gpu && parallelism.tensor > 1 && parallelism.lanes() == 1 && rows_a_weight >= kLeastRows;
+}
+
 }  // namespace tandem

@@ -46,4 +46,7 @@ std::vector<Parallelism> parallelisms_for(const ModelShape& shape, int ranks);
 /// possible layouts, one that the model does not allow or that does not use all `ranks`.
 Parallelism complete(const ParallelismRequest& request, const ModelShape& shape, int ranks);
 
+/// Whether a step of `rows` runs as two halves, so that one's sums travel while the other computes.
+bool runs_in_halves(const ModelShape& shape, const Parallelism& parallelism, bool gpu, double rows);
+
 }  // namespace tandem

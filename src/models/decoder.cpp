@@ -1,6 +1,7 @@
 #include "models/decoder.hpp"
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "base/error.hpp"
@@ -42,10 +43,21 @@ class Decoder final : public Model {
     return cols;
   }
 
-  void forward(const Pass& pass) const override {
-    PartialSum x = vocabulary_.embed(pass);
-    for (const Block& block : blocks_) x = (*block.sublayer)(pass, block.boundary(pass, x));
-    vocabulary_.predict(pass, final_norm_(pass, x));
+  void forward(const Pass& pass, std::span<const Pass> parts) const override {
+    std::array<PartialSum, 2> sums;
+    const auto in_turn = [&](const auto& stage) {
+      for (size_t i = 0; i < parts.size(); ++i) {
+        sums[i] = Boundary::send(parts[i], stage(parts[i], sums[i]));
+      }
+    };
+    in_turn([&](const Pass& part, const PartialSum&) { return vocabulary_.embed(part); });
+    for (const Block& block : blocks_) {
+      in_turn([&](const Pass& part, const PartialSum& x) {
+        return (*block.sublayer)(part, block.boundary(part, x));
+      });
+    }
+    for (size_t i = 0; i < parts.size(); ++i) final_norm_(parts[i], sums[i]);
+    vocabulary_.predict(pass, pass.normed);
   }
 
  private:

@@ -17,7 +17,8 @@ class Model {
 
   virtual int64_t scratch_cols() const = 0;
   /// Enqueues this rank's layers, which add to `pass.residual`, and any logits that it has.
-  virtual void forward(const Pass& pass) const = 0;
+  /// `parts` are the pass itself or its two halves, which take turns at each sublayer.
+  virtual void forward(const Pass& pass, std::span<const Pass> parts) const = 0;
 };
 
 /// Declares a model's weights, which must outlive it.

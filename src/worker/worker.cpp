@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "base/error.hpp"
+#include "worker/halves.hpp"
 
 namespace tandem {
 namespace {
@@ -40,6 +41,7 @@ Worker::Worker(const RankParts& parts, const SchedulerLimits& limits, bool eager
     : parts_(parts),
       limits_(limits),
       pads_(parts.backend.info().graphs),
+      asynchronous_(parts.backend.info().asynchronous),
       eager_(eager),
       workspace_block_(parts.backend.allocate(workspace_bytes(parts, limits))),
       arena_(workspace_block_.get()),
@@ -53,7 +55,7 @@ Worker::Worker(const RankParts& parts, const SchedulerLimits& limits, bool eager
         cache_blocks_.emplace_back(backend.allocate(limits.pages * cache.page_bytes())).get();
   }
   // A second one lets the next step be queued while the device still runs this one.
-  for (int i = 0; i < (backend.info().asynchronous ? 2 : 1); ++i) {
+  for (int i = 0; i < (asynchronous_ ? 2 : 1); ++i) {
     stagings_.push_back({backend.allocate_staging(batch_block_bytes(limits)),
                          backend.allocate_staging(max_logit_rows(limits) * sizeof(SampledToken))});
   }
@@ -98,19 +100,24 @@ void Worker::run(const FilledBatch& filled, bool whole_rows) {
   const Batch& batch = filled.batch;
   const TensorView residual = workspace_.link.residual(batch.row_count);
   if (workspace_.link.first()) parts_.backend.zero(residual);
-  parts_.model.forward({.backend = parts_.backend,
-                        .group = parts_.group,
-                        .batch = batch,
-                        .lane = filled.lane,
-                        .sampler = workspace_.sampler.state(),
-                        .caches = caches_,
-                        .residual = residual,
-                        .sum = workspace_.sum.first_rows(batch.row_count),
-                        .normed = workspace_.normed.first_rows(batch.row_count),
-                        .scratch = workspace_.scratch.first_rows(batch.row_count),
-                        .logits = workspace_.sampler.logits(batch.logit_count),
-                        .router_logits = workspace_.router_logits.first_rows(batch.row_count),
-                        .choices = workspace_.choices});
+  const Pass pass{.backend = parts_.backend,
+                  .group = parts_.group,
+                  .batch = batch,
+                  .lane = filled.lane,
+                  .sampler = workspace_.sampler.state(),
+                  .caches = caches_,
+                  .residual = residual,
+                  .sum = workspace_.sum.first_rows(batch.row_count),
+                  .normed = workspace_.normed.first_rows(batch.row_count),
+                  .scratch = workspace_.scratch.first_rows(batch.row_count),
+                  .logits = workspace_.sampler.logits(batch.logit_count),
+                  .router_logits = workspace_.router_logits.first_rows(batch.row_count),
+                  .choices = workspace_.choices};
+  if (runs_in_halves(parts_.shape, parts_.layout.parallelism, asynchronous_, batch.row_count)) {
+    parts_.model.forward(pass, Halves(pass).passes());
+  } else {
+    parts_.model.forward(pass, {&pass, 1});
+  }
   if (workspace_.link.last()) {
     workspace_.sampler.sample(parts_.backend, parts_.group, batch, whole_rows);
   } else {

@@ -83,6 +83,7 @@ class Worker {
   RankParts parts_;
   SchedulerLimits limits_;
   bool pads_;
+  bool asynchronous_;
   bool eager_;
   Buffer workspace_block_;
   Arena arena_;

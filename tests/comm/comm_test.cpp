@@ -60,13 +60,25 @@ TEST(Control, ASilentPeerIsNamedAfterTheStallTimeout) {
 
 float term(int rank, size_t index) { return std::sin(static_cast<float>(index * 7 + rank)); }
 
-std::vector<float> reduce(Control& control, DType wire, size_t count) {
+std::vector<float> terms(const Control& control, size_t count) {
   std::vector<float> values(count);
   for (size_t i = 0; i < count; ++i) values[i] = term(control.rank(), i);
+  return values;
+}
+
+TensorView view_of(std::vector<float>& values) {
+  return TensorView::dense(values.data(), DType::kFloat32, 1, std::ssize(values));
+}
+
+std::unique_ptr<Group> group_of_all(Control& control, DType wire) {
   std::vector<int> members(control.size());
   std::iota(members.rbegin(), members.rend(), 0);
-  make_host_group(control, members, wire)
-      ->all_reduce(TensorView::dense(values.data(), DType::kFloat32, 1, std::ssize(values)));
+  return make_host_group(control, members, wire);
+}
+
+std::vector<float> reduce(Control& control, DType wire, size_t count) {
+  std::vector<float> values = terms(control, count);
+  group_of_all(control, wire)->all_reduce(view_of(values));
   return values;
 }
 
@@ -88,6 +100,20 @@ TEST(HostGroup, AllRanksGetTheSameSumWhateverItsLength) {
         const std::string bits(reinterpret_cast<const char*>(sums.data()), sums.size() * 4);
         EXPECT_TRUE(control.all_gather(bits) == std::vector(ranks, bits));
         EXPECT_EQ(reduce(control, rounding.first, 3), std::vector(sums.begin(), sums.begin() + 3));
+      }
+    });
+  }
+}
+
+TEST(HostGroup, TwoOpenSumsGiveWhatEachGivesAlone) {
+  for (const int ranks : {2, 3}) {
+    with_control(ranks, [](Control& control) {
+      const std::unique_ptr<Group> group = group_of_all(control, DType::kBFloat16);
+      std::vector<float> sums[] = {terms(control, 20001), terms(control, 5)};
+      for (std::vector<float>& sum : sums) group->begin_reduce(view_of(sum));
+      for (std::vector<float>& sum : sums) group->all_reduce(view_of(sum));
+      for (std::vector<float>& sum : sums) {
+        EXPECT_EQ(sum, reduce(control, DType::kBFloat16, sum.size()));
       }
     });
   }

@@ -97,6 +97,25 @@ TEST_P(Layouts, CancelAndStopWithStepsInFlight) {
   }
 }
 
+TEST(Halves, GiveTheBitsOfStepsTooSmallToHalve) {
+  const auto logprobs_with = [](int ranks, int step_tokens) {
+    EngineOptions options = demo();
+    options.max_num_batched_tokens = step_tokens;
+    std::vector<float> logprobs;
+    on_ranks(ranks, options, [&](Engine& engine) {
+      std::vector<Generation> together;
+      for (int i = kRequests; i < 2 * kRequests; ++i) {
+        together.push_back(engine.generate(numbered(i)));
+      }
+      for (Generation& generation : together) {
+        for (const Token& token : generation) logprobs.push_back(token.logprob);
+      }
+    });
+    return logprobs;
+  };
+  for (const int ranks : {2, 3}) EXPECT_EQ(logprobs_with(ranks, 201), logprobs_with(ranks, 15));
+}
+
 std::string name_of(const testing::TestParamInfo<Case>& info) {
   const Case& layout = info.param;
   return "tp" + std::to_string(layout.tensor) + "pp" + std::to_string(layout.pipeline) + "dp" +

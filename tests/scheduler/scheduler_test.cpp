@@ -283,9 +283,10 @@ class Traffic {
   }
 
   std::mt19937 random_;
-  SchedulerLimits limits_{draw(1, 8),  draw(1, 48), 80,
-                          draw(5, 14), draw(0, 12), draw(0, 1) == 0 ? 1 : draw(2, 4),
- 1, draw(0, 1) * draw(1, 7)};
+  SchedulerLimits limits_{draw(1, 8),  draw(1, 48),
+                          80,          draw(5, 14),
+                          draw(0, 12), draw(0, 1) == 0 ? 1 : draw(2, 4),
+                          1,           draw(0, 1) * draw(1, 7)};
   size_t depth_ = limits_.stages > 1 ? limits_.stages : draw(1, 3);
   Scheduler scheduler_{limits_};
   FakeWorker worker_{limits_};

@@ -6,16 +6,20 @@
 #include <map>
 #include <mutex>
 #include <stdexcept>
+#include <tuple>
 #include <vector>
 
 namespace tandem::test {
 namespace {
 
+/// From, to, and how many went that way before.
+using MessageId = std::tuple<int, int, int64_t>;
+
 struct Links {
   int size;
   std::mutex mutex;
-  std::map<std::pair<int, int>, std::deque<std::vector<std::byte>>> queues;  // by (from, to)
-  std::map<std::pair<int, Channel>, std::deque<Letter>> letters;             // by recipient
+  std::map<MessageId, std::vector<std::byte>> messages;
+  std::map<std::pair<int, Channel>, std::deque<Letter>> letters;  // by recipient
 };
 
 class ThreadTransport final : public Transport {
@@ -26,8 +30,20 @@ class ThreadTransport final : public Transport {
   int size() const override { return links_.size; }
   std::string library() const override { return "threads"; }
 
-  std::optional<int> exchange(std::span<const Outgoing> sends, std::span<const Incoming> receives,
-                              const Patience& patience) override {
+  Ticket begin(std::span<const Outgoing> sends, std::span<const Incoming> receives) override {
+    const std::lock_guard lock(links_.mutex);
+    Transfers& transfers = open_[++last_ticket_];
+    for (const Outgoing& send : sends) {
+      const MessageId id = transfers.sends.emplace_back(rank_, send.peer, sent_[send.peer]++);
+      links_.messages[id].assign(send.bytes.begin(), send.bytes.end());
+    }
+    for (const Incoming& receive : receives) {
+      transfers.receives[{receive.peer, rank_, received_[receive.peer]++}] = receive.bytes;
+    }
+    return last_ticket_;
+  }
+
+  std::optional<int> finish(Ticket ticket, const Patience& patience) override {
     const auto wait = [&](int peer, const auto& ready) {
       const auto locked = [&] {
         const std::lock_guard lock(links_.mutex);
@@ -37,16 +53,14 @@ class ThreadTransport final : public Transport {
       sleepy.spin = Seconds(0.001);
       return sleepy.wait_for(peer, locked);
     };
-    for (const Outgoing& send : sends) {
-      const std::lock_guard lock(links_.mutex);
-      links_.queues[{rank_, send.peer}].emplace_back(send.bytes.begin(), send.bytes.end());
+    const Transfers transfers = std::move(open_.extract(ticket).mapped());
+    for (const auto& receive : transfers.receives) {
+      const int peer = std::get<0>(receive.first);
+      if (!wait(peer, [&] { return take(receive.first, receive.second); })) return peer;
     }
-    for (const Incoming& receive : receives) {
-      if (!wait(receive.peer, [&] { return take(receive); })) return receive.peer;
-    }
-    for (const Outgoing& send : sends) {
-      if (!wait(send.peer, [&] { return links_.queues[{rank_, send.peer}].empty(); }))
-        return send.peer;
+    for (const MessageId& id : transfers.sends) {
+      const int peer = std::get<1>(id);
+      if (!wait(peer, [&] { return !links_.messages.contains(id); })) return peer;
     }
     return std::nullopt;
   }
@@ -70,17 +84,25 @@ class ThreadTransport final : public Transport {
   bool flushed(Channel /*channel*/) override { return true; }
 
  private:
-  bool take(const Incoming& receive) {
-    auto& queue = links_.queues[{receive.peer, rank_}];
-    if (queue.empty()) return false;
-    if (queue.front().size() > receive.bytes.size()) throw std::length_error("message truncated");
-    std::ranges::copy(queue.front(), receive.bytes.begin());
-    queue.pop_front();
+  struct Transfers {
+    std::vector<MessageId> sends;
+    std::map<MessageId, std::span<std::byte>> receives;
+  };
+
+  bool take(const MessageId& id, std::span<std::byte> to) {
+    const auto message = links_.messages.extract(id);
+    if (message.empty()) return false;
+    if (message.mapped().size() > to.size()) throw std::length_error("message truncated");
+    std::ranges::copy(message.mapped(), to.begin());
     return true;
   }
 
   Links& links_;
   int rank_;
+  std::map<int, int64_t> sent_;  // by peer
+  std::map<int, int64_t> received_;
+  std::map<Ticket, Transfers> open_;
+  Ticket last_ticket_ = 0;
 };
 
 }  // namespace

@@ -9,6 +9,7 @@
 #include "backend/cpu/expert_mixer.hpp"
 #include "backend/cpu/host_memory.hpp"
 #include "backend/cpu/paged_attention.hpp"
+#include "backend/cpu/read_ahead.hpp"
 #include "backend/cpu/workers.hpp"
 #include "base/error.hpp"
 #include "kernels/cpu/kv_page.hpp"
@@ -135,6 +136,7 @@ class CpuBackend final : public Backend {
   }
   Fence fence() override { return 0; }
   bool reached(Fence /*fence*/) override { return true; }
+  void read_ahead() override { ahead_.advance(); }
 
   void embed(const Batch& batch, const SamplerState& state, const Matrix& table, int64_t first_id,
              TensorView sum) override {
@@ -156,6 +158,8 @@ class CpuBackend final : public Backend {
     workers_.for_ranges(matrix.blocks(), block_work, [&](Range blocks) {
       kernels_.multiply(activation, matrix, blocks, bias, sum);
     });
+    // A model creates its weights in the order in which it uses them.
+    ahead_.aim_at(weights_.taken_from(matrix.data + weight.bytes));
   }
 
   void add_and_norm(TensorView sum, const float* bias, TensorView residual, const float* weight,
@@ -324,6 +328,7 @@ class CpuBackend final : public Backend {
   Workers workers_;
   const cpu::VectorKernels& kernels_ = workers_.kernels();
   WeightArena weights_;
+  ReadAhead ahead_;
   std::vector<cpu::Sampler> samplers_;  // one a thread
   Buffer scratch_memory_;
   Scratch scratch_;

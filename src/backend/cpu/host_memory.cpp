@@ -89,11 +89,20 @@ std::byte* WeightArena::take(size_t bytes) {
   bytes = round_up(bytes, 256);
   if (bytes > left_) {
     left_ = std::max(bytes, kRegionBytes);
-    const Buffer& region = regions_.emplace_back(map_pages(left_ + kHugePage, MADV_HUGEPAGE));
-    next_ = region.get() + kHugePage - reinterpret_cast<uintptr_t>(region.get()) % kHugePage;
+    Buffer memory = map_pages(left_ + kHugePage, MADV_HUGEPAGE);
+    std::byte* first =
+        memory.get() + kHugePage - reinterpret_cast<uintptr_t>(memory.get()) % kHugePage;
+    regions_.push_back({std::move(memory), first});
   }
   left_ -= bytes;
-  return std::exchange(next_, next_ + bytes);
+  return std::exchange(regions_.back().next, regions_.back().next + bytes);
+}
+
+std::span<const std::byte> WeightArena::taken_from(const std::byte* address) const {
+  for (const Region& region : regions_) {
+    if (address >= region.memory.get() && address < region.next) return {address, region.next};
+  }
+  return {};
 }
 
 }  // namespace tandem

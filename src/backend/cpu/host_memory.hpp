@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 #include <vector>
 
 #include "backend/backend.hpp"
@@ -18,11 +19,17 @@ Buffer map_lazily(size_t bytes);
 class WeightArena {
  public:
   std::byte* take(size_t bytes);
+  /// What has been taken from `address` on, as far as it is in one piece.
+  std::span<const std::byte> taken_from(const std::byte* address) const;
 
  private:
-  std::vector<Buffer> regions_;
-  std::byte* next_ = nullptr;
-  size_t left_ = 0;
+  struct Region {
+    Buffer memory;
+    std::byte* next;
+  };
+
+  std::vector<Region> regions_;
+  size_t left_ = 0;  // in the last
 };
 
 }  // namespace tandem

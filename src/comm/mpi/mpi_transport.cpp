@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <list>
+#include <map>
 #include <mutex>
 #include <vector>
 
@@ -28,6 +29,12 @@ bool has_ended(MPI_Request& request) {
   check(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
   return done != 0;
 }
+
+struct Piece {
+  int peer;
+  bool incoming;
+  MPI_Request request = MPI_REQUEST_NULL;
+};
 
 /// A letter that MPI is still moving.
 struct Parcel {
@@ -73,7 +80,7 @@ class MpiTransport final : public Transport {
       return !box.leaving.empty() || !box.arriving.empty();
     };
     if (finalized != 0) return;
-    if (requests_.empty() && std::ranges::none_of(mailboxes_, unfinished)) {
+    if (open_.empty() && std::ranges::none_of(mailboxes_, unfinished)) {
       MPI_Comm_free(&communicator_);
     } else {
       abandon(std::move(mailboxes_));
@@ -91,30 +98,28 @@ class MpiTransport final : public Transport {
     return all.substr(0, all.find_first_of(",\n"));
   }
 
-  std::optional<int> exchange(std::span<const Outgoing> sends, std::span<const Incoming> receives,
-                              const Patience& patience) override {
-    size_t receive_count = 0;
-    {
-      const auto turn = take_turn();
-      for (const Incoming& receive : receives) begin(receive, MPI_Irecv, "MPI_Irecv");
-      receive_count = requests_.size();
-      for (const Outgoing& send : sends) begin(send, MPI_Isend, "MPI_Isend");
-    }
+  Ticket begin(std::span<const Outgoing> sends, std::span<const Incoming> receives) override {
+    const auto turn = take_turn();
+    std::vector<Piece>& pieces = open_[++last_ticket_];
+    for (const Incoming& receive : receives) start(receive, MPI_Irecv, "MPI_Irecv", pieces);
+    for (const Outgoing& send : sends) start(send, MPI_Isend, "MPI_Isend", pieces);
+    return last_ticket_;
+  }
+
+  std::optional<int> finish(Ticket ticket, const Patience& patience) override {
     // The deadline runs from the last piece that moved, so that a slow link is no fault.
-    for (size_t i = 0; i < requests_.size(); ++i) {
+    for (Piece& piece : open_.at(ticket)) {
       const auto moved = [&] {
         const auto turn = take_turn();
-        return has_ended(requests_[i]);
+        return has_ended(piece.request);
       };
-      if (!patience.wait_for(peers_[i], moved)) {
-        const auto turn = take_turn();
-        for (size_t open = i; open < receive_count; ++open) MPI_Cancel(&requests_[open]);
-        return peers_[i];
+      if (!patience.wait_for(piece.peer, moved)) {
+        cancel_receives();
+        return piece.peer;
       }
-      if (i < receive_count) Vitals::heard_from(peers_[i]);
+      if (piece.incoming) Vitals::heard_from(piece.peer);
     }
-    requests_.clear();
-    peers_.clear();
+    open_.erase(ticket);
     return std::nullopt;
   }
 
@@ -182,21 +187,31 @@ class MpiTransport final : public Transport {
     return true;
   }
 
-  void begin(const auto& transfer, auto start, const char* call) {
+  template <typename Transfer>
+  void start(const Transfer& transfer, auto call, const char* name, std::vector<Piece>& pieces) {
     for (size_t done = 0; done < transfer.bytes.size(); done += kPieceBytes) {
       const auto count = static_cast<int>(std::min(kPieceBytes, transfer.bytes.size() - done));
-      peers_.push_back(transfer.peer);
-      check(start(transfer.bytes.data() + done, count, MPI_BYTE, transfer.peer, 0, communicator_,
-                  &requests_.emplace_back()),
-            call);
+      Piece& piece = pieces.emplace_back(Piece{transfer.peer, std::is_same_v<Transfer, Incoming>});
+      check(call(transfer.bytes.data() + done, count, MPI_BYTE, piece.peer, 0, communicator_,
+                 &piece.request),
+            name);
+    }
+  }
+
+  void cancel_receives() {
+    const auto turn = take_turn();
+    for (auto& [ticket, pieces] : open_) {
+      for (Piece& piece : pieces) {
+        if (piece.incoming && piece.request != MPI_REQUEST_NULL) MPI_Cancel(&piece.request);
+      }
     }
   }
 
   MPI_Comm communicator_ = MPI_COMM_NULL;
   int rank_ = 0;
   int size_ = 0;
-  std::vector<MPI_Request> requests_;  // left over only by a fault
-  std::vector<int> peers_;
+  std::map<Ticket, std::vector<Piece>> open_;
+  Ticket last_ticket_ = 0;
   Mailboxes mailboxes_;
   bool concurrent_ = false;
   std::mutex mutex_;  // for the mailboxes, and unless `concurrent_` for every call to MPI
