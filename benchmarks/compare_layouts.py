@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.report import RESULTS, SHAPES, print_table, save
+from benchmarks.compare_hosts.setups import linked_hosts
+from benchmarks.report import RESULTS, SHAPES, Load, print_table, save
 from tests.support.command import TANDEM, run
-from tests.support.hosts import Hosts, HostsUnavailable, two_hosts
+from tests.support.hosts import Hosts, HostsUnavailable
 
 Json = dict[str, Any]
 
@@ -23,33 +24,19 @@ NAMES = {ONE_HOST: "1 host", TP2: "TP2", PP2: "PP2", DP2: "DP2"}
 LAYOUTS = {"latency": (ONE_HOST, TP2, PP2), "throughput": (ONE_HOST, TP2, PP2, DP2)}
 
 
-class Load(NamedTuple):
-    batch_size: int
-    input_len: int
-    output_len: int
-
-    def words(self) -> list[str]:
-        return [f"--{name.replace('_', '-')}={value}" for name, value in self._asdict().items()]
-
-    def __str__(self) -> str:
-        return f"{self.batch_size} x ({self.input_len} in, {self.output_len} out)"
-
-
 class Link(NamedTuple):
-    rate: str = ""
-    delay_s: float = 0
     latency: Load = Load(1, 16, 16)
     throughput: Load = Load(16, 8, 12)
 
 
 LINKS = {
-    "10gbit": Link("10gbit"),
-    "1gbit": Link("1gbit"),
-    "100mbit": Link("100mbit"),
+    "10gbit": Link(),
+    "1gbit": Link(),
+    "100mbit": Link(),
     # TP2 takes most of a second for each token here.
-    "1mbit": Link("1mbit", latency=Load(1, 4, 6), throughput=Load(4, 2, 4)),
-    "1ms": Link(delay_s=0.001),
-    "5ms": Link(delay_s=0.005),
+    "1mbit": Link(latency=Load(1, 4, 6), throughput=Load(4, 2, 4)),
+    "1ms": Link(),
+    "5ms": Link(),
 }
 # At 1 Gbit/s: the load, and the least throughput against one host.
 SCALING = {DP2: (Load(64, 8, 8), 1.85), PP2: (Load(16, 16, 32), 1.7)}
@@ -140,16 +127,11 @@ def measure_goal(rig: Rig, goal: str, load: Load) -> Json:
 
 
 def measure(part: str, shape: Path, one_host: dict[Load, Json]) -> Json:
-    link = LINKS["1gbit" if part == "scaling" else part]
-    with two_hosts(delay_s=link.delay_s) as hosts:
-        if hosts.cpus[0] == hosts.cpus[1]:
-            raise HostsUnavailable("two hosts need two cores")
-        if link.rate:
-            hosts.limit_rate(link.rate)
+    with linked_hosts("1gbit" if part == "scaling" else part) as hosts:
         rig = Rig(hosts, shape, one_host)
         if part == "scaling":
             return measure_scaling(rig)
-        return {goal: measure_goal(rig, goal, getattr(link, goal)) for goal in LAYOUTS}
+        return {goal: measure_goal(rig, goal, getattr(LINKS[part], goal)) for goal in LAYOUTS}
 
 
 def best_of(rounds: list[Json]) -> Json:

@@ -1,4 +1,4 @@
-"""What the benchmarks share in printing and saving their figures."""
+"""What the benchmarks share: a load, and the printing and saving of figures."""
 
 import json
 import os
@@ -6,12 +6,24 @@ import platform
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tests.support.command import ROOT
 
 SHAPES = ROOT / "configs" / "models"
 RESULTS = ROOT / "benchmarks" / "results"
+
+
+class Load(NamedTuple):
+    batch_size: int
+    input_len: int
+    output_len: int
+
+    def words(self) -> list[str]:
+        return [f"--{name.replace('_', '-')}={value}" for name, value in self._asdict().items()]
+
+    def __str__(self) -> str:
+        return f"{self.batch_size} x ({self.input_len} in, {self.output_len} out)"
 
 
 def machine() -> str:

@@ -141,7 +141,9 @@ std::vector<double> StepCost::legs(const StepSize& step) const {
     for (const Member& member : stage.members) {
       slowest = std::max(slowest, compute(stage, member, step));
     }
-    seconds.push_back(slowest + (network_ ? collectives(stage, step) : 0));
+    const double sums = network_ ? collectives(stage, step) : 0;
+    const bool hidden = runs_in_halves(deployment_.shape, parallelism_, deployment_.gpu, step.rows);
+    seconds.push_back(hidden ? std::hypot(slowest, sums) : slowest + sums);
     if (!network_ || stages_.size() == 1) {
       seconds.push_back(0);
       continue;

@@ -17,7 +17,9 @@ from tests.support.reference import (
 
 # So few tokens that a sampled answer often repeats itself by chance, and then often stops doing so.
 VOCAB_SIZE = 23
-CONFIG = small_config(heads=(2, 1), head_dim=64, vocab_size=VOCAB_SIZE, max_position_embeddings=2048)
+CONFIG = small_config(
+    heads=(2, 1), head_dim=64, vocab_size=VOCAB_SIZE, max_position_embeddings=2048
+)
 PROMPT = random_prompt(40, VOCAB_SIZE)
 SPECULATE = ["--speculate", "ngram"]
 SAMPLED = ["--temperature", 0.5, "--seed", 5]

@@ -1,0 +1,1 @@
+"""Compares one host with several, and Tandem with its peers."""

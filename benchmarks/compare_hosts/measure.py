@@ -1,0 +1,84 @@
+"""One round of Tandem's figures in one setup."""
+
+import functools
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks.compare_hosts.loads import LOADS, Figures, headline
+from benchmarks.compare_hosts.setups import Setup, on_cores
+from tests.support.command import BUILD, run, started
+from tests.support.streaming import arrivals
+
+TIMEOUT_S = 3600
+DECODE_KEYS = ("itl_p50_s", "itl_p99_s", "step_compute_s", "step_network_s", "step_waiting_s")
+
+
+@dataclass(frozen=True)
+class Meter:
+    model: Path
+    dummy: bool
+    loads: list[str]
+    read_mib: int
+
+    def figures(self, setup: Setup) -> Figures:
+        figures = {"read_bytes_s": self._read_rate(setup)}
+        for name in self.loads:
+            report = self._bench(setup, name)
+            figures |= headline(name, report)
+            ranks = report["ranks"]
+            step_bytes = sum(rank["decode_bytes"] for rank in ranks)
+            if name == "long":
+                step_bytes += sum(rank["kv_bytes"] for rank in ranks)
+            if name in ("decode", "long"):
+                bound_s = step_bytes / figures["read_bytes_s"]
+                figures[f"{name}_bound_s"] = bound_s
+                figures[f"{name}_share"] = bound_s * report["decode_tok_s"]
+            if name == "decode":
+                figures |= {key: report[key] for key in DECODE_KEYS}
+                figures["peak_rss_bytes"] = max(rank["peak_rss_bytes"] for rank in ranks)
+        if not self.dummy:
+            figures["start_s"] = self.start_s(setup)
+        return figures
+
+    def apart(self, cpus: tuple[int, ...]) -> Figures:
+        """A program on each core, none waiting for another: all that the machine can give."""
+        figures: Figures = {}
+        for name in self.loads:
+            if name == "long":
+                continue
+            with ThreadPoolExecutor() as pool:
+                bench = functools.partial(self._bench, name=name)
+                reports = list(pool.map(bench, [on_cores("", cpu) for cpu in cpus]))
+            key = f"{name}_tok_s"
+            figures[key] = sum(headline(name, report)[key] for report in reports)
+        return figures
+
+    def start_s(self, setup: Setup) -> float:
+        """From starting the command to the first byte of its answer to a one-token prompt."""
+        words = setup.tandem("generate", self.model, "--raw", "-p", "a", "--max-tokens", 1)
+        began = time.perf_counter()
+        with started(words, setup.env) as process:
+            times = [time.perf_counter() - began for _ in arrivals(process)]
+        return times[0]
+
+    def _json(self, setup: Setup, command: str, *words: object) -> Any:
+        words += ("--json", *(["--load-format", "dummy"] if self.dummy else []))
+        line = setup.tandem(command, self.model, *words)
+        return run(line, env=setup.env, timeout=TIMEOUT_S).json()
+
+    def _bench(self, setup: Setup, name: str) -> Any:
+        report = self._json(setup, "bench", *LOADS[name].words(), "--repeat", 1)
+        threads = sum(rank["threads"] for rank in report["ranks"])
+        if setup.cpus and threads > len(setup.cpus):
+            raise RuntimeError(f"{setup.name} ran {threads} threads on {len(setup.cpus)} cores")
+        return report
+
+    def _read_rate(self, setup: Setup) -> float:
+        if not setup.cpus:
+            ranks = self._json(setup, "plan")["cluster"]["ranks"]
+            return float(sum(rank["read_bytes_s"] for rank in ranks))
+        words = [BUILD / "bin" / "read_bandwidth", self.read_mib, *setup.cpus]
+        return float(run(words, timeout=TIMEOUT_S).json()["bytes_s"])

@@ -1,0 +1,1 @@
+"""Other engines, each timed in a process of its own."""
