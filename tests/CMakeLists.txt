@@ -26,8 +26,7 @@ add_subdirectory(faults)
 add_subdirectory(package)
 add_subdirectory(fuzz)
 
-# Under the sanitizers, optimising takes longer than it saves, except for the arithmetic. GCC
-# then warns of the loops that it can no longer unroll.
+# Under the sanitizers, optimising takes longer than it saves, except for the arithmetic.
 foreach(library base cpu_kernels cpu_backend op_harness)
-  target_compile_options(tandem_${library} PRIVATE "$<$<CONFIG:Sanitize>:-O1;-Wno-error>")
+  target_compile_options(tandem_${library} PRIVATE $<$<CONFIG:Sanitize>:-O1>)
 endforeach()

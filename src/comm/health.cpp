@@ -79,7 +79,9 @@ void Health::leave_with(const std::exception_ptr& error) {
 
 std::optional<std::string> Health::roll_call() {
   const std::lock_guard lock(roll_mutex_);
-  if (!roll_) return std::nullopt;
+  notice_freeze();
+  // mpirun wakes a frozen rank in order to end it, by when those that accused it have left.
+  if (!roll_ || (thawed_ && Clock::now() - *thawed_ < kFollowOut)) return std::nullopt;
   Diagnosis now = *roll_;
   const Seconds age = Clock::now() - roll_time_;
   now.pass(age);
@@ -115,8 +117,24 @@ void Health::run() {
     } catch (const std::exception& error) {
       declare(std::current_exception(), error.what());
     }
-    wake_.wait_for(lock, leaving_ ? kFarewellTick : kTick);
+    rest(lock);
   }
+}
+
+void Health::rest(std::unique_lock<std::mutex>& lock) {
+  const auto set_resting = [this](std::optional<Clock::time_point> since) {
+    const std::lock_guard roll_lock(roll_mutex_);
+    notice_freeze();
+    resting_since_ = since;
+  };
+  set_resting(Clock::now());
+  wake_.wait_for(lock, leaving_ ? kFarewellTick : kTick);
+  set_resting(std::nullopt);
+}
+
+/// A rest lasts this long only if the whole process was stopped.
+void Health::notice_freeze() {
+  if (resting_since_ && Clock::now() - *resting_since_ > kMissedBeats) thawed_ = Clock::now();
 }
 
 void Health::observe(Seconds passed) {

@@ -36,13 +36,15 @@ class Health {
   /// This rank is leaving with an error that the others should have too. One that does not leave
   /// soon takes it for a fault.
   void leave_with(const std::exception_ptr& error);
-  /// Names a rank that has missed its last few heartbeats.
+  /// Names a rank that has missed its last few heartbeats, unless this one was itself just frozen.
   std::optional<std::string> roll_call();
 
  private:
   struct Note;
 
   void run();
+  void rest(std::unique_lock<std::mutex>& lock);
+  void notice_freeze();
   void read_notes();
   void observe(Seconds passed);
   void judge();
@@ -72,6 +74,8 @@ class Health {
   std::mutex roll_mutex_;
   std::optional<Diagnosis> roll_;
   Clock::time_point roll_time_;
+  std::optional<Clock::time_point> resting_since_;
+  std::optional<Clock::time_point> thawed_;
 
   std::thread thread_;
 };

@@ -9,9 +9,9 @@ namespace {
 constexpr int64_t kUsefulContext = 8192;
 
 Fit fit_with(const Cluster& cluster, const Deployment& deployment, const Parallelism& parallelism,
-             std::vector<double> shares) {
+             const std::vector<double>& shares) {
   Fit fit{.layout = make_layout(deployment.shape, parallelism, cluster.hosts(), shares),
-          .shares = std::move(shares),
+          .shares = shares,
           .memory = std::vector<RankMemory>(cluster.size()),
           .context = deployment.context};
   std::vector<Footprint> footprints(cluster.size());

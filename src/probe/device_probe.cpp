@@ -35,15 +35,13 @@ class Rig {
 
   void grow(size_t most_bytes) {
     MatrixFormat format{kSmallestSide, kSmallestSide, stored_};
-    const auto long_pass = [&] { return time([&] { read(); }) > kLongPassSeconds; };
     for (;;) {
       add(format);
       if (format.rows < kLargestSide) {
         (format.rows == format.cols ? format.rows : format.cols) *= 2;
       }
       if (bytes_ + format.rows * format.cols * size_of(stored_) > most_bytes) break;
-      // Twice, as a kernel's first run may load it.
-      if (long_pass() && long_pass()) break;
+      if (outlasts(kLongPassSeconds, [&] { read(); })) break;
     }
     choose_product();
     // The launches for small weights would count against the read rate.
@@ -83,14 +81,11 @@ class Rig {
   }
 
   void choose_product() {
-    const auto long_product = [&] {
-      return time([&] { multiply(*product_, product_rows_); }) > kLongProductSeconds;
-    };
     for (const auto& matrix : matrices_) {
       product_ = matrix.get();
       product_rows_ = std::clamp(2 * product_rows_, kFewestRows, kMostRows);
       make_room_for(*product_, product_rows_);
-      if (long_product() && long_product()) break;
+      if (outlasts(kLongProductSeconds, [&] { multiply(*product_, product_rows_); })) break;
     }
   }
 
@@ -104,6 +99,12 @@ class Rig {
   }
 
   double time(const std::function<void()>& enqueue) { return time_on(backend_, control_, enqueue); }
+
+  /// Twice, as a kernel's first run may load it.
+  bool outlasts(double seconds, const std::function<void()>& enqueue) {
+    const bool first = time(enqueue) > seconds;
+    return first && time(enqueue) > seconds;
+  }
 
   double runs_a_second(const std::function<void()>& enqueue) {
     std::vector<double> rates;

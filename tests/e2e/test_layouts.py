@@ -68,7 +68,9 @@ def test_deepseek_v3(v3, ranks, layout):
 
 def test_dp_attention_divides_the_cache(v3):
     def cache_room(layout):
-        words = ("--input-len", 64, "--output-len", 2, "--batch-size", 4, "--repeat", 1, "--json")
+        # Each request holds the same pages from its prompt's end to its own, so that the peak does
+        # not depend on when each began.
+        words = ("--input-len", 257, "--output-len", 15, "--batch-size", 4, "--repeat", 1, "--json")
         ranks = tandem("bench", v3, *words, ranks=4, layout=layout).json()["ranks"]
         return max(rank["kv_bytes"] for rank in ranks)
 

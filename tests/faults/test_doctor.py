@@ -46,7 +46,7 @@ def test_it_carries_on_past_each_error(hosts, tmp_path):
     assert result.status == 1
     report = json.loads(result.stdout)
     errors = problems_in(report, "error")
-    assert "rank 1 on b" in errors and "model.safetensors is damaged" in errors
+    assert "rank 1 on b" in errors and "model.safetensors is empty" in errors
     assert "the model needs" in errors
     assert len(report["links"]) == 1
 
