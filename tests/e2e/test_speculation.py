@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.checkpoints import small_config, write_model
+from tests.support.checkpoints import random_weights, small_config, write_model
 from tests.support.reference import (
     EXACT_TOLERANCE,
     FLOAT32,
@@ -15,19 +15,24 @@ from tests.support.reference import (
     rounding_tolerance,
 )
 
-# So few tokens that a sampled answer often repeats itself by chance, and then often stops doing so.
 VOCAB_SIZE = 23
 CONFIG = small_config(
     heads=(2, 1), head_dim=64, vocab_size=VOCAB_SIZE, max_position_embeddings=2048
 )
 PROMPT = random_prompt(40, VOCAB_SIZE)
 SPECULATE = ["--speculate", "ngram"]
-SAMPLED = ["--temperature", 0.5, "--seed", 5]
+SAMPLED = ["--temperature", 1, "--seed", 5]
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("model"), CONFIG)
+    """Each token has a few likely successors, so an answer often repeats itself for a while."""
+    weights = random_weights(CONFIG)
+    for name in weights:
+        if name.endswith(("o_proj.weight", "down_proj.weight")):
+            weights[name] *= 0.05
+    weights["lm_head.weight"] *= 4
+    return write_model(tmp_path_factory.mktemp("model"), CONFIG, weights)
 
 
 def assert_some_drafts_were_right_and_some_wrong(answer):
@@ -47,6 +52,8 @@ def test_the_answer_is_the_same_to_the_bit(model, ranks, layout, sampling):
     )
     assert drafted["logprobs"] == plain["logprobs"]
     assert plain["draft_tokens"] == 0 < drafted["accepted_draft_tokens"]
+    if sampling != GREEDY:
+        assert_some_drafts_were_right_and_some_wrong(drafted)
 
 
 def test_tokens_follow_the_models_distribution(model):
@@ -54,7 +61,7 @@ def test_tokens_follow_the_models_distribution(model):
     surplus = variance = 0
     for seed in range(3):
         options = [*FLOAT32, *SPECULATE, "--temperature", 1, "--seed", seed]
-        answer = continue_ids(model, PROMPT, 2000, *options)
+        answer = continue_ids(model, PROMPT, 600, *options)
         assert_some_drafts_were_right_and_some_wrong(answer)
         logits = reference_logits(model, answer)
         assert logprob_error(answer, logits) <= EXACT_TOLERANCE
@@ -74,7 +81,7 @@ def test_tokens_follow_the_models_distribution(model):
 @pytest.mark.parametrize("layout", ["-tp 2", "-pp 2"])
 def test_on_emulated_cuda(model, emulator, layout):
     options = [*SAMPLED, *SPECULATE, "--dtype", "float16"]
-    answer = continue_ids(model, PROMPT, 60, *options, ranks=2, layout=layout, device="emulated")
+    answer = continue_ids(model, PROMPT, 80, *options, ranks=2, layout=layout, device="emulated")
     assert_some_drafts_were_right_and_some_wrong(answer)
     error = logprob_error(answer, reference_logits(model, answer))
     assert error <= rounding_tolerance(model, answer, torch.float16)

@@ -104,8 +104,12 @@ TEST(Halves, GiveTheBitsOfStepsTooSmallToHalve) {
     std::vector<float> logprobs;
     on_ranks(ranks, options, [&](Engine& engine) {
       std::vector<Generation> together;
-      for (int i = kRequests; i < 2 * kRequests; ++i) {
-        together.push_back(engine.generate(numbered(i)));
+      together.reserve(kRequests);
+      for (int i = 0; i < kRequests; ++i) {
+        Request request = numbered(kRequests + i);
+        // It would gather whole rows for its step, whose log-probabilities then round otherwise.
+        request.sampling.top_p.reset();
+        together.push_back(engine.generate(request));
       }
       for (Generation& generation : together) {
         for (const Token& token : generation) logprobs.push_back(token.logprob);

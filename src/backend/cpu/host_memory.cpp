@@ -87,7 +87,7 @@ Buffer map_lazily(size_t bytes) { return map_pages(bytes, MADV_NOHUGEPAGE); }
 
 std::byte* WeightArena::take(size_t bytes) {
   bytes = round_up(bytes, 256);
-  if (bytes > left_) {
+  if (bytes > left_ || regions_.empty()) {
     left_ = std::max(bytes, kRegionBytes);
     Buffer memory = map_pages(left_ + kHugePage, MADV_HUGEPAGE);
     std::byte* first =

@@ -30,8 +30,8 @@ class ReadAhead {
   static constexpr size_t kLineBytes = 64;
   static constexpr size_t kStepBytes = 131072;
 
-  /// Any more would push out what was fetched first.
-  size_t most_ = std::max<int64_t>(sysconf(_SC_LEVEL3_CACHE_SIZE) / 2, kMiB);
+  /// Any more would push out what was fetched first. Of a large cache, a core can use only a part.
+  size_t most_ = std::clamp<int64_t>(sysconf(_SC_LEVEL3_CACHE_SIZE) / 2, kMiB, 12 * kMiB);
   std::span<const std::byte> left_;
 };
 
