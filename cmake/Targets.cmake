@@ -25,11 +25,12 @@ endif()
 add_library(tandem_settings INTERFACE)
 target_include_directories(tandem_settings INTERFACE
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
-# GCC 12 reports -Wrestrict falsely on std::string concatenation.
+# GCC 12 reports -Wrestrict falsely on std::string concatenation, and under the sanitizers warns of
+# loops that it cannot unroll.
 target_compile_options(tandem_settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-unknown-pragmas>"
   "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>"
-  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${TANDEM_WERROR}>>:-Werror>")
+  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${TANDEM_WERROR}>,$<NOT:$<CONFIG:Sanitize>>>:-Werror>")
 
 # tandem_library(NAME SOURCES ... [PUBLIC ...] [PRIVATE ...]): one internal folder, as tandem_NAME.
 function(tandem_library name)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.compare_hosts import chart, peers
-from benchmarks.compare_hosts.loads import LOADS, USUAL, Figures
+from benchmarks.compare_hosts.loads import LOADS, OF_PEERS, USUAL, Figures
 from benchmarks.compare_hosts.measure import TIMEOUT_S, Meter
 from benchmarks.compare_hosts.setups import (
     APART,
@@ -42,14 +42,15 @@ def parse_arguments() -> argparse.Namespace:
     add("--layout", help="of several hosts (default: -tp 2, or on real ones Tandem's choice)")
     add("--links", nargs="+", default=["1gbit", "100mbit", "1ms"], help="rates or delays each way")
     add("--loads", nargs="+", default=USUAL, choices=LOADS, help="a number is of streams")
+    add("--output-len", type=int, default=LOADS["decode"].output_len, help="of the decode load")
     add("--peers", action="store_true", help="also llama.cpp and transformers")
     add("--rounds", type=int, default=5)
     add("--read-mib", type=int, default=1024, help="what each core reads to measure its rate")
     add("--scratch", type=Path, default=Path("/var/tmp"), help="where weights are written")
     add("--output", type=Path, default=RESULTS / "compare_hosts.json", help="and a .png beside it")
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if options.rounds < 1 or options.output_len < 2:
+        parser.error("--rounds must be at least 1, and --output-len at least 2")
     if not (options.model / "config.json").is_file():
         parser.error(f"{options.model} has no config.json; give a model's folder")
     if wrong := [link for link in options.links if not LINK_FORM.fullmatch(link)]:
@@ -69,7 +70,8 @@ def make_meter(options: argparse.Namespace, scratch: Path) -> Meter:
         # The writing would otherwise go on beside the timings.
         run(["sync", *scratch.iterdir()], timeout=TIMEOUT_S).output()
         model = scratch
-    return Meter(model, dummy, options.loads, options.read_mib)
+    loads = LOADS | {"decode": LOADS["decode"]._replace(output_len=options.output_len)}
+    return Meter(model, dummy, {name: loads[name] for name in options.loads}, options.read_mib)
 
 
 def of_tandem(meter: Meter, setups: list[Setup]) -> Contestants:
@@ -92,7 +94,7 @@ def on_test_hosts(
     if not meter.dummy:  # which is for models too large to hold twice
         contestants[APART] = functools.partial(meter.apart, cpus)
     if options.peers:
-        loads = [name for name in meter.loads if name in ("decode", "prefill", "16")]
+        loads = {name: load for name, load in meter.loads.items() if name in OF_PEERS}
         for setup in alone:
             measure = functools.partial(peers.llama_cpp, setup, meter.model, scratch, loads)
             contestants[f"llama.cpp: {setup.name}"] = measure
@@ -141,7 +143,7 @@ def main() -> None:
     title = f"{options.model.name} on {where}\nMedian and range of {options.rounds} rounds"
     print(title)
     print_tables(rounds)
-    loads = {name: LOADS[name]._asdict() for name in meter.loads}
+    loads = {name: load._asdict() for name, load in meter.loads.items()}
     save(options.output, {"model": options.model.name, "loads": loads, "rounds": rounds})
     chart.draw(options.output.with_suffix(".png"), title, rounds)
 

@@ -3,15 +3,17 @@
 from benchmarks.report import Load
 
 LOADS = {
-    "decode": Load(1, 16, 96),
+    "decode": Load(1, 16, 48),
     "prefill": Load(1, 512, 1),
-    "8": Load(8, 8, 24),
-    "16": Load(16, 8, 16),
-    "32": Load(32, 4, 12),
+    "8": Load(8, 4, 16),
+    "16": Load(16, 4, 12),
+    "32": Load(32, 4, 8),
     "long": Load(1, 8192, 48),
 }
 USUAL = [name for name in LOADS if name != "long"]
+OF_PEERS = ("decode", "prefill", "16")
 
+Loads = dict[str, Load]
 Figures = dict[str, float]
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchmarks.compare_hosts.loads import LOADS, Figures, headline
+from benchmarks.compare_hosts.loads import Figures, Loads, headline
 from benchmarks.compare_hosts.setups import Setup, on_cores
 from tests.support.command import BUILD, run, started
 from tests.support.streaming import arrivals
@@ -20,7 +20,7 @@ DECODE_KEYS = ("itl_p50_s", "itl_p99_s", "step_compute_s", "step_network_s", "st
 class Meter:
     model: Path
     dummy: bool
-    loads: list[str]
+    loads: Loads
     read_mib: int
 
     def figures(self, setup: Setup) -> Figures:
@@ -70,7 +70,7 @@ class Meter:
         return run(line, env=setup.env, timeout=TIMEOUT_S).json()
 
     def _bench(self, setup: Setup, name: str) -> Any:
-        report = self._json(setup, "bench", *LOADS[name].words(), "--repeat", 1)
+        report = self._json(setup, "bench", *self.loads[name].words(), "--repeat", 1)
         threads = sum(rank["threads"] for rank in report["ranks"])
         if setup.cpus and threads > len(setup.cpus):
             raise RuntimeError(f"{setup.name} ran {threads} threads on {len(setup.cpus)} cores")

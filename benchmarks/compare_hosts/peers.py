@@ -4,7 +4,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.compare_hosts.loads import LOADS, Figures, headline
+from benchmarks.compare_hosts.loads import Figures, Loads, headline
 from benchmarks.compare_hosts.measure import TIMEOUT_S
 from benchmarks.compare_hosts.setups import Setup
 from tests.support.command import ROOT, Words, run
@@ -17,14 +17,14 @@ def _module(name: str, *words: object) -> Words:
     return ["env", f"PYTHONPATH={ROOT}", sys.executable, "-m", f"benchmarks.peers.{name}", *words]
 
 
-def _figures(words: Words, loads: list[str], env: dict[str, str] | None = None) -> Figures:
-    sizes = [",".join(map(str, LOADS[name])) for name in loads]
+def _figures(words: Words, loads: Loads, env: dict[str, str] | None = None) -> Figures:
+    sizes = [",".join(map(str, load)) for load in loads.values()]
     reports = run([*words, *sizes], env=env, timeout=TIMEOUT_S).json()
     pairs = zip(loads, reports, strict=True)
     return {key: value for pair in pairs for key, value in headline(*pair).items()}
 
 
-def llama_cpp(setup: Setup, model: Path, scratch: Path, loads: list[str]) -> Figures:
+def llama_cpp(setup: Setup, model: Path, scratch: Path, loads: Loads) -> Figures:
     """PyPI's package builds no RPC server, so this is on one host."""
     gguf = scratch / "model.gguf"
     if not gguf.exists():
@@ -33,7 +33,7 @@ def llama_cpp(setup: Setup, model: Path, scratch: Path, loads: list[str]) -> Fig
     return _figures([*setup.prefix, *_module("llama_cpp_speed", gguf)], loads)
 
 
-def transformers(setup: Setup, model: Path, loads: list[str]) -> Figures:
+def transformers(setup: Setup, model: Path, loads: Loads) -> Figures:
     words = _module("transformers_speed", model)
     hosts = setup.hosts
     if hosts is None:

@@ -8,7 +8,7 @@ namespace tandem {
 namespace {
 
 /// The head runs for every decoded token, and hardly at all for a prompt's.
-constexpr double kHeadUse = 0.75;
+constexpr double kHeadUse = 0.9;
 
 /// The weights in a layer, counting `experts` of its routed experts.
 double layer_values(const ModelShape& shape, int64_t layer, int64_t experts) {

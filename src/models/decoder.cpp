@@ -7,7 +7,7 @@
 #include "base/error.hpp"
 #include "layers/boundary.hpp"
 #include "layers/in_lane.hpp"
-#include "layers/vocabulary.hpp"
+#include "layers/token_tables.hpp"
 
 namespace tandem {
 namespace {
@@ -24,8 +24,7 @@ struct Plan {
 class Decoder final : public Model {
  public:
   Decoder(Weights& weights, const Plan& plan)
-      : vocabulary_(weights, kEmbedding, "lm_head"),
-        final_norm_(weights, "model.norm", plan.epsilon) {
+      : tables_(weights, kEmbedding, "lm_head"), final_norm_(weights, "model.norm", plan.epsilon) {
     const Range layers = weights.shard().layers;
     for (int64_t index = layers.begin; index < layers.end; ++index) {
       const std::string layer = fmt::format("model.layers.{}.", index);
@@ -38,7 +37,7 @@ class Decoder final : public Model {
   }
 
   int64_t scratch_cols() const override {
-    int64_t cols = vocabulary_.scratch_cols();
+    int64_t cols = tables_.scratch_cols();
     for (const Block& block : blocks_) cols = std::max(cols, block.sublayer->scratch_cols());
     return cols;
   }
@@ -50,14 +49,14 @@ class Decoder final : public Model {
         sums[i] = Boundary::send(parts[i], stage(parts[i], sums[i]));
       }
     };
-    in_turn([&](const Pass& part, const PartialSum&) { return vocabulary_.embed(part); });
+    in_turn([&](const Pass& part, const PartialSum&) { return tables_.embed(part); });
     for (const Block& block : blocks_) {
       in_turn([&](const Pass& part, const PartialSum& x) {
         return (*block.sublayer)(part, block.boundary(part, x));
       });
     }
     for (size_t i = 0; i < parts.size(); ++i) final_norm_(parts[i], sums[i]);
-    vocabulary_.predict(pass, pass.normed);
+    tables_.predict(pass, pass.normed);
   }
 
  private:
@@ -66,7 +65,7 @@ class Decoder final : public Model {
     std::unique_ptr<Sublayer> sublayer;
   };
 
-  Vocabulary vocabulary_;
+  TokenTables tables_;
   Boundary final_norm_;
   std::vector<Block> blocks_;
 };

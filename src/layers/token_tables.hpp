@@ -9,9 +9,9 @@ namespace tandem {
 
 /// The embedding and the output head, over this rank's token ids, of which a pipeline's inner
 /// stages have none. Tied and on one rank, they are stored once.
-class Vocabulary {
+class TokenTables {
  public:
-  Vocabulary(Weights& weights, const std::string& embedding, const std::string& head)
+  TokenTables(Weights& weights, const std::string& embedding, const std::string& head)
       : first_id_(weights.shard().embedding.begin),
         shared_(weights.shape().tied && weights.shard().embedding == weights.shard().vocab),
         embedding_(weights.matrix({{embedding + ".weight", Axis::kEmbedding}}, Axis::kHidden,
