@@ -13,6 +13,9 @@ namespace {
 
 /// The next plan follows a step at once; an idle engine or a slow load should cost no CPU.
 constexpr Seconds kUnhurried{0.002};
+/// MPI cannot wake a sleeper, and in a virtual machine each look may cost 0.1 ms.
+constexpr Seconds kDozeAfter{1};
+constexpr Seconds kDoze{0.03};
 /// Within a step a rank has nothing better to do than to notice its peer's message at once.
 constexpr Seconds kStepSpin{0.1};
 constexpr Seconds kLeastGreeting{2};
@@ -140,7 +143,9 @@ void Control::wait(Awaited awaited, const std::function<bool()>& ready) {
     check();
     return ready();
   };
-  poll_until(checked, awaited.kind == Awaited::Kind::kWork ? kUnhurried : kStepSpin);
+  const bool idle = awaited.kind == Awaited::Kind::kWork;
+  if (idle ? poll_until(checked, kUnhurried, kDozeAfter) : poll_until(checked, kStepSpin)) return;
+  while (!checked()) std::this_thread::sleep_for(kDoze);
 }
 
 void Control::give_up(const std::exception_ptr& fault) {

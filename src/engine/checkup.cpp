@@ -179,6 +179,13 @@ class Examination {
     }
     for (const MeasuredLink& one : result_.links) {
       if (one.link.rate >= kLeastRate && one.link.latency <= kMostLatency) continue;
+      if (one.first_host == one.second_host) {
+        add({false,
+             fmt::format("the ranks on {} reach each other slowly, with {}", one.first_host,
+                         describe(one.link)),
+             "stop other work on that host, and give each rank a core and any GPU of its own"});
+        continue;
+      }
       add({false,
            fmt::format("the link from {} to {} is slow, with {}", one.first_host, one.second_host,
                        describe(one.link)),

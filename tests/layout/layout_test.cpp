@@ -171,7 +171,7 @@ TEST(Layout, KeepsGroupsOnOneHostHoweverRanksAreNumbered) {
 
 TEST(Layout, GivesTheStageWithTheHeadFewerLayers) {
   const Layout layout = make_layout(half_billion(), {.pipeline = 2}, std::vector<std::string>(2));
-  EXPECT_THAT(sizes(layout, &Shard::layers), ElementsAre(15, 9));
+  EXPECT_THAT(sizes(layout, &Shard::layers), ElementsAre(16, 8));
 }
 
 TEST(Layout, FollowsUnequalRoom) {

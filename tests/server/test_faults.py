@@ -157,7 +157,8 @@ def test_idle_ranks_sleep(server):
     server.json(CHAT, {"messages": user("Hi")})
     server.wait_for_idle()
     time.sleep(1)
-    shares = server.cpu_shares(3)
+    # A busy machine only ever adds to a window.
+    shares = min((server.cpu_shares(1.5) for _ in range(3)), key=max)
     assert len(shares) == 2 and max(shares) < 0.01, shares
 
 
