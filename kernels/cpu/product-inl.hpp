@@ -3,9 +3,9 @@
 
 /// Rows of x in one register tile: their sums, two weights and one input fill the registers.
 constexpr int kTileRows = HWY_ARCH_X86 && HWY_TARGET > HWY_AVX3 ? 6 : 8;
-/// A block's slab of this many columns stays in L1, and kSlabRows of x beside it in L2.
-constexpr int64_t kSlabCols = 4096 / kLanes;
-constexpr int64_t kWidenedSlabCols = kSlabCols / 2;
+/// A block's slab of this many columns stays in cache, and kSlabRows of x beside it.
+constexpr int64_t kSlabCols = kLanes >= 16 ? 1024 : 4096 / kLanes;
+constexpr int64_t kWidenedSlabCols = 2048 / kLanes;
 constexpr int64_t kSlabRows = 20 * kTileRows;
 /// With so few rows the product waits for memory, which serves several streams faster than one.
 constexpr int kStreams = 4;
@@ -15,6 +15,21 @@ struct Product {
   TensorView x;
   PackedMatrix weight;
   TensorView out;
+};
+
+/// What a tile fetches for later while it works.
+struct Prefetch {
+  const char* from;
+  int64_t column_step;  // bytes further for each column
+
+  /// The `part`th of `parts` of what lies `distance` bytes after `cols` columns of weights.
+  template <typename T>
+  static Prefetch of(const T* weights, int64_t distance, int64_t cols = 0, int64_t part = 0,
+                     int64_t parts = 1) {
+    const int64_t step = kBlockRows * sizeof(T) / parts;
+    return {reinterpret_cast<const char*>(weights) + distance + part * cols * step, step};
+  }
+  Prefetch after(int64_t cols) const { return {from + cols * column_step, column_step}; }
 };
 
 template <typename T>
@@ -61,8 +76,8 @@ HWY_INLINE void add_column(const float* x, int64_t x_stride, const T* weights, i
 /// FP8 weights' product is first multiplied by `scales`, which are as wide as `out`.
 template <typename T, int Rows, int Blocks>
 HWY_NOINLINE void accumulate(const float* x, int64_t x_stride, int64_t cols, const T* weights,
-                             int64_t block_step, int64_t prefetch_bytes, float* out,
-                             int64_t out_stride, int64_t out_step, const Vector (*scales)[2]) {
+                             int64_t block_step, Prefetch prefetch, float* out, int64_t out_stride,
+                             int64_t out_step, const Vector (*scales)[2]) {
   constexpr int kRun = std::is_same_v<T, hwy::bfloat16_t> ? 2 : 1;
   const Wide tag;
   Vector sums[Blocks][Rows][2];
@@ -75,7 +90,7 @@ HWY_NOINLINE void accumulate(const float* x, int64_t x_stride, int64_t cols, con
   for (const float* end = x + cols / kRun * kRun; x != end; x += kRun) {
 #pragma GCC unroll 8
     for (int b = 0; b < Blocks; ++b) {
-      const auto* ahead = reinterpret_cast<const char*>(weights + b * block_step) + prefetch_bytes;
+      const char* ahead = prefetch.from + b * block_step * sizeof(T);
 #pragma GCC unroll 2
       for (size_t line = 0; line < kRun * kBlockRows * sizeof(T); line += kCacheLine) {
         __builtin_prefetch(ahead + line);
@@ -88,6 +103,7 @@ HWY_NOINLINE void accumulate(const float* x, int64_t x_stride, int64_t cols, con
       add_column<T, 1>(x, x_stride, weights, block_step, sums);
     }
     weights += kRun * kBlockRows;
+    prefetch = prefetch.after(kRun);
   }
   if (cols % kRun != 0) add_column<T, 0>(x, x_stride, weights, block_step, sums);
 #pragma GCC unroll 16
@@ -105,7 +121,7 @@ HWY_NOINLINE void accumulate(const float* x, int64_t x_stride, int64_t cols, con
 /// are far fewer of those than of weights.
 template <typename T, int Rows, int Blocks>
 HWY_INLINE void add_product(const Product& product, int64_t row, int64_t block, int64_t apart,
-                            Range cols, const T* weights, int64_t prefetch_bytes, float* out,
+                            Range cols, const T* weights, Prefetch prefetch, float* out,
                             int64_t out_stride) {
   const PackedMatrix& weight = product.weight;
   Vector scales[Blocks][2];
@@ -114,32 +130,32 @@ HWY_INLINE void add_product(const Product& product, int64_t row, int64_t block, 
       right = std::min(cols.end, (left | (weight.scale_cols - 1)) + 1);
       for (int b = 0; b < Blocks; ++b) load_scales(weight, block + b * apart, left, scales[b]);
     }
-    accumulate<T, Rows, Blocks>(product.x.row<float>(row) + left, product.x.stride, right - left,
-                                weights + (left - cols.begin) * kBlockRows,
-                                apart * weight.block_bytes() / sizeof(T), prefetch_bytes, out,
-                                out_stride, apart * kBlockRows, scales);
+    accumulate<T, Rows, Blocks>(
+        product.x.row<float>(row) + left, product.x.stride, right - left,
+        weights + (left - cols.begin) * kBlockRows, apart * weight.block_bytes() / sizeof(T),
+        prefetch.after(left - cols.begin), out, out_stride, apart * kBlockRows, scales);
   }
 }
 
 /// One block, up to kTileRows of x, and one slab of columns.
 template <typename T, int Rows = kTileRows>
 void multiply_tile(const Product& product, int64_t block, Range rows, Range cols, const T* weights,
-                   int64_t prefetch_bytes) {
+                   Prefetch prefetch) {
   if constexpr (Rows > 1) {
     if (rows.size() < Rows) {
-      return multiply_tile<T, Rows - 1>(product, block, rows, cols, weights, prefetch_bytes);
+      return multiply_tile<T, Rows - 1>(product, block, rows, cols, weights, prefetch);
     }
   }
   float* out = product.out.row<float>(rows.begin) + block * kBlockRows;
   const int64_t stride = product.out.stride;
   const int64_t width = std::min(kBlockRows, product.out.cols - block * kBlockRows);
   if (width == kBlockRows) {
-    return add_product<T, Rows, 1>(product, rows.begin, block, 0, cols, weights, prefetch_bytes,
-                                   out, stride);
+    return add_product<T, Rows, 1>(product, rows.begin, block, 0, cols, weights, prefetch, out,
+                                   stride);
   }
   float padded[Rows][kBlockRows] = {};
   for (int r = 0; r < Rows; ++r) std::copy_n(out + r * stride, width, padded[r]);
-  add_product<T, Rows, 1>(product, rows.begin, block, 0, cols, weights, prefetch_bytes, padded[0],
+  add_product<T, Rows, 1>(product, rows.begin, block, 0, cols, weights, prefetch, padded[0],
                           kBlockRows);
   for (int r = 0; r < Rows; ++r) std::copy_n(padded[r], width, out + r * stride);
 }
@@ -150,9 +166,10 @@ Range multiply_streaming(const Product& product, Range blocks) {
   const PackedMatrix& weight = product.weight;
   const int64_t length = (std::min(blocks.end, weight.rows / kBlockRows) - blocks.begin) / Streams;
   for (int64_t block = blocks.begin; block < blocks.begin + length; ++block) {
+    const T* weights = weights_at<T>(weight, block, 0);
     add_product<T, Rows, Streams>(
-        product, 0, block, length, {0, weight.cols}, weights_at<T>(weight, block, 0),
-        kPrefetchBytes, product.out.row<float>(0) + block * kBlockRows, product.out.stride);
+        product, 0, block, length, {0, weight.cols}, weights, Prefetch::of(weights, kPrefetchBytes),
+        product.out.row<float>(0) + block * kBlockRows, product.out.stride);
   }
   return {blocks.begin + length * Streams, blocks.end};
 }
@@ -163,10 +180,16 @@ void multiply_slab(const Product& product, int64_t block, Range rows, Range cols
                    int64_t prefetch_bytes) {
   // Of even heights, as a very low tile has too few sums to keep the processor busy.
   const int64_t tile_rows = ceil_div(rows.size(), ceil_div(rows.size(), kTileRows));
-  for (int64_t row = rows.begin; row < rows.end; row += tile_rows) {
-    const Range tile{row, std::min(row + tile_rows, rows.end)};
-    multiply_tile<T>(product, block, tile, cols, weights,
-                     tile.end == rows.end ? prefetch_bytes : 0);
+  // The first few tiles share the fetching, so that memory is busy for as long as they compute.
+  const int64_t tiles = ceil_div(rows.size(), tile_rows);
+  const int64_t fetchers = tiles >= 4 ? 4 : tiles >= 2 ? 2 : 1;
+  for (int64_t tile = 0; tile < tiles; ++tile) {
+    const int64_t row = rows.begin + tile * tile_rows;
+    const Prefetch prefetch =
+        tile < fetchers ? Prefetch::of(weights, prefetch_bytes, cols.size(), tile, fetchers)
+                        : Prefetch::of(weights, 0);
+    multiply_tile<T>(product, block, {row, std::min(row + tile_rows, rows.end)}, cols, weights,
+                     prefetch);
   }
 }
 
