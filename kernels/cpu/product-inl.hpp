@@ -8,8 +8,10 @@ constexpr int64_t kSlabCols = kLanes >= 16 ? 1024 : 4096 / kLanes;
 constexpr int64_t kWidenedSlabCols = 2048 / kLanes;
 constexpr int64_t kSlabRows = 20 * kTileRows;
 /// With so few rows the product waits for memory, which serves several streams faster than one.
-constexpr int kStreams = 4;
-constexpr int64_t kPrefetchBytes = 512;
+/// On an AVX-512 EPYC the processor's own prefetching did a fifth better than with any help.
+constexpr int kStreams = kLanes >= 16 ? 2 : 4;
+constexpr int64_t kPrefetchBytes = kLanes >= 16 ? 0 : 512;
+constexpr int64_t kTilePrefetchBytes = 2048;
 
 struct Product {
   TensorView x;
@@ -203,7 +205,7 @@ void multiply_as(const Product& product, Range blocks) {
   // One tile of rows reuses no weight, so it needs no slabs. Otherwise the next weights to be
   // read are the same slab of the next block.
   const bool one_tile = rows <= kTileRows;
-  const int64_t ahead = one_tile ? kStreams * kPrefetchBytes : weight.block_bytes();
+  const int64_t ahead = one_tile ? kTilePrefetchBytes : weight.block_bytes();
   // FP8 takes so many instructions to widen that several tiles do better to share the work.
   const bool widens = std::is_same_v<T, Float8> && rows > 2 * kTileRows;
   const int64_t slab_cols = one_tile ? weight.cols : widens ? kWidenedSlabCols : kSlabCols;
