@@ -10,6 +10,7 @@
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <atomic>
 #include <chrono>
 #include <cstdint>
 #include <cstdlib>
@@ -110,11 +111,11 @@ class Reader {
     std::iota(words_.get(), words_.get() + count_, uint64_t{0});
   }
 
+  int cpu() const { return cpu_; }
   size_t bytes() const { return count_ * sizeof(uint64_t); }
 
   /// Whether the sum came out right, which shows that every word was read.
   bool read(Pattern pattern) const {
-    pin_to(cpu_);
     const size_t ahead = pattern.prefetch_bytes / sizeof(uint64_t);
     return HWY_DYNAMIC_DISPATCH(sum)(words_.get(), count_, pattern.streams, ahead) ==
            count_ / 2 * (count_ - 1);
@@ -130,13 +131,19 @@ class Reader {
 
 /// Bytes a second, over all readers, for one pass each at the same time.
 double time_pass(const std::vector<Reader>& readers, Pattern pattern) {
-  const auto start = std::chrono::steady_clock::now();
+  std::chrono::steady_clock::time_point start;
+  std::atomic<size_t> absent = readers.size();
   std::vector<std::thread> threads;
   std::vector<char> correct(readers.size());
   threads.reserve(readers.size());
-  // This thread is pinned to the last reader's CPU, so that reader starts last.
   for (size_t i = 0; i < readers.size(); ++i) {
-    threads.emplace_back([&, i] { correct[i] = readers[i].read(pattern); });
+    threads.emplace_back([&, i] {
+      pin_to(readers[i].cpu());
+      // A thread may take milliseconds to reach its CPU, so the clock starts when all have.
+      if (--absent == 0) start = std::chrono::steady_clock::now();
+      while (absent > 0) std::this_thread::yield();
+      correct[i] = readers[i].read(pattern);
+    });
   }
   for (std::thread& thread : threads) thread.join();
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
