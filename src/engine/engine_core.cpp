@@ -28,7 +28,9 @@ std::function<void(Arguments...)> EngineCore::guarded(
     const std::function<void(Arguments...)>& callback) {
   return [this, &callback](Arguments... arguments) {
     // A callback that never returns must not also stop the thread that would report that.
-    const std::unique_lock lock(callback_mutex_, kUnwinding);
+    // GCC 12's ThreadSanitizer does not see a lock that is timed by the steady clock.
+    const auto deadline = std::chrono::system_clock::now() + kUnwinding;
+    const std::unique_lock lock(callback_mutex_, deadline);
     if (lock && callback && !silenced_) callback(arguments...);
   };
 }

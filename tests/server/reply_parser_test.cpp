@@ -124,10 +124,13 @@ TEST(ToolCalls, ThatAreMalformedAreContent) {
     EXPECT_EQ(parse("a \n" + text + " b", kNever, kQwen), (Reply{"", "a \n" + text + " b"}));
     EXPECT_EQ(parse(text + qwen("g", "{}"), kNever, kQwen), (Reply{"", text, {{"g", "{}"}}}));
   }
-  for (const std::string& text : {v3("f", "{"), v31("f", "no"), kCall + "f" + kCallEnd}) {
-    EXPECT_EQ(parse(kCalls + text + kCallsEnd, kNever, kDeepSeekV3),
-              (Reply{"", kCalls + text + kCallsEnd}));
-  }
+  const auto expect_text = [](const std::string& call) {
+    const std::string text = kCalls + call + kCallsEnd;
+    EXPECT_EQ(parse(text, kNever, kDeepSeekV3), (Reply{"", text}));
+  };
+  expect_text(v3("f", "{"));
+  expect_text(v31("f", "no"));
+  expect_text(kCall + "f" + kCallEnd);
 }
 
 TEST(ToolCalls, ThatAreCutOffAnywhereLoseNoText) {
