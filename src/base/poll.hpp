@@ -21,7 +21,7 @@ bool poll_until(Ready&& ready, Seconds spin, Seconds deadline = Seconds::max()) 
     if (waited < spin) {
       std::this_thread::yield();
     } else {
-      std::this_thread::sleep_for(std::min(waited / 64, Seconds(0.015)));
+      std::this_thread::sleep_for(std::min(waited / 64, Seconds(0.005)));
     }
   }
   return true;

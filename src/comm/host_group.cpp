@@ -6,11 +6,10 @@
 #include <tuple>
 #include <vector>
 
+#include "base/sum_rounds.hpp"
+
 namespace tandem {
 namespace {
-
-/// Up to this much traffic a rank, one round in which all send everything beats two lean rounds.
-constexpr size_t kOneRoundBytes = 32768;
 
 void grow(std::vector<std::byte>& buffer, size_t bytes) {
   if (buffer.size() < bytes) buffer.resize(bytes);
@@ -31,8 +30,7 @@ struct Sum {
     grow(narrowed, count * width);
     grow(received, share_of(self).size() * width * ranks);
   }
-  /// Between two ranks one round moves no more bytes than two would.
-  bool one_round() const { return ranks == 2 || count * width * (ranks - 1) <= kOneRoundBytes; }
+  bool one_round() const { return sums_in_one_round(ranks, static_cast<double>(count * width)); }
   Range share_of(int rank) const {
     return one_round() ? Range{0, count} : Range{count * rank / ranks, count * (rank + 1) / ranks};
   }

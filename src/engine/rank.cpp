@@ -9,13 +9,13 @@
 #include "base/error.hpp"
 #include "base/units.hpp"
 #include "checkpoint/locate.hpp"
-#include "comm/host_group.hpp"
 #include "comm/nccl/nccl_group.hpp"
 #include "comm/solo_group.hpp"
 #include "engine/device_choice.hpp"
 #include "engine/layout_choice.hpp"
 #include "engine/memory_plan.hpp"
 #include "engine/startup_checks.hpp"
+#include "engine/survey.hpp"
 
 namespace tandem {
 namespace {
@@ -176,12 +176,10 @@ void Rank::open_device(const EngineOptions& options, bool cuda, bool working) {
 }
 
 void Rank::join_groups(const Reporter& reporter) {
+  const GroupMaker make = group_maker(*backend_, control_, type_, reporter);
   const auto join = [&](int size, const std::vector<int>& members) {
-    std::unique_ptr<Group> group;
-    if (backend_->info().kind == "cuda" && size > 1) {
-      group = make_nccl_group(*backend_, control_, members, reporter);
-    } else if (members.size() > 1) {
-      group = make_host_group(control_, members, type_, [this] { backend_->read_ahead(); });
+    std::unique_ptr<Group> group = size > 1 ? make(members) : nullptr;
+    if (group && backend_->info().kind == "cpu") {  // NCCL's group checks itself
       const auto self = std::ranges::find(members, control_.rank()) - members.begin();
       check_sum(*group, static_cast<int>(self), size);
     }

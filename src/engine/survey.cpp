@@ -87,7 +87,8 @@ GroupMaker group_maker(Backend& backend, Control& control, DType type, Reporter 
       [&backend, &control, type, reporter = std::move(reporter)](const std::vector<int>& members) {
         if (backend.info().kind == "cuda")
           return make_nccl_group(backend, control, members, reporter);
-        return members.size() > 1 ? make_host_group(control, members, type) : nullptr;
+        const auto read_ahead = [&backend] { backend.read_ahead(); };
+        return members.size() > 1 ? make_host_group(control, members, type, read_ahead) : nullptr;
       };
 }
 

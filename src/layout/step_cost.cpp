@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <map>
 
+#include "base/sum_rounds.hpp"
+
 namespace tandem {
 namespace {
 
@@ -16,8 +18,6 @@ constexpr double kAttentionEfficiency = 0.5;
 /// them.
 constexpr double kResidualBytes = 24;
 constexpr double kFlopsPerLogit = 20;
-/// Up to this much traffic a rank, CPU ranks sum in one round.
-constexpr double kOneRoundBytes = 32768;
 
 /// Reading and multiplying overlap, but where they take about as long, neither hides the other.
 double overlapped(double bytes, double flops, DeviceSpeed speed) {
@@ -118,7 +118,7 @@ double StepCost::all_reduce(const Stage& stage, double bytes) const {
   // CPU ranks send straight to each other, so a host's link carries a message for each pair.
   const int members = parallelism_.tensor;
   const double pairs = 1.0 * stage.most_on_a_host * (members - stage.most_on_a_host);
-  const bool one_round = members == 2 || bytes * (members - 1) <= kOneRoundBytes;
+  const bool one_round = sums_in_one_round(members, bytes);
   return inside + (one_round ? link.latency + pairs * bytes / link.rate
                              : 2 * (link.latency + pairs * bytes / members / link.rate));
 }

@@ -1,5 +1,6 @@
 #include "probe/device_probe.hpp"
 
+#include <algorithm>
 #include <optional>
 
 #include "base/units.hpp"
@@ -19,10 +20,15 @@ constexpr int64_t kFillRows = 128;
 constexpr double kLongPassSeconds = 0.008;
 constexpr size_t kEnoughBytes = 512 * kMiB;
 constexpr double kLongProductSeconds = 0.002;
-/// A rate is that of the second best of several windows, as a disturbance only ever slows one. Each
-/// is longer than a time slice, so that ranks which share a core show it.
-constexpr int kWindows = 5;
+/// A rate is the median of several windows. The kinds take turns, so that a busy spell touches all
+/// alike. Each is longer than a time slice, so that ranks which share a core show it.
+constexpr int kWindows = 7;
 constexpr double kWindowSeconds = 0.01;
+
+double median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return values[values.size() / 2];
+}
 
 /// Weights that double in size, and activations to multiply them by.
 class Rig {
@@ -107,15 +113,10 @@ class Rig {
   }
 
   double runs_a_second(const std::function<void()>& enqueue) {
-    std::vector<double> rates;
-    for (int window = 0; window < kWindows; ++window) {
-      int runs = 0;
-      double seconds = 0;
-      for (; seconds < kWindowSeconds; ++runs) seconds += time(enqueue);
-      rates.push_back(runs / seconds);
-    }
-    std::ranges::sort(rates);
-    return rates[kWindows - 2];
+    int runs = 0;
+    double seconds = 0;
+    for (; seconds < kWindowSeconds; ++runs) seconds += time(enqueue);
+    return runs / seconds;
   }
 
   Backend& backend_;
@@ -136,19 +137,25 @@ class Rig {
 
 DeviceSpeed probe_device(Backend& backend, Control& control, DType stored, size_t most_bytes) {
   std::optional<Rig> rig;
-  DeviceSpeed speed;
   control.together(
       [&] { rig.emplace(backend, control, stored).grow(std::min(most_bytes, kEnoughBytes)); });
-  control.together([&] { speed.read_rate = rig->read_rate(); });
-  control.together([&] { speed.product_rate = rig->product_rate(); });
-  speed.lone_read_rate = speed.read_rate;
-  if (std::ranges::count(control.hosts(), control.host(0)) == control.size()) return speed;
+  const bool one_host = std::ranges::count(control.hosts(), control.host(0)) == control.size();
+  const bool on_first_host = control.host(control.rank()) == control.host(0);
+  std::vector<double> reads(kWindows);
+  std::vector<double> products(kWindows);
+  std::vector<double> lone_gains(kWindows, 1);
+  for (int i = 0; i < kWindows; ++i) {
+    control.together([&] { products[i] = rig->product_rate(); });
+    control.together([&] { reads[i] = rig->read_rate(); });
+    if (one_host) continue;
+    control.together([&] {
+      if (on_first_host) lone_gains[i] = rig->read_rate() / reads[i];
+    });
+  }
+  DeviceSpeed speed{.read_rate = median(reads), .product_rate = median(products)};
 
   // What rank 0 gains while the other hosts rest stands for all.
-  double gain = 1;
-  control.together([&] {
-    if (control.host(control.rank()) == control.host(0)) gain = rig->read_rate() / speed.read_rate;
-  });
+  double gain = median(lone_gains);
   std::string message;
   WireWriter(message).values(gain);
   control.broadcast(message);
