@@ -5,7 +5,7 @@
 // Each CPU sums a buffer of its own, on huge pages, with its widest loads. Every access pattern is
 // tried, and the fastest is then timed afresh, so that the figure is not the luckiest of many.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <sched.h>
 #include <sys/mman.h>
 

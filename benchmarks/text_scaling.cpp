@@ -4,7 +4,7 @@
 //
 // A folder needs only a tokenizer or a chat template. Each figure is the least CPU time of five.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <ctime>

@@ -10,4 +10,4 @@ add_custom_command(OUTPUT build_id.cpp
 tandem_library(build_id SOURCES ${CMAKE_CURRENT_BINARY_DIR}/build_id.cpp)
 
 tandem_library(base SOURCES dtype.cpp model_file.cpp request_limits.cpp text_file.cpp units.cpp
-               PUBLIC fmt::fmt Threads::Threads)
+               PUBLIC fmt::fmt Iconv::Iconv Threads::Threads)

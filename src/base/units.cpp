@@ -1,6 +1,6 @@
 #include "base/units.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace tandem {
 

@@ -1,6 +1,6 @@
 #include "checkpoint/fingerprint.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <string_view>

@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "base/error.hpp"
+#include "base/linux_calls.hpp"
 #include "base/vitals.hpp"
 
 namespace tandem {

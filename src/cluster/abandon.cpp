@@ -1,14 +1,14 @@
 #include "cluster/abandon.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <poll.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
 #include <fstream>
 
+#include "base/linux_calls.hpp"
 #include "cluster/launch_context.hpp"
 
 namespace tandem {
@@ -37,7 +37,7 @@ void outwait(const std::vector<int>& handles) {
   for (int descriptor = 0; descriptor < highest; ++descriptor) {
     if (std::ranges::count(handles, descriptor) == 0) close(descriptor);
   }
-  close_range(highest + 1, ~0U, 0);
+  syscall(SYS_close_range, highest + 1, ~0U, 0);
   pollfd launcher{.fd = handles.front(), .events = POLLIN};
   if (poll(&launcher, 1, kPatienceMs) != 0) return;
   for (const int handle : handles) syscall(SYS_pidfd_send_signal, handle, SIGKILL, nullptr, 0);

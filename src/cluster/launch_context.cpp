@@ -1,6 +1,6 @@
 #include "cluster/launch_context.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <cstdlib>

@@ -1,6 +1,6 @@
 #include "layers/weights.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -14,6 +14,8 @@
 #include <cstdlib>
 #include <string_view>
 
+#include "base/linux_calls.hpp"
+
 namespace {
 
 constexpr useconds_t kDelay = 300'000;

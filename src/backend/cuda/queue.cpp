@@ -1,6 +1,6 @@
 #include "backend/cuda/queue.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "comm/nccl/nccl_environment.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <strings.h>
 #include <sys/stat.h>
 #include <unistd.h>

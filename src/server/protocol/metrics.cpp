@@ -1,6 +1,6 @@
 #include "server/protocol/metrics.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <prometheus/counter.h>
 #include <prometheus/gauge.h>
 #include <prometheus/histogram.h>

@@ -1,6 +1,6 @@
 #include "server/protocol/response_writer.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <ctime>
