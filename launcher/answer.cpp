@@ -1,6 +1,6 @@
 #include "launcher/answer.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "launcher/console.hpp"
 

@@ -161,6 +161,7 @@ template <typename T, int kMaxDim>
 __global__ void __launch_bounds__(kThreads, 2)
     attention_kernel(Batch batch, Rows<const T> queries, const int32_t* first_query,
                      KvPages<T> cache, float scale, Rows<T> out) {
+  take_turn();
   static_assert(sizeof(Workspace<kMaxDim>) <= 48 * 1024, "more needs an opt-in");
   Workspace<kMaxDim>& shared = *dynamic_shared<Workspace<kMaxDim>>();
   const auto row = static_cast<int>(blockIdx.x);

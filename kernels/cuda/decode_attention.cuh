@@ -100,6 +100,7 @@ template <typename T, int kDim>
 __global__ void __launch_bounds__(kThreads, 3)
     split_kernel(AttentionArguments<T> arguments, int bands, int target_splits,
                  Workspace<kDim> workspace) {
+  take_turn();
   WarpShared<T, kDim>* shared = dynamic_shared<WarpShared<T, kDim>>();
   const int kv_head = static_cast<int>(blockIdx.x) / bands;
   const int first_head =
@@ -144,6 +145,7 @@ __global__ void __launch_bounds__(kThreads, 3)
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kMergeThreads)
     merge_kernel(const BatchSequence* sequences, Workspace<kDim> workspace, Rows<T> out) {
+  take_turn();
   constexpr int kRowThreads = kDim / kMergeCols;
   constexpr int kTeams = kMergeThreads / kRowThreads;
   __shared__ PartialRow<kDim> of_team[kTeams];

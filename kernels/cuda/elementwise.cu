@@ -11,6 +11,7 @@ namespace {
 
 template <typename Op>
 __global__ void elementwise_kernel(int64_t cols, Op op) {
+  take_turn();
   const int64_t step = int64_t{gridDim.y} * blockDim.x;
   for (int64_t col = int64_t{blockIdx.y} * blockDim.x + threadIdx.x; col < cols; col += step) {
     op(static_cast<int>(blockIdx.x), col);

@@ -203,6 +203,7 @@ __device__ void multiply_stage(Stage<T, W>& stage, int rows, const float2 (&scal
 
 template <typename T, typename W>
 __global__ void __launch_bounds__(kThreads, 3) tiled_kernel(Arguments<T, W> p) {
+  take_turn();
   const Share<T, W> share(p);
   if (share.band.rows == 0) return;
   const auto stage_of = [](unsigned step) -> auto& {
@@ -265,6 +266,7 @@ __global__ void __launch_bounds__(kThreads, 3) tiled_kernel(Arguments<T, W> p) {
 /// For any shape, alignment and size of scale block. A warp takes a square, and four lanes a row.
 template <typename T, typename W>
 __global__ void plain_grouped_kernel(Arguments<T, W> p) {
+  take_turn();
   const Share<T, W> share(p);
   const int square = share.first_square + this_warp();
   if (square >= p.squares()) return;

@@ -53,6 +53,7 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads)
     rotate_latent_kernel(Batch batch, Rows<T> queries, int heads, int query_dim, Rows<const T> keys,
                          LatentRotation rotation, LatentPages<T> cache) {
+  take_turn();
   const auto row = static_cast<int>(blockIdx.x);
   const BatchSequence& sequence = sequence_of(batch, row);
   if (sequence.is_padding()) return;
@@ -93,6 +94,7 @@ template <typename T>
 __global__ void __launch_bounds__(kThreads)
     plain_latent_kernel(Batch batch, Rows<const T> absorbed, Rows<const T> queries, int query_dim,
                         LatentPages<T> cache, float scale, Rows<T> out) {
+  take_turn();
   constexpr int kCols = kMaxLatentDim / kThreads;
   __shared__ Packed<float, kKeyRun> query_runs[(kMaxLatentDim + kMaxRotaryDim) / kKeyRun];
   __shared__ float weights[kThreads];

@@ -226,6 +226,7 @@ using PrefillTile = QueryTile<kPrefillBands * kSquare>;
 /// contexts are the longest, start first.
 template <typename T, int kCols>
 __global__ void __launch_bounds__(kThreads) prefill_kernel(Arguments<T> arguments) {
+  take_turn();
   __shared__ PrefillTile tile;  // as the registers are full
   if (threadIdx.x == 0) {
     tile = PrefillTile::of_prefill(arguments.batch, static_cast<int>(gridDim.x - 1 - blockIdx.x), 0,
@@ -247,6 +248,7 @@ __global__ void __launch_bounds__(kThreads) prefill_kernel(Arguments<T> argument
 template <typename T, int kCols>
 __global__ void __launch_bounds__(kThreads, decode::kBlocksPerSm)
     split_kernel(Arguments<T> arguments, int target_splits, decode::Workspace<kCols> workspace) {
+  take_turn();
   const decode::Split split = decode::find_split<kSplitPageStep>(arguments.batch, target_splits,
                                                                  static_cast<int>(blockIdx.y));
   if (split.sequence < 0) return;

@@ -3,8 +3,12 @@
 #include <cuda_runtime.h>
 
 #include <cstddef>
+#include <cstdlib>
+#include <cstring>
 
-// Kernels use these two helpers in place of chevrons and `extern __shared__`, so that their
+#include "kernels/cuda/ptx.cuh"
+
+// Kernels use these helpers in place of chevrons and `extern __shared__`, so that their
 // sources are also valid host C++ and run in tests/emulator.
 
 namespace tandem::cuda {
@@ -14,6 +18,15 @@ struct LaunchShape {
   dim3 block;
   size_t shared_bytes = 0;
 };
+
+/// Whether `kernel` may start while the stream's earlier kernels run, which hides its launch. In
+/// code compiled for a card before sm_90 `take_turn` is empty, whichever card runs it.
+inline bool starts_early(const void* kernel) {
+  const char* setting = std::getenv("TANDEM_CUDA_EARLY_START");
+  if (setting == nullptr || std::strcmp(setting, "1") != 0) return false;
+  cudaFuncAttributes built{};
+  return cudaFuncGetAttributes(&built, kernel) == cudaSuccess && built.ptxVersion >= 90;
+}
 
 /// Queues `kernel(args...)` on `stream`, converting each argument to its parameter's type.
 /// An empty grid is an error, so callers skip launches that have no work.
@@ -25,7 +38,19 @@ template <typename... Params, typename... Args>
   config.blockDim = shape.block;
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = stream;
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &early;
+  config.numAttrs = starts_early(reinterpret_cast<const void*>(kernel)) ? 1 : 0;
   return cudaLaunchKernelEx(&config, kernel, args...);
+}
+
+/// Every thread of every kernel calls this before it touches device memory or returns. What another
+/// kernel wrote must not then be read with `__ldg`, which the compiler may move above the call.
+__device__ inline void take_turn() {
+  ptx::let_next_kernel_start();
+  ptx::wait_for_earlier_kernels();
 }
 
 extern __shared__ uint4 dynamic_shared_memory[];

@@ -14,6 +14,7 @@ template <typename T, typename S>
 __global__ void __launch_bounds__(kMaxThreads)
     add_and_norm_kernel(Rows<const S> sum, const float* bias, Rows<float> residual,
                         const float* weight, float epsilon, Rows<T> activation, unsigned cols) {
+  take_turn();
   const unsigned row = blockIdx.x;
   float squares = 0;
   for (unsigned col = threadIdx.x; col < cols; col += blockDim.x) {
@@ -32,6 +33,7 @@ __global__ void __launch_bounds__(kMaxThreads)
 template <typename T>
 __global__ void __launch_bounds__(kMaxThreads)
     rms_norm_kernel(Rows<T> activation, const float* weight, float epsilon, unsigned cols) {
+  take_turn();
   T* row = activation[blockIdx.x];
   float squares = 0;
 #pragma unroll 4
@@ -50,6 +52,7 @@ template <typename T, typename S>
 __global__ void __launch_bounds__(kMaxRuns)
     fast_norm_kernel(Rows<const S> sum, const float* bias, Rows<float> residual,
                      const float* weight, float epsilon, Rows<T> activation, unsigned cols) {
+  take_turn();
   const unsigned row = blockIdx.x;
   const unsigned run = threadIdx.x;
   const bool has_run = run * kRunValues < cols;

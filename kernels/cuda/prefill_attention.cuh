@@ -99,6 +99,7 @@ __device__ void attend_context(const AttentionArguments<T>& arguments, const Til
 /// The grid is [KV heads, tiles]. The last tiles, whose contexts are the longest, start first.
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kThreads) attention_kernel(AttentionArguments<T> arguments) {
+  take_turn();
   Shared<T, kDim>& shared = *dynamic_shared<Shared<T, kDim>>();
   const auto kv_head = static_cast<int>(blockIdx.x);
   const int first_head = arguments.first_query[kv_head];

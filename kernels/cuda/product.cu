@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "base/units.hpp"
 #include "kernels/cuda/fast_dense.hpp"
 #include "kernels/cuda/streamed_product.cuh"
 
@@ -15,16 +16,30 @@ constexpr int kMaxWarps = 12;
 /// that.
 constexpr int kWarpsPerSm = 12;
 
+/// What the first blocks fetch into L2 while earlier kernels run, and memory would otherwise idle.
+struct HeadStart {
+  int blocks = 0;
+  int row_bytes = 0;
+};
+
 /// The grid is [bands of 8 rows × squares, heads]. The bands of a square are neighbours, so all
 /// but one find its weights in L2.
 template <typename T, typename W>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
-    product_kernel(Product<T, W> p, const float* bias, int rows, int head_stride) {
+    product_kernel(Product<T, W> p, const float* bias, int rows, int head_stride, HeadStart ahead) {
   const unsigned bands = (rows + kFastProductRows - 1) / kFastProductRows;
   const auto first_row = static_cast<int>(blockIdx.x % bands * kFastProductRows);
   const auto head = static_cast<int>(blockIdx.y);
   const int output = p.output_in(static_cast<int>(blockIdx.x / bands));
   const RowPair pair = p.rows_of(output);
+  const unsigned place = threadIdx.x % kLanesPerRow;
+  if (blockIdx.y * gridDim.x + blockIdx.x < static_cast<unsigned>(ahead.blocks) &&
+      this_warp() == 0 && place < 2) {
+    ptx::prefetch(p.weight_row(head, place == 0 ? pair.upper : pair.lower), ahead.row_bytes);
+  }
+  // Not `take_turn`, under which later products would start now, and push these weights out of L2.
+  ptx::wait_for_earlier_kernels();
+  ptx::let_next_kernel_start();
   const float upper_bias = bias != nullptr ? bias[pair.upper] : 0.0F;
   const float lower_bias = bias != nullptr ? bias[pair.lower] : 0.0F;
 
@@ -48,6 +63,15 @@ int64_t warps_for(int64_t blocks, int64_t chunks, int sm_count) {
       chunks, std::clamp<int64_t>(ceil_div(sm_count * kWarpsPerSm, blocks), kMinWarps, kMaxWarps));
 }
 
+HeadStart head_start_for(int64_t blocks, int64_t row_bytes, int sm_count) {
+  constexpr int64_t kBytes = 16 * kMiB;
+  constexpr int kBlocksPerSm = 3;
+  constexpr int64_t kStep = kChunkRuns * kRunAlignment;
+  const int64_t first = std::min<int64_t>(blocks, sm_count * kBlocksPerSm);
+  const int64_t share = round_up(ceil_div(kBytes, first * kSquare), kStep);
+  return {static_cast<int>(first), static_cast<int>(std::min(row_bytes, share))};
+}
+
 }  // namespace
 
 bool fast_product_serves(TensorView activation, const WeightStack& weights) {
@@ -63,9 +87,14 @@ cudaError_t fast_product(cudaStream_t stream, TensorView activation, const Weigh
     const Product<T, W> product = make_product<T, W>(activation, weights, gated, out);
     const int64_t blocks = product.squares() * ceil_div(out.rows, kFastProductRows);
     const int64_t warps = warps_for(blocks * weights.count, chunks_of(weights), sm_count);
-    return launch(product_kernel<T, W>, {dim3(blocks, weights.count), dim3(warps * kWarpSize)},
-                  stream, product, bias, static_cast<int>(out.rows),
-                  static_cast<int>(activation.cols / weights.count));
+    const auto kernel = product_kernel<T, W>;
+    const HeadStart ahead =
+        starts_early(reinterpret_cast<const void*>(kernel))
+            ? head_start_for(blocks * weights.count, weights.cols * sizeof(W), sm_count)
+            : HeadStart{};
+    return launch(kernel, {dim3(blocks, weights.count), dim3(warps * kWarpSize)}, stream, product,
+                  bias, static_cast<int>(out.rows),
+                  static_cast<int>(activation.cols / weights.count), ahead);
   });
 }
 

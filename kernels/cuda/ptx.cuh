@@ -1,7 +1,7 @@
 #pragma once
 
-// All the inline PTX, none of it newer than sm_80. A host compiler gets a twin of each function
-// from tests/emulator/device/ptx_twins.hpp.
+// All the inline PTX. What needs sm_90 only saves time, and does nothing on older cards. A host
+// compiler gets a twin of each function from tests/emulator/device/ptx_twins.hpp.
 
 #ifdef __CUDACC__
 
@@ -71,14 +71,40 @@ __device__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(kPending) : "memory");
 }
 
-/// Bypasses L1, which then keeps the activations for the SM's other blocks. A warp takes only half
-/// of a cache line in one load, so L2 is told to fetch the whole line.
+/// Bypasses L1, which then keeps the activations for the SM's other blocks, and is the first to
+/// leave L2. A warp takes only half of a cache line in one load, so L2 is told to fetch all of it.
 __device__ inline uint4 load_once(const uint4* address) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
   uint4 run;
-  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-               : "=r"(run.x), "=r"(run.y), "=r"(run.z), "=r"(run.w)
-               : "l"(address));
+  asm volatile(
+      "ld.global.nc.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+      : "=r"(run.x), "=r"(run.y), "=r"(run.z), "=r"(run.w)
+      : "l"(address), "l"(policy));
   return run;
+}
+
+/// Asks L2 to fetch whole runs of 16 bytes.
+__device__ inline void prefetch([[maybe_unused]] const void* from, [[maybe_unused]] int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;"
+               :
+               : "l"(__cvta_generic_to_global(from)), "r"(bytes));
+#endif
+}
+
+/// Once every block has said so, the stream's next kernel may start beside this one.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+/// Waits until the stream's earlier kernels have ended and their writes can be seen.
+__device__ inline void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 /// Hex digit i of `selector` names the byte of `bytes` that becomes byte i. With 8 added, it stands

@@ -11,6 +11,7 @@ constexpr int kWarps = 4;
 template <typename T>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     rotate_kernel(Batch batch, Rows<T> qkv, int query_heads, Rotation rotation, KvPages<T> cache) {
+  take_turn();
   const auto row = static_cast<int>(blockIdx.x);
   const auto head = static_cast<int>(blockIdx.y * kWarps + threadIdx.x / kWarpSize);
   const auto lane = static_cast<int>(threadIdx.x % kWarpSize);

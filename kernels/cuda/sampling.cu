@@ -35,6 +35,7 @@ __device__ bool keeps_few(const SamplingSettings& settings) {
 /// slice's top-k if the row keeps few, and else the winner of a draw without filters.
 __global__ void __launch_bounds__(kMaxSelectThreads, 1)
     slice_kernel(Batch batch, SamplerState state, Shard shard, Proposal* reports) {
+  take_turn();
   SelectWorkspace& shared = *dynamic_shared<SelectWorkspace>();
   const int row = batch.logit_rows[blockIdx.x];
   const BatchSequence& sequence = sequence_of(batch, row);
@@ -192,6 +193,7 @@ __device__ int32_t draw_from_slices(SelectWorkspace& shared, const CandidateEntr
 __global__ void __launch_bounds__(kMaxSelectThreads, 1)
     merge_slices_kernel(Batch batch, int vocab_size, Shard shard, const Proposal* reports,
                         int slice_count, Proposal* proposals) {
+  take_turn();
   SelectWorkspace& shared = *dynamic_shared<SelectWorkspace>();
   const int row = batch.logit_rows[blockIdx.x];
   const BatchSequence& sequence = sequence_of(batch, row);
@@ -235,6 +237,7 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
 __global__ void __launch_bounds__(kMaxSelectThreads, 1)
     decide_kernel(Batch batch, SamplerState state, const Proposal* proposals, int shards,
                   SampledToken* tokens) {
+  take_turn();
   SelectWorkspace& shared = *dynamic_shared<SelectWorkspace>();
   const int row = batch.logit_rows[blockIdx.x];
   const BatchSequence& sequence = sequence_of(batch, row);

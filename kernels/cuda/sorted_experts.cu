@@ -54,6 +54,7 @@ __device__ int sum_before(int value) {
 /// A counting sort by one block. The order within an expert varies, but changes no result.
 __global__ void __launch_bounds__(kSortThreads)
     sort_kernel(Slots slots, int32_t* order, Band* bands, int band_count) {
+  take_turn();
   __shared__ int counts[kMaxExperts];
   __shared__ int next_place[kMaxExperts];
   __shared__ int first_band[kMaxExperts];
@@ -104,6 +105,7 @@ __global__ void __launch_bounds__(kSortThreads)
 /// The grid is [rows, pieces of the columns].
 template <typename T>
 __global__ void combine_kernel(Slots slots, Rows<const float> results, int cols, SumRows<T> sum) {
+  take_turn();
   const auto row = static_cast<int>(blockIdx.x);
   const auto first = static_cast<int>(blockIdx.y * blockDim.x * kColumnsPerThread + threadIdx.x);
   const auto col_of = [&](int i) { return first + i * static_cast<int>(blockDim.x); };

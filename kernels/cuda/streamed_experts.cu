@@ -79,6 +79,7 @@ struct Plan {
 template <typename T, typename W>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
     gate_up_kernel(Product<T, W> p, Slots slots) {
+  take_turn();
   __shared__ Plan plan;
   plan.make(slots);
   const int squares = p.squares();
@@ -103,6 +104,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
 template <typename T, typename W>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
     down_kernel(Product<T, W> p, Slots slots, int splits) {
+  take_turn();
   __shared__ Plan plan;
   plan.make(slots);
   auto* results = dynamic_shared<float[kSquare]>();  // [slots × splits]

@@ -72,7 +72,7 @@ class LaneStream {
         loaded[i].lower = ptx::load_once(lower_ + own + skip);
 #pragma unroll
         for (int j = 0; j < kInputRuns; ++j) {
-          loaded[i].input[j] = __ldg(input_ + own * kInputRuns + (skip * kInputRuns + j));
+          loaded[i].input[j] = input_[own * kInputRuns + (skip * kInputRuns + j)];
         }
       }
       if (kIsFloat8<W> && (kWhole || first + skip < runs())) {

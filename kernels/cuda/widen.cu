@@ -11,6 +11,7 @@ namespace {
 /// A block for each row. A thread takes kCount neighbours at a time, which have one scale.
 template <typename T, int kCount>
 __global__ void widen_kernel(WeightStack weight, int first_row, Rows<T> to) {
+  take_turn();
   const int row = first_row + static_cast<int>(blockIdx.x);
   const auto* codes =
       static_cast<const Packed<Float8, kCount>*>(weight.data) + weight.offset_of(0, row) / kCount;

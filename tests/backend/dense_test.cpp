@@ -1,6 +1,6 @@
 // Transfers, and the ops that know nothing of pages or sampling.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cstring>
 #include <numeric>

@@ -13,6 +13,11 @@ namespace {
 using State = CudaProbe::State;
 using testing::HasSubstr;
 
+// Here kernels start early, so the emulator checks that each takes its turn. Other tests have
+// sm_80.
+const ScopedVariable kHopper("TANDEM_EMULATOR_SM", "90");
+const ScopedVariable kEarly("TANDEM_CUDA_EARLY_START", "1");
+
 INSTANTIATE_TEST_SUITE_P(Emulated, Ops, testing::ValuesIn(cuda_subjects({})), subject_name);
 
 class EmulatedCuda : public testing::Test {

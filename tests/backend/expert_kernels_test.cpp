@@ -1,7 +1,7 @@
 // What is particular to the CUDA products for experts, heads and FP8: the edges of their tiles and
 // chunks, slabs, and graphs.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "backend/cuda/device_matrix.hpp"
 #include "kernels/cuda/experts.hpp"

@@ -1,6 +1,6 @@
 #include "tests/backend/expert_layer.hpp"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,6 @@
 // Routing, and the experts' products.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 #include <set>

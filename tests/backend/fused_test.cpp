@@ -1,6 +1,6 @@
 // The views that a GPU's fused kernels serve, whose rows start on 16 bytes; padding; and graphs.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <cmath>
 

@@ -2,7 +2,7 @@
 //   locate_driver MODEL [everything|description] [REVISION]
 // It prints the folder and the commit; logs, progress and errors go to stderr.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <string>
 #include <vector>

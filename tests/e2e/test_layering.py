@@ -111,7 +111,7 @@ def test_includes_follow_the_rules():
         ("kernels/cpu/new.cpp", "backend/backend.hpp"),
         ("src/engine/new.cpp", "cuda_runtime.h"),
         ("src/server/new.cpp", "engine/intake.hpp"),
-        ("include/tandem/new.hpp", "fmt/core.h"),
+        ("include/tandem/new.hpp", "fmt/format.h"),
     ],
 )
 def test_the_rules_catch_a_breach(file, header):

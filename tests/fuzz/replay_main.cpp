@@ -1,6 +1,6 @@
 // Runs a target over a folder of inputs, with no fuzzer. Exactly those named refused-* must fail.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/text_file.hpp"
 #include "tests/fuzz/target.hpp"

@@ -37,6 +37,7 @@ bool is_constant(const void* address) {
   const bool reads = kind == AccessKind::kRead;
   if (reads && is_constant(address)) return;
   const int device = running.launch->device;
+  if (running.early) kernel_fault("touches device memory before it waits for earlier kernels");
   const std::string thread = stop_running_thread();
   abort_kernel(thread, fmt::format("on device {} {} {}", device, reads ? "reads" : "writes",
                                    running.memory->describe(address, bytes)));
@@ -45,7 +46,7 @@ bool is_constant(const void* address) {
 [[gnu::always_inline]] inline void check(const void* address, size_t bytes, AccessKind kind) {
   RunningThread& thread = running;
   if (thread.launch == nullptr || within(address, thread.stack.data(), thread.stack.size()) ||
-      thread.memory->reachable(address, bytes, thread.launch->device) ||
+      (!thread.early && thread.memory->reachable(address, bytes, thread.launch->device)) ||
       within(address, thread.launch->call.closure, thread.launch->call.closure_bytes)) {
     return;
   }
@@ -102,8 +103,17 @@ void check_run(const char* name, const void* address, Space space, AccessKind ki
   }
   if (space == Space::kShared) {
     running.shared->check(address, kBytes, kind, running.index);
-  } else if (!running.memory->reachable(address, kBytes, running.launch->device)) {
+  } else if (running.early || !running.memory->reachable(address, kBytes, running.launch->device)) {
     check_unusual(address, kBytes, kind);
+  }
+}
+
+void check_prefetch(const void* address, size_t bytes) {
+  running.instruction = call_before(__builtin_return_address(0));
+  if ((reinterpret_cast<uintptr_t>(address) | bytes) % 16 != 0 ||
+      !running.memory->reachable(address, bytes, running.launch->device)) {
+    kernel_fault("prefetches {} bytes at {}, which are not whole runs of device memory", bytes,
+                 address);
   }
 }
 

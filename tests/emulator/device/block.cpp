@@ -51,6 +51,7 @@ struct Thread {
   uint3 position{};
   State state = State::kExited;
   AsyncCopies copies;
+  bool early = false;
 
   // What it waits in.
   Site site{};
@@ -164,6 +165,8 @@ class BlockRunner {
     return self.result;
   }
 
+  void wait_for_earlier_kernels() { running.early = current_->early = false; }
+
   void matrix_collective(WarpInstruction instruction, void* operands, Site site) {
     current_->instruction = instruction;
     collective(WarpOp::kMatrix, ~0U, reinterpret_cast<uintptr_t>(operands), 0, site);
@@ -179,7 +182,10 @@ class BlockRunner {
       thread.stack = {static_cast<const std::byte*>(top) - kUsable, kUsable};
       running.stack = thread.stack;
       while (launch_ != nullptr) {
+        running.early = thread.early = launch_->early;
         launch_->call.run(launch_->call.closure);
+        // Its successor waits only for this kernel, and so would not wait for those before it.
+        if (thread.early) kernel_fault("ends without waiting for earlier kernels");
         thread.copies.exit_thread();
         thread.state = Thread::State::kExited;
         ++exited_;
@@ -199,6 +205,7 @@ class BlockRunner {
     running.index = next.index;
     running.stack = next.stack;
     running.copies = &next.copies;
+    running.early = next.early;
     boost::context::fiber from = std::move(next.fibre).resume();
     previous_->fibre = std::move(from);
   }
@@ -310,6 +317,8 @@ uint64_t warp_collective(WarpOp op, unsigned mask, uint64_t value, unsigned sour
 void whole_warp_instruction(WarpInstruction instruction, void* operands, Site site) {
   runner->matrix_collective(instruction, operands, site);
 }
+
+void wait_for_earlier_kernels() { runner->wait_for_earlier_kernels(); }
 
 unsigned lane_index() { return running.index % kWarpSize; }
 

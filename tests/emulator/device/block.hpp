@@ -1,6 +1,6 @@
 #pragma once
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <cstddef>
@@ -22,6 +22,7 @@ struct Launch {
   dim3 block;
   size_t shared_bytes = 0;
   int device = 0;
+  bool early = false;  // whether it may start beside earlier kernels
 };
 
 /// Runs the blocks one by one in shuffled order, each thread on a fibre.
@@ -35,6 +36,7 @@ struct RunningThread {
   unsigned index = 0;  // within the block
   std::span<const std::byte> stack;
   AsyncCopies* copies = nullptr;
+  bool early = false;                 // until it has waited for earlier kernels
   const void* instruction = nullptr;  // of the access being checked
 };
 

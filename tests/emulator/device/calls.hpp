@@ -53,5 +53,7 @@ void load_matrices(uint32_t (&to)[4], const void* row, bool transposed, Site sit
 void start_copy(void* to, const void* from, bool wanted);
 void commit_copies();
 void wait_for_copies(int pending);
+void check_prefetch(const void* address, size_t bytes);
+void wait_for_earlier_kernels();
 
 }  // namespace tandem::emulator

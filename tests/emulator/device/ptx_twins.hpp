@@ -43,6 +43,12 @@ void wait_for_copies() {
 
 inline uint4 load_once(const uint4* address) { return *address; }
 
+inline void prefetch(const void* from, int bytes) { emulator::check_prefetch(from, bytes); }
+
+inline void let_next_kernel_start() {}
+
+inline void wait_for_earlier_kernels() { emulator::wait_for_earlier_kernels(); }
+
 inline uint32_t permute_bytes(uint32_t bytes, uint32_t selector) {
   uint32_t permuted = 0;
   for (int i = 0; i < 4; ++i) {

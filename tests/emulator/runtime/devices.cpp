@@ -1,7 +1,7 @@
 // The runtime's calls about devices and errors.
 
 #include <cuda_runtime_api.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>

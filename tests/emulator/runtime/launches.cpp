@@ -43,6 +43,16 @@ cudaError_t check_limits(const Launch& launch, size_t shared_bytes_allowed) {
   return cudaSuccess;
 }
 
+bool starts_early(const cudaLaunchConfig_t& config) {
+  if (config.numAttrs == 0) return false;
+  if (config.numAttrs > 1 ||
+      config.attrs->id != cudaLaunchAttributeProgrammaticStreamSerialization) {
+    fault("this launch attribute is not emulated");
+  }
+  if (compute_capability() < 90) fault("a kernel cannot start early before sm_90");
+  return config.attrs->val.programmaticStreamSerializationAllowed != 0;
+}
+
 /// Whether `variable` holds a part of the name of `kernel`. The caller holds the Driver.
 bool is_named_in(const char* variable, const void* kernel) {
   const char* wanted = std::getenv(variable);
@@ -55,12 +65,12 @@ bool is_named_in(const char* variable, const void* kernel) {
 }  // namespace
 
 cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, const KernelCall& call) {
-  if (config.numAttrs != 0) fault("launch attributes are not emulated");
   const Driver driver;
   const std::shared_ptr<Stream> stream = stream_for("a launch", driver, config.stream);
   if (stream == nullptr) return cudaErrorInvalidResourceHandle;
 
-  Launch launch{call, config.gridDim, config.blockDim, config.dynamicSmemBytes, stream->device};
+  Launch launch{call,           config.gridDim,      config.blockDim, config.dynamicSmemBytes,
+                stream->device, starts_early(config)};
   const auto allowed =
       driver->shared_bytes_allowed.try_emplace({stream->device, call.kernel}, kSharedBytes).first;
   if (const cudaError_t status = check_limits(launch, allowed->second); status != cudaSuccess) {
@@ -83,6 +93,12 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, const KernelCall& c
 }
 
 }  // namespace tandem::emulator
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*kernel*/) {
+  *attributes = {};
+  attributes->ptxVersion = attributes->binaryVersion = tandem::emulator::compute_capability();
+  return cudaSuccess;
+}
 
 cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value) {
   using namespace tandem::emulator;

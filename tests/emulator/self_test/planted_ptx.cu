@@ -63,6 +63,13 @@ __global__ void ring_kernel(const int4* source, int count, int4* target, CopyMis
   ptx::wait_for_copies<0>();
 }
 
+__global__ void turn_kernel(int* values, TurnMistake mistake) {
+  ptx::prefetch(values, mistake == TurnMistake::kPrefetchesTooFar ? 32 : 16);
+  if (mistake == TurnMistake::kSkipsItsTurn) return;
+  if (mistake != TurnMistake::kReadsFirst) cuda::take_turn();
+  ++*values;
+}
+
 }  // namespace
 
 cudaError_t load_numbered_matrices(LoadedMatrices* lanes, MatrixMistake mistake) {
@@ -76,6 +83,10 @@ cudaError_t multiply_registers(MmaRegisters* lanes, bool bfloat16, MatrixMistake
 
 cudaError_t reverse_through_ring(const int4* source, int count, int4* target, CopyMistake mistake) {
   return launch(ring_kernel, kOneWarp, nullptr, source, count, target, mistake);
+}
+
+cudaError_t increment_in_turn(int* values, TurnMistake mistake) {
+  return launch(turn_kernel, {1, 1}, nullptr, values, mistake);
 }
 
 }  // namespace tandem::planted

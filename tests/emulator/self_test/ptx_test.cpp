@@ -137,5 +137,20 @@ TEST_F(CpAsync, BadAddressesAreCaught) {
   EXPECT_DEATH(run(CopyMistake::kNotShared), "cp.async an address that is not in shared memory");
 }
 
+TEST(EarlyStart, AKernelMustTakeItsTurn) {
+  using planted::TurnMistake;
+  const ScopedVariable hopper("TANDEM_EMULATOR_SM", "90");
+  const ScopedVariable early("TANDEM_CUDA_EARLY_START", "1");
+  const DeviceArray<int> values({6, 0, 0, 0});
+  const auto run = [&](TurnMistake mistake) {
+    finish(planted::increment_in_turn(values.get(), mistake));
+  };
+  run(TurnMistake::kNone);
+  EXPECT_EQ(values.read()[0], 7);
+  EXPECT_DEATH(run(TurnMistake::kReadsFirst), "touches device memory before it waits");
+  EXPECT_DEATH(run(TurnMistake::kSkipsItsTurn), "ends without waiting");
+  EXPECT_DEATH(run(TurnMistake::kPrefetchesTooFar), "prefetches 32 bytes");
+}
+
 }  // namespace
 }  // namespace tandem::test
