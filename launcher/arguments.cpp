@@ -29,11 +29,25 @@ bool takes_text(const std::string& argument) {
   return among(argument, {"-p", "--prompt", "--system", "--stop"});
 }
 
-std::string respell(std::string argument) {
-  const std::string name = option_name(argument);
+/// Of options that mean the same here.
+constexpr std::pair<std::string_view, std::string_view> kSglangNames[] = {
+    {"--context-length", "--max-model-len"},
+    {"--max-running-requests", "--max-num-seqs"},
+    {"--chunked-prefill-size", "--max-num-batched-tokens"},
+    {"--mem-fraction-static", "--gpu-memory-utilization"},
+    {"--disable-cuda-graph", "--enforce-eager"},
+    {"--disable-radix-cache", "--no-enable-prefix-caching"},
+    {"--enable-ep-moe", "--enable-expert-parallel"}};
+
+std::string respell(const std::string& argument) {
+  std::string name = option_name(argument);
+  const std::string value = argument.substr(name.size());
   if (among(name, {"-tp", "-pp", "-dp"})) return "-" + argument;
-  if (name.starts_with("--")) std::replace(argument.data(), &argument[name.size()], '_', '-');
-  return argument;
+  if (name.starts_with("--")) std::ranges::replace(name, '_', '-');
+  for (const auto& [theirs, ours] : kSglangNames) {
+    if (name == theirs) name = ours;
+  }
+  return name + value;
 }
 
 void add_setting(const std::string& option, const YAML::Node& value, Arguments& arguments) {
@@ -44,6 +58,8 @@ void add_setting(const std::string& option, const YAML::Node& value, Arguments& 
     }
   } else if (!takes_text(option) && YAML::convert<bool>::decode(value, on)) {
     if (on) arguments.push_back(option);
+    // The one switch that is on by default.
+    if (!on && option == "--enable-prefix-caching") arguments.push_back(option + "=false");
   } else if (!value.IsNull()) {
     arguments.insert(arguments.end(), {option, value.as<std::string>()});
   }
@@ -88,7 +104,8 @@ void refuse_per_node_flags(const Arguments& arguments) {
     if (!find_option(arguments, flag)) continue;
     const long nodes = count_of("--nnodes", 2);
     const long ranks =
-        count_of("--tensor-parallel-size", count_of("--tp-size", count_of("--tp", nodes)));
+        count_of("--tensor-parallel-size", count_of("--tp-size", count_of("--tp", 1))) *
+        count_of("--pipeline-parallel-size", count_of("--pp-size", count_of("--pp", 1)));
     const std::string each = ranks / nodes > 1 ? fmt::format(":{}", ranks / nodes) : "";
     const std::string address = value_of(arguments, "--dist-init-addr").value_or("HOST1");
     std::string hosts = address.substr(0, address.find(':')) + each;

@@ -156,6 +156,9 @@ void add_engine_options(CLI::App& command, EngineOptions& to) {
   engine.choice<Speculation>("--speculate", to.speculate,
                              {{"none", Speculation::kNone}, {"ngram", Speculation::kNgram}},
                              "none|ngram", "Draft tokens from the text so far, several to a step");
+  // vLLM needs this on several nodes.
+  Section(command, "").option("--distributed-executor-backend", "NAME", "", [](const std::string&) {
+  });
 }
 
 void add_template_options(CLI::App& command, Invocation& to) {
@@ -304,6 +307,13 @@ void add_commands(CLI::App& app, Invocation& to) {
   add_json(examining);
 }
 
+std::string help_of(const CLI::App& app) {
+  using CLI::detail::find_and_replace;
+  std::string help = find_and_replace(app.help(), "{false}", "");
+  help = find_and_replace(help, "\n\n\n", "\n\n");
+  return CLI::detail::rtrim(help) + "\n";
+}
+
 }  // namespace
 
 Invocation parse_command_line(const std::vector<std::string>& arguments) {
@@ -314,6 +324,8 @@ Invocation parse_command_line(const std::vector<std::string>& arguments) {
   app.set_version_flag("--version", "tandem " TANDEM_VERSION, "Print the version");
   app.require_subcommand(0, 1);
   add_commands(app, invocation);
+  app.footer(
+      "Try: tandem generate Qwen/Qwen2.5-0.5B-Instruct -p Hello\n     tandem COMMAND --help");
 
   constexpr const char* kCommands =
       "use generate, chat, serve, batch, tokenize, bench, plan or doctor, or see tandem --help";
@@ -329,7 +341,7 @@ Invocation parse_command_line(const std::vector<std::string>& arguments) {
     std::ranges::reverse(reversed);
     app.parse(reversed);
   } catch (const CLI::CallForHelp&) {
-    return {.reply = app.help()};
+    return {.reply = help_of(app)};
   } catch (const CLI::CallForVersion& version) {
     return {.reply = std::string(version.what()) + "\n"};
   } catch (const CLI::ExtrasError&) {

@@ -23,6 +23,17 @@ TEST(CommandLine, TakesOtherEnginesSpellings) {
   }
   EXPECT_THAT(parsing({"chat", "m", "--nnodes", "2", "--tp", "16", "--dist-init-addr", "a:5000"}),
               Refuses("--hosts a:8,HOST2:8"));
+  EXPECT_THAT(parsing({"chat", "m", "--nnodes", "2", "-tp", "8", "-pp", "2"}),
+              Refuses("--hosts HOST1:8,HOST2:8"));
+
+  const EngineOptions sglang =
+      parse_command_line({"serve", "m", "--context-length=99", "--mem_fraction_static", "0.5",
+                          "--disable-radix-cache", "--disable-cuda-graph"})
+          .engine;
+  EXPECT_EQ(sglang.max_model_len, 99);
+  EXPECT_EQ(sglang.gpu_memory_utilization, 0.5);
+  EXPECT_FALSE(sglang.enable_prefix_caching);
+  EXPECT_TRUE(sglang.enforce_eager);
 }
 
 TEST(CommandLine, TextThatLooksLikeAnOptionStaysText) {
@@ -46,6 +57,14 @@ TEST(CommandLine, OverridesTheSettingsFile) {
   EXPECT_THAT(parsed.request.stop, ElementsAre("x", "no"));
   EXPECT_THAT(parsing({"chat", "--config", folder.write("bad.yaml", "a: [1\nb: 2")}),
               Refuses("bad.yaml, line"));
+}
+
+TEST(CommandLine, TheSettingsFileCanTurnADefaultOff) {
+  const test::TempFolder folder;
+  const std::string file = folder.write("settings.yaml", "enable_prefix_caching: false");
+  EXPECT_FALSE(parse_command_line({"serve", "m", "--config", file}).engine.enable_prefix_caching);
+  EXPECT_TRUE(parse_command_line({"serve", "m", "--config", file, "--enable-prefix-caching"})
+                  .engine.enable_prefix_caching);
 }
 
 TEST(CommandLine, NamesWhatIsWrong) {
