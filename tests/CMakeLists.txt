@@ -24,6 +24,7 @@ add_subdirectory(server)
 add_subdirectory(launcher)
 add_subdirectory(faults)
 add_subdirectory(package)
+add_subdirectory(surface)
 add_subdirectory(fuzz)
 
 # Under the sanitizers, optimising takes longer than it saves, except for the arithmetic.
