@@ -1,23 +1,23 @@
 """Checks the planner and the layouts on two CPU hosts. A host is a network namespace with one
-core, so this needs root. Each round measures everything once, and each figure's best round counts,
-as a busy machine only ever slows one. The parts that are run replace their figures in --output.
+core, so this needs root. Each round measures everything once, and a figure is the median of the
+rounds. The parts that are run replace their figures in --output.
 """
 
 import argparse
 import json
+import statistics
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.compare_hosts.setups import linked_hosts
+from benchmarks.compare_hosts.measure import Meter, together
+from benchmarks.compare_hosts.setups import across, linked_hosts, on_cores
+from benchmarks.compare_hosts.table import spread
 from benchmarks.report import RESULTS, SHAPES, Load, print_table, save
-from tests.support.command import TANDEM, run
 from tests.support.hosts import Hosts, HostsUnavailable
 
 Json = dict[str, Any]
 
-TIMEOUT_S = 600
 ONE_HOST, TP2, PP2, DP2 = "-tp 1", "-tp 2", "-tp 1 -pp 2", "-tp 1 -dp 2"
 NAMES = {ONE_HOST: "1 host", TP2: "TP2", PP2: "PP2", DP2: "DP2"}
 # One request goes to one replica, so for latency DP2 is one host.
@@ -49,7 +49,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     add("--shape", type=Path, default=SHAPES / "qwen2.5-0.5b", help="a folder with a config.json")
-    add("--rounds", type=int, default=2)
+    add("--rounds", type=int, default=3)
     add("--output", type=Path, default=RESULTS / "compare_layouts.json")
     options = parser.parse_args()
     if options.rounds < 1:
@@ -61,34 +61,22 @@ def parse_arguments() -> argparse.Namespace:
 
 class Rig(NamedTuple):
     hosts: Hosts
-    shape: Path
-    one_host: dict[Load, Json]  # measured once in a round, as no link touches it
+    meter: Meter
 
-    def tandem(self, command: str, *words: object, alone_on: str = "") -> Json:
-        line = [TANDEM, command, self.shape.resolve(), *words, "--load-format", "dummy"]
-        line += ["--device", "cpu", "--json", *([] if alone_on else ["--hosts", "a,b"])]
-        result = run(self.hosts.on(alone_on or "a", *line), env=self.hosts.env, timeout=TIMEOUT_S)
-        return dict(result.json())
-
-    def bench(self, layout: str, load: Load, alone_on: str = "") -> Json:
-        print(f"  {NAMES[layout]}, {load}", file=sys.stderr)
-        return self.tandem(
-            "bench", *layout.split(), *load.words(), "--repeat", 1, alone_on=alone_on
-        )
+    def plan(self, *words: object) -> Json:
+        return dict(self.meter.json(across(self.hosts, "", ""), "plan", *words))
 
     def measure(self, layout: str, load: Load) -> Json:
-        if layout != ONE_HOST:
-            return self.bench(layout, load)
-        if load not in self.one_host:
-            self.one_host[load] = self.bench(layout, load, alone_on="a")
-        return self.one_host[load]
+        print(f"  {NAMES[layout]}, {load}", file=sys.stderr)
+        alone = on_cores("", self.hosts.cpus[0])
+        setup = alone if layout == ONE_HOST else across(self.hosts, "", layout)
+        return dict(self.meter.bench(setup, load))
 
     def apart(self, load: Load) -> float:
         """Two programs that never talk, with half the requests each: what the machine can give."""
         half = load._replace(batch_size=load.batch_size // 2)
-        with ThreadPoolExecutor() as pool:
-            reports = list(pool.map(lambda host: self.bench(ONE_HOST, half, host), "ab"))
-        return float(2 * min(report["output_tok_s"] for report in reports))
+        reports = self.meter.bench_apart(self.hosts.cpus, half)
+        return together([report["output_tok_s"] for report in reports])
 
 
 def measure_scaling(rig: Rig) -> Json:
@@ -114,8 +102,8 @@ def speeds_in(report: Json, goal: str) -> dict[str, float]:
 
 def measure_goal(rig: Rig, goal: str, load: Load) -> Json:
     # The choice is the one that any command makes, knowing nothing of the load.
-    choice = rig.tandem("plan", "--optimize-for", goal)["choice"]
-    plan = rig.tandem("plan", *load.words())
+    choice = rig.plan("--optimize-for", goal)["choice"]
+    plan = rig.plan(*load.words())
     return {
         "load": str(load),
         "choice": choice,
@@ -126,33 +114,38 @@ def measure_goal(rig: Rig, goal: str, load: Load) -> Json:
     }
 
 
-def measure(part: str, shape: Path, one_host: dict[Load, Json]) -> Json:
+def measure(part: str, shape: Path) -> Json:
     with linked_hosts("1gbit" if part == "scaling" else part) as hosts:
-        rig = Rig(hosts, shape, one_host)
+        rig = Rig(hosts, Meter(shape.resolve(), dummy=True))
         if part == "scaling":
             return measure_scaling(rig)
         return {goal: measure_goal(rig, goal, getattr(LINKS[part], goal)) for goal in LAYOUTS}
 
 
-def best_of(rounds: list[Json]) -> Json:
-    """The largest of each speed, however deep it lies."""
+def median_of(rounds: list[Json]) -> Json:
+    """Of each speed, however deep it lies."""
     series = {key: [one[key] for one in rounds] for key in rounds[0]}
-    return {key: best_of(v) if isinstance(v[0], dict) else max(v) for key, v in series.items()}
+    return {
+        key: median_of(values) if isinstance(values[0], dict) else statistics.median(values)
+        for key, values in series.items()
+    }
 
 
 def print_scaling(rounds: list[Json]) -> None:
     rows = [["Layout", "Requests", "1 host", "2 hosts", "Ratio", "Target", "2 separate programs"]]
-    for layout, speeds in best_of(rounds).items():
-        load, target = SCALING[layout]
-        one, two, apart = speeds["one_host"], speeds["two_hosts"], speeds["apart"]
-        cells = (f"{one:.1f}", f"{two:.1f}", f"{two / one:.2f}", f"{target:.2f}")
-        rows.append([NAMES[layout], str(load), *cells, f"{apart:.1f} ({apart / one:.2f})"])
+    for layout, (load, target) in SCALING.items():
+        runs = [one[layout] for one in rounds]
+        speeds = (spread([run[key] for run in runs]) for key in ("one_host", "two_hosts"))
+        ratio, ceiling = (
+            spread([run[key] / run["one_host"] for run in runs]) for key in ("two_hosts", "apart")
+        )
+        rows.append([NAMES[layout], str(load), *speeds, ratio, f"{target:.2f}", ceiling])
     print("\nOutput tokens a second at 1 Gbit/s\n")
     print_table(rows)
 
 
 def row_for(rounds: list[Json]) -> list[str]:
-    measured, predicted = (best_of([one[kind] for one in rounds]) for kind in KINDS)
+    measured, predicted = (median_of([one[kind] for one in rounds]) for kind in KINDS)
     misses = {
         (layout, key): predicted[layout][key] / speed - 1
         for layout, speeds in measured.items()
@@ -186,10 +179,9 @@ def main() -> None:
     wanted = list(dict.fromkeys(options.parts or PARTS))
     parts |= {part: [] for part in wanted}
     for index in range(options.rounds):
-        one_host: dict[Load, Json] = {}
         for part in wanted:
             print(f"{part}, round {index + 1} of {options.rounds}", file=sys.stderr)
-            parts[part].append(measure(part, options.shape, one_host))
+            parts[part].append(measure(part, options.shape))
 
     if "scaling" in parts:
         print_scaling(parts["scaling"])

@@ -1,14 +1,14 @@
 """One round of Tandem's figures in one setup."""
 
-import functools
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from benchmarks.compare_hosts.loads import Figures, Loads, headline
 from benchmarks.compare_hosts.setups import Setup, on_cores
+from benchmarks.report import Load
 from tests.support.command import BUILD, run, started
 from tests.support.streaming import arrivals
 
@@ -16,17 +16,22 @@ TIMEOUT_S = 3600
 DECODE_KEYS = ("itl_p50_s", "itl_p99_s", "step_compute_s", "step_network_s", "step_waiting_s")
 
 
+def together(speeds: list[float]) -> float:
+    """Of programs that were given equal work, which is done when the slowest ends."""
+    return len(speeds) * min(speeds)
+
+
 @dataclass(frozen=True)
 class Meter:
     model: Path
     dummy: bool
-    loads: Loads
-    read_mib: int
+    loads: Loads = field(default_factory=dict)
+    read_mib: int = 1024
 
     def figures(self, setup: Setup) -> Figures:
         figures = {"read_bytes_s": self._read_rate(setup)}
-        for name in self.loads:
-            report = self._bench(setup, name)
+        for name, load in self.loads.items():
+            report = self.bench(setup, load)
             figures |= headline(name, report)
             ranks = report["ranks"]
             step_bytes = sum(rank["decode_bytes"] for rank in ranks)
@@ -46,15 +51,16 @@ class Meter:
     def apart(self, cpus: tuple[int, ...]) -> Figures:
         """A program on each core, none waiting for another: all that the machine can give."""
         figures: Figures = {}
-        for name in self.loads:
-            if name == "long":
-                continue
-            with ThreadPoolExecutor() as pool:
-                bench = functools.partial(self._bench, name=name)
-                reports = list(pool.map(bench, [on_cores("", cpu) for cpu in cpus]))
-            key = f"{name}_tok_s"
-            figures[key] = sum(headline(name, report)[key] for report in reports)
+        for name, load in self.loads.items():
+            if name != "long":
+                key = f"{name}_tok_s"
+                speeds = [headline(name, report)[key] for report in self.bench_apart(cpus, load)]
+                figures[key] = together(speeds)
         return figures
+
+    def bench_apart(self, cpus: tuple[int, ...], load: Load) -> list[Any]:
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(lambda cpu: self.bench(on_cores("", cpu), load), cpus))
 
     def start_s(self, setup: Setup) -> float:
         """From starting the command to the first byte of its answer to a one-token prompt."""
@@ -64,13 +70,13 @@ class Meter:
             times = [time.perf_counter() - began for _ in arrivals(process)]
         return times[0]
 
-    def _json(self, setup: Setup, command: str, *words: object) -> Any:
+    def json(self, setup: Setup, command: str, *words: object) -> Any:
         words += ("--json", *(["--load-format", "dummy"] if self.dummy else []))
         line = setup.tandem(command, self.model, *words)
         return run(line, env=setup.env, timeout=TIMEOUT_S).json()
 
-    def _bench(self, setup: Setup, name: str) -> Any:
-        report = self._json(setup, "bench", *self.loads[name].words(), "--repeat", 1)
+    def bench(self, setup: Setup, load: Load) -> Any:
+        report = self.json(setup, "bench", *load.words(), "--repeat", 1)
         threads = sum(rank["threads"] for rank in report["ranks"])
         if setup.cpus and threads > len(setup.cpus):
             raise RuntimeError(f"{setup.name} ran {threads} threads on {len(setup.cpus)} cores")
@@ -78,7 +84,7 @@ class Meter:
 
     def _read_rate(self, setup: Setup) -> float:
         if not setup.cpus:
-            ranks = self._json(setup, "plan")["cluster"]["ranks"]
+            ranks = self.json(setup, "plan")["cluster"]["ranks"]
             return float(sum(rank["read_bytes_s"] for rank in ranks))
         words = [BUILD / "bin" / "read_bandwidth", self.read_mib, *setup.cpus]
         return float(run(words, timeout=TIMEOUT_S).json()["bytes_s"])
