@@ -31,6 +31,7 @@ dependencies:
   - libcublas-dev
   - nccl
   # For the tests.
+  - curl
   - gtest
   - gmock
   - rapidcheck

@@ -1,8 +1,11 @@
+import os
 import shutil
 
 import pytest
 
 from tests.support.command import BUILD, DEMO, EMULATED, ROOT, TANDEM, run
+
+SYSTEM = ("/usr/bin", "/bin")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -38,8 +41,8 @@ def demo_tokenizer():
 
 @pytest.fixture(scope="session")
 def tarball(tmp_path_factory):
-    if not shutil.which("dpkg-query"):
-        pytest.skip("scripts/package needs Debian or Ubuntu")
+    if not shutil.which("dpkg-query") or os.path.dirname(shutil.which("mpirun")) not in SYSTEM:
+        pytest.skip("scripts/package needs Debian or Ubuntu, and its Open MPI")
     file = tmp_path_factory.mktemp("tarball") / "tandem.tar.gz"
     checks = ["--with-checks"] if EMULATED.exists() else []
     words = [ROOT / "scripts" / "package", *checks, "--from", BUILD, "--output", file]

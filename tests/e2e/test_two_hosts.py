@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.command import DEMO, MPIRUN_AS_ROOT, TANDEM, run, started
+from tests.support.command import DEMO, MPIRUN_AS_ROOT, TANDEM, open_mpi_version, run, started
 from tests.support.demo import STORY, WHO, answer_to
 from tests.support.hosts import LINK
 from tests.support.streaming import arrivals
@@ -78,5 +78,8 @@ def test_hub_variables_reach_the_other_host(hosts, tmp_path):
 def test_an_unreachable_host_is_named(hosts):
     words = hosts.on("a", TANDEM, "generate", DEMO, "-p", WHO, "--hosts", "a,nowhere")
     result = run(words, env=hosts.env)
-    assert result.status != 0 and result.stdout == "", result
-    assert "nowhere" in result.stderr
+    assert result.status != 0 and "nowhere" in result.stderr, result
+    if open_mpi_version() < 5:
+        assert result.stdout == "", result
+    else:  # whose mpirun prints its own notice there
+        assert result.stdout.startswith("-----") and "nowhere" in result.stdout, result

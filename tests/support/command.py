@@ -106,6 +106,10 @@ def mpirun(*words: object) -> Result:
     return run(["mpirun", *words], env=MPIRUN_AS_ROOT)
 
 
+def open_mpi_version() -> int:
+    return int(mpirun("--version").output().partition(")")[2].partition(".")[0])
+
+
 def assert_refused(result: Result, *mentions: object, plain_mpirun: bool = False) -> None:
     assert (result.status, result.stdout, len(result.errors())) == (2, "", 1), result
     for mention in mentions:
