@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <filesystem>
 
 #include "cluster/abandon.hpp"
 #include "cluster/binding.hpp"
@@ -25,6 +26,18 @@ bool is_kind(const std::exception& error, ErrorKind kind) {
   return ours != nullptr && ours->kind() == kind;
 }
 
+/// When a TCP peer dies, Open MPI 5 otherwise aborts the survivor, and blames it. Its tolerance of
+/// faults needs the ob1 layer, so a host with InfiniBand, or a user's own choice, is left alone.
+void outlive_dead_peers() {
+#ifdef MPI_ERR_PROC_FAILED
+  std::error_code absent;
+  const bool infiniband = !std::filesystem::is_empty("/sys/class/infiniband", absent) && !absent;
+  if (infiniband || environment("OMPI_MCA_pml").value_or("ob1") != "ob1") return;
+  setenv("OMPI_MCA_pml", "ob1", 1);
+  setenv("OMPI_MCA_mpi_ft_enable", "1", 0);
+#endif
+}
+
 }  // namespace
 
 Job::Job(Seconds stall_timeout) : uses_mpi_(started_as_rank()) {
@@ -32,11 +45,12 @@ Job::Job(Seconds stall_timeout) : uses_mpi_(started_as_rank()) {
     const Watchdog watchdog(
         std::max(stall_timeout, kLeastForMpi),
         "the ranks have not all found each other in time; a rank may be frozen, a firewall may "
-        "block "
-        "the hosts, or they may use different network interfaces (set OMPI_MCA_btl_tcp_if_include) "
+        "block the hosts, or they may use different network interfaces (set "
+        "OMPI_MCA_btl_tcp_if_include) "
         "or versions of Open MPI; raise --stall-timeout if they are only slow");
     if (uses_mpi_) {
       interfaces_ = pin_network_interfaces();
+      outlive_dead_peers();
       int provided = 0;
       MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
     }
@@ -135,6 +149,12 @@ void Job::begin_aborting(const std::exception& fault) {
   if (aborting_.exchange(true)) return;
   if (dynamic_cast<const RelayedFault*>(&fault) == nullptr) {
     console_->log(LogLevel::kError, fault.what());
+  }
+  // A rank whose engine is stuck may hear of the fault no other way, and would blame this one for
+  // leaving. The telling may itself get stuck in MPI, so it has a thread of its own.
+  if (leads() && health_) {
+    const auto told = std::make_exception_ptr(Error(ErrorKind::kRank, fault.what()));
+    std::thread([this, told] { health_->raise(told); }).detach();
   }
   std::thread([] {
     std::this_thread::sleep_for(kNotice);

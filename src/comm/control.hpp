@@ -58,6 +58,9 @@ class Control {
   void post(int peer, Channel channel, std::string bytes) {
     transport_->post(peer, channel, std::move(bytes));
   }
+  std::vector<int> dead_ranks() {
+    return transport_ ? transport_->dead_ranks() : std::vector<int>();
+  }
   std::optional<Letter> poll(Channel channel, int from = kAnyRank) {
     return transport_->poll(channel, from);
   }

@@ -50,7 +50,7 @@ bool Diagnosis::all_left() const {
 std::optional<std::string> Diagnosis::silence(Seconds limit) const {
   for (int rank = 0; rank < std::ssize(ranks_); ++rank) {
     const Known& known = ranks_[rank];
-    if (!watches(rank) || known.left || known.silence < limit) continue;
+    if (!watches(rank) || known.left || (known.silence < limit && !known.dead)) continue;
     return fmt::format(
         "{} has not answered {} for {:.1f} s, and was last {}; it has died or frozen, or the link "
         "between them is cut: check that host's memory, logs and network",

@@ -36,6 +36,8 @@ class Diagnosis {
   /// Also for this rank itself.
   void heard(int rank, const Condition& condition);
   void left(int rank) { ranks_[rank].left = true; }
+  /// Its silence then counts at once.
+  void died(int rank) { ranks_[rank].dead = true; }
   bool all_left() const;
 
   /// Names a watched rank that has been silent for `limit`.
@@ -51,6 +53,7 @@ class Diagnosis {
     Condition at_window_start;
     Seconds silence{};
     bool left = false;
+    bool dead = false;
     bool called_slow = false;
   };
 

@@ -17,6 +17,9 @@ constexpr Seconds kMissedBeats{0.7};
 constexpr Seconds kFarewellTick{0.0005};
 /// How long ranks that fail alike may take to follow the first one out.
 constexpr Seconds kFollowOut{3};
+/// mpirun signals sooner than this after a death. If the heartbeats have been stuck in MPI for
+/// longer, the fault lies with this process.
+constexpr Seconds kOldestRoll{2.5};
 
 std::string message_of(const std::exception_ptr& error) {
   try {
@@ -84,6 +87,7 @@ std::optional<std::string> Health::roll_call() {
   if (!roll_ || (thawed_ && Clock::now() - *thawed_ < kFollowOut)) return std::nullopt;
   Diagnosis now = *roll_;
   const Seconds age = Clock::now() - roll_time_;
+  if (age > kOldestRoll) return std::nullopt;
   now.pass(age);
   // In an old copy all peers look silent, so one of several must already have been late.
   const bool several = control_.rank() == 0 && control_.size() > 2;
@@ -190,6 +194,7 @@ void Health::judge() {
          control_.describe(control_.rank()), since_breath_.count(), activity_of(own_),
          own_.phase == Phase::kServing ? "device and memory" : "storage, memory and device");
   }
+  for (const int rank : control_.dead_ranks()) diagnosis_.died(rank);
   std::optional<std::string> fault = diagnosis_.silence(control_.stall_timeout());
   if (!fault && !leaving_) fault = diagnosis_.deadlock();
   if (!fault && !leaving_ && since_last_words_ >= kFollowOut) fault = peers_last_words_;

@@ -7,6 +7,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <vector>
 
 #include "base/poll.hpp"
 #include "base/vitals.hpp"
@@ -84,6 +85,8 @@ class Transport {
   virtual std::optional<Letter> poll(Channel channel, int from) = 0;
   /// Whether all that was posted is on its way, with no more help from this rank.
   virtual bool flushed(Channel channel) = 0;
+  /// Ranks whose processes are known to have died. Where that cannot be known, they fall silent.
+  virtual std::vector<int> dead_ranks() { return {}; }
 };
 
 }  // namespace tandem

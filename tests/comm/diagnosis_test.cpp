@@ -19,6 +19,15 @@ Condition serving(Awaited awaited, Seconds since_progress = kLong) {
   return {Phase::kServing, awaited, since_progress};
 }
 
+TEST(Diagnosis, NamesADeadRankAtOnceUnlessItHadLeft) {
+  Diagnosis diagnosis = seen_from(0);
+  diagnosis.left(1);
+  diagnosis.died(1);
+  EXPECT_FALSE(diagnosis.silence(kTimeout));
+  diagnosis.died(2);
+  EXPECT_THAT(diagnosis.silence(kTimeout), Optional(StartsWith("C has not answered A")));
+}
+
 TEST(Diagnosis, NamesASilentRankAndWhatItWasDoing) {
   Diagnosis diagnosis = seen_from(0);
   diagnosis.heard(2, {Phase::kLoading});

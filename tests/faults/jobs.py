@@ -76,6 +76,14 @@ class Job:
         assert condition(), self.log
 
 
+def preloading(sabotage: Environment) -> Words:
+    """mpirun's options for the saboteur, which Open MPI's and UCX's memory hooks would go round."""
+    settings = {"LD_PRELOAD": SABOTEUR, "OMPI_MCA_memory": "^patcher", "UCX_MEM_EVENTS": "no"}
+    return [
+        word for item in {**settings, **sabotage}.items() for word in ("-x", "{}={}".format(*item))
+    ]
+
+
 @contextlib.contextmanager
 def job_on(
     hosts: Hosts, words: Words, sabotage: Environment | None = None, *, launch: str = "mpirun"
@@ -83,9 +91,7 @@ def job_on(
     """Runs `tandem WORDS` with a rank on each host. Only plain mpirun takes the saboteur along."""
     words = [TANDEM, *words, "--device", "cpu"]
     if launch == "mpirun":
-        settings = {"LD_PRELOAD": SABOTEUR, **(sabotage or {})}
-        exports = [word for item in settings.items() for word in ("-x", "{}={}".format(*item))]
-        words = ["mpirun", "-H", "a,b", *exports, *words]
+        words = ["mpirun", "-H", "a,b", *preloading(sabotage or {}), *words]
     else:
         words += ["--hosts", "a,b"]
     with started(hosts.on("a", *words), hosts.env | MPIRUN_AS_ROOT) as process:

@@ -12,7 +12,7 @@ import pytest
 
 from tests.faults.jobs import NAMES, Job, job_on, slow
 from tests.support.checkpoints import small_config, write_model
-from tests.support.command import started
+from tests.support.command import open_mpi_version, started
 
 STALL_S = 2
 LIMIT_S = STALL_S + 5
@@ -145,7 +145,10 @@ def test_a_host_that_cannot_connect_back(hosts, model):
     Job(hosts, None, []).cut_link(1)
     with job_on(hosts, serve(model), launch="--hosts") as job:
         assert job.process.wait(30) != 0
-        assert "daemon" in job.log
+        # Open MPI 5 says so on stdout.
+        assert "daemon" in (
+            job.log if open_mpi_version() < 5 else job.process.stdout.read().decode()
+        )
 
 
 def assert_succeeds(job):

@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.faults.jobs import NAMES, SABOTEUR
+from tests.faults.jobs import NAMES, preloading
 from tests.support.checkpoints import random_weights, small_config, write_model
 from tests.support.command import DEMO, EMULATED, MPIRUN_AS_ROOT, TANDEM, mpirun, run
 
@@ -123,9 +123,10 @@ def test_a_column_slice_is_read_in_large_ordered_windows(tmp_path):
         ]
     begin, end = (8 + length + offset for offset in offsets)
 
-    settings = [f"LD_PRELOAD={SABOTEUR}", "SABOTAGE_CALL=trace", "SABOTAGE_RANK=1"]
-    settings.append(f"SABOTAGE_MARK={tmp_path / 'trace'}")
-    exports = [word for setting in settings for word in ("-x", setting)]
+    trace_file = str(tmp_path / "trace")
+    exports = preloading(
+        {"SABOTAGE_CALL": "trace", "SABOTAGE_RANK": "1", "SABOTAGE_MARK": trace_file}
+    )
     mpirun("-n", 2, "--oversubscribe", *exports, *generate(model, "--device", "cpu")).output()
     trace = [
         tuple(map(int, line.split())) for line in (tmp_path / "trace").read_text().splitlines()

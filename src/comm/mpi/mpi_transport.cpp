@@ -9,12 +9,27 @@
 #include "comm/transport.hpp"
 #include "tandem/mpi.hpp"
 
+#if defined(OPEN_MPI) && OMPI_MAJOR_VERSION >= 5
+#include <mpi-ext.h>
+#endif
+
 namespace tandem {
 namespace {
 
 /// Longer transfers go in pieces under Open MPI's eager limit for TCP, each of which is sent
 /// without first waiting a round trip for the receiver.
 constexpr size_t kPieceBytes = 60 * 1024;
+
+/// Only an MPI that tolerates faults says so.
+bool is_lost_peer([[maybe_unused]] int status) {
+#ifdef OMPI_HAVE_MPI_EXT_FTMPI
+  int kind = MPI_SUCCESS;
+  if (status != MPI_SUCCESS) MPI_Error_class(status, &kind);
+  return kind == MPI_ERR_PROC_FAILED || kind == MPI_ERR_PROC_FAILED_PENDING;
+#else
+  return false;
+#endif
+}
 
 void check(int status, const char* call) {
   if (status == MPI_SUCCESS) return;
@@ -24,23 +39,35 @@ void check(int status, const char* call) {
   fail(ErrorKind::kRank, "{} failed: {}; check the other ranks and the network", call, reason);
 }
 
-bool has_ended(MPI_Request& request) {
-  int done = 0;
-  check(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
-  return done != 0;
-}
+/// A send or a receive. With a dead peer it never ends, as with a frozen one, and `Health`
+/// then names that rank.
+struct Operation {
+  MPI_Request request = MPI_REQUEST_NULL;
+  bool lost = false;
+
+  void note(int status, const char* call) {
+    lost = is_lost_peer(status);
+    if (!lost) check(status, call);
+  }
+
+  bool has_ended() {
+    int done = 0;
+    if (!lost) note(MPI_Test(&request, &done, MPI_STATUS_IGNORE), "MPI_Test");
+    return done != 0 && !lost;
+  }
+};
 
 struct Piece {
   int peer;
   bool incoming;
-  MPI_Request request = MPI_REQUEST_NULL;
+  Operation operation;
 };
 
 /// A letter that MPI is still moving.
 struct Parcel {
   int peer;
   std::string bytes;
-  MPI_Request request = MPI_REQUEST_NULL;
+  Operation operation;
 };
 
 struct Mailbox {
@@ -111,7 +138,7 @@ class MpiTransport final : public Transport {
     for (Piece& piece : open_.at(ticket)) {
       const auto moved = [&] {
         const auto turn = take_turn();
-        return has_ended(piece.request);
+        return piece.operation.has_ended();
       };
       if (!patience.wait_for(piece.peer, moved)) {
         cancel_receives();
@@ -126,9 +153,10 @@ class MpiTransport final : public Transport {
   void post(int peer, Channel channel, std::string bytes) override {
     const std::lock_guard lock(mutex_);
     Parcel& parcel = mailbox(channel).leaving.emplace_back(Parcel{peer, std::move(bytes)});
-    check(MPI_Isend(parcel.bytes.data(), static_cast<int>(parcel.bytes.size()), MPI_BYTE, peer,
-                    tag_of(channel), communicator_, &parcel.request),
-          "MPI_Isend");
+    parcel.operation.note(
+        MPI_Isend(parcel.bytes.data(), static_cast<int>(parcel.bytes.size()), MPI_BYTE, peer,
+                  tag_of(channel), communicator_, &parcel.operation.request),
+        "MPI_Isend");
     forget_sent(channel);
   }
 
@@ -136,14 +164,15 @@ class MpiTransport final : public Transport {
     const std::lock_guard lock(mutex_);
     std::list<Parcel>& arriving = mailbox(channel).arriving;
     const auto wanted = [&] {
-      return std::ranges::find_if(
-          arriving, [&](const Parcel& parcel) { return from == kAnyRank || parcel.peer == from; });
+      return std::ranges::find_if(arriving, [&](const Parcel& parcel) {
+        return !parcel.operation.lost && (from == kAnyRank || parcel.peer == from);
+      });
     };
     while (wanted() == arriving.end()) {
       if (!begin_receiving(channel)) return std::nullopt;
     }
     const auto parcel = wanted();
-    if (!has_ended(parcel->request)) return std::nullopt;
+    if (!parcel->operation.has_ended()) return std::nullopt;
     Letter letter{parcel->peer, std::move(parcel->bytes)};
     arriving.erase(parcel);
     return letter;
@@ -155,6 +184,24 @@ class MpiTransport final : public Transport {
     return mailbox(channel).leaving.empty();
   }
 
+#ifdef OMPI_HAVE_MPI_EXT_FTMPI
+  std::vector<int> dead_ranks() override {
+    const std::lock_guard lock(mutex_);
+    MPI_Group dead = MPI_GROUP_NULL;
+    if (MPIX_Comm_get_failed(communicator_, &dead) != MPI_SUCCESS) return {};
+    int count = 0;
+    MPI_Group_size(dead, &count);
+    if (count == 0) return {};
+    MPI_Group all = MPI_GROUP_NULL;
+    MPI_Comm_group(communicator_, &all);
+    std::vector<int> ranks(count);
+    for (int i = 0; i < count; ++i) MPI_Group_translate_ranks(dead, 1, &i, all, &ranks[i]);
+    MPI_Group_free(&dead);
+    MPI_Group_free(&all);
+    return ranks;
+  }
+#endif
+
  private:
   /// Only where MPI needs it, so that a thread stuck in an exchange does not stop the heartbeats.
   std::unique_lock<std::mutex> take_turn() {
@@ -165,7 +212,7 @@ class MpiTransport final : public Transport {
 
   void forget_sent(Channel channel) {
     std::list<Parcel>& leaving = mailbox(channel).leaving;
-    while (!leaving.empty() && has_ended(leaving.front().request)) leaving.pop_front();
+    while (!leaving.empty() && leaving.front().operation.has_ended()) leaving.pop_front();
   }
 
   bool begin_receiving(Channel channel) {
@@ -174,16 +221,19 @@ class MpiTransport final : public Transport {
     MPI_Status status;
     // Open MPI looks first and then reads its sockets, so what that brings takes a second look.
     for (int look = 0; look < 2 && found == 0; ++look) {
-      check(MPI_Improbe(MPI_ANY_SOURCE, tag_of(channel), communicator_, &found, &message, &status),
-            "MPI_Improbe");
+      const int outcome =
+          MPI_Improbe(MPI_ANY_SOURCE, tag_of(channel), communicator_, &found, &message, &status);
+      if (is_lost_peer(outcome)) return false;
+      check(outcome, "MPI_Improbe");
     }
     if (found == 0) return false;
     int bytes = 0;
     MPI_Get_count(&status, MPI_BYTE, &bytes);
     Parcel& parcel =
         mailbox(channel).arriving.emplace_back(Parcel{status.MPI_SOURCE, std::string(bytes, 0)});
-    check(MPI_Imrecv(parcel.bytes.data(), bytes, MPI_BYTE, &message, &parcel.request),
-          "MPI_Imrecv");
+    parcel.operation.note(
+        MPI_Imrecv(parcel.bytes.data(), bytes, MPI_BYTE, &message, &parcel.operation.request),
+        "MPI_Imrecv");
     return true;
   }
 
@@ -192,9 +242,9 @@ class MpiTransport final : public Transport {
     for (size_t done = 0; done < transfer.bytes.size(); done += kPieceBytes) {
       const auto count = static_cast<int>(std::min(kPieceBytes, transfer.bytes.size() - done));
       Piece& piece = pieces.emplace_back(Piece{transfer.peer, std::is_same_v<Transfer, Incoming>});
-      check(call(transfer.bytes.data() + done, count, MPI_BYTE, piece.peer, 0, communicator_,
-                 &piece.request),
-            name);
+      piece.operation.note(call(transfer.bytes.data() + done, count, MPI_BYTE, piece.peer, 0,
+                                communicator_, &piece.operation.request),
+                           name);
     }
   }
 
@@ -202,7 +252,8 @@ class MpiTransport final : public Transport {
     const auto turn = take_turn();
     for (auto& [ticket, pieces] : open_) {
       for (Piece& piece : pieces) {
-        if (piece.incoming && piece.request != MPI_REQUEST_NULL) MPI_Cancel(&piece.request);
+        MPI_Request& request = piece.operation.request;
+        if (piece.incoming && request != MPI_REQUEST_NULL) MPI_Cancel(&request);
       }
     }
   }
