@@ -37,7 +37,7 @@ dependencies:
   - rapidcheck
   - python=3.12
   - pytest>=8
-  - pytorch-cpu
+  - pytorch>=2.13=cpu*
   - transformers>=5
   - jinja2>=3.1
   - matplotlib-base>=3.8

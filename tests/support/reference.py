@@ -32,8 +32,13 @@ def continue_ids(folder: Path, prompt: list[int], count: int, *options, **launch
     return answer
 
 
-@functools.lru_cache(maxsize=2)
 def reference_model(folder: Path, dtype: torch.dtype = torch.float32):
+    # pytest may give a later test the same path.
+    return _loaded(folder, dtype, (folder / "config.json").stat().st_mtime_ns)
+
+
+@functools.lru_cache(maxsize=2)
+def _loaded(folder: Path, dtype: torch.dtype, _written: int):
     model, report = AutoModelForCausalLM.from_pretrained(
         folder, dtype=dtype, output_loading_info=True
     )

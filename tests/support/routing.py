@@ -39,10 +39,14 @@ def _steady_logits(model, ids: list[int]) -> torch.Tensor | None:
     return logits if all(steady) else None
 
 
-@functools.cache
 def steady_tokens(folder: Path, length: int, count: int) -> tuple[list[int], list[int]]:
     """A prompt of `length` tokens and its greedy answer of `count`, with no near tie in either."""
-    model, rng = reference_model(folder, torch.float32), random.Random(0)
+    return _steady_tokens(reference_model(folder, torch.float32), length, count)
+
+
+@functools.cache
+def _steady_tokens(model, length: int, count: int) -> tuple[list[int], list[int]]:
+    rng = random.Random(0)
     ids: list[int] = []
     for _ in range(MAX_TRIES):
         if len(ids) < length:
