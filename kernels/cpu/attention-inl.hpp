@@ -1,11 +1,13 @@
 // Part of vector_kernels.cpp: paged attention with an online softmax.
 // NOLINTBEGIN(misc-definitions-in-headers)
 
-/// Queries that share each load of a key or value.
-constexpr int kQueriesAtOnce = 4;
+/// Queries that share each load of a key or value, as many as the registers hold sums for.
+constexpr int kQueriesAtOnce = kLanes >= 16 ? 8 : 4;
+constexpr int kLatentQueriesAtOnce = 4;
 
+/// Meanwhile it fetches the keys at `later`, as the processor cannot foresee the next page.
 template <typename T, int Queries>
-HWY_INLINE void score_page(const Query* queries, const T* keys, int head_dim,
+HWY_INLINE void score_page(const Query* queries, const T* keys, const T* later, int head_dim,
                            float (*scores)[kChunkTokens], int first) {
   constexpr int kVectors = kPageTokens / kLanes;
   const Wide tag;
@@ -13,6 +15,7 @@ HWY_INLINE void score_page(const Query* queries, const T* keys, int head_dim,
 #pragma GCC unroll 16
   for (Vector& sum : sums) sum = hn::Zero(tag);
   for (int i = 0; i < head_dim; ++i) {
+    __builtin_prefetch(later + i * kPageTokens);
 #pragma GCC unroll 16
     for (int k = 0; k < Queries * kVectors; ++k) {
       const Vector key = load_widened(tag, keys + i * kPageTokens + k % kVectors * kLanes);
@@ -99,7 +102,8 @@ float update_softmax(float* scores, int visible, float scale, Softmax& softmax) 
   return shrink;
 }
 
-/// Updates `Vectors` vectors of each query's output, from element `col` on.
+/// Updates `Vectors` vectors of each query's output, from element `col` on. `pages` holds the
+/// chunk's values, and then those to fetch for the next.
 template <int Queries, int Vectors, typename Tag, typename T>
 HWY_INLINE void add_values(Tag tag, const Query* queries, const T* const* pages, int tokens,
                            int stride, int col, const float (*weights)[kChunkTokens],
@@ -113,7 +117,9 @@ HWY_INLINE void add_values(Tag tag, const Query* queries, const T* const* pages,
   }
   for (int first = 0; first < tokens; first += kPageTokens) {
     const T* row = pages[first / kPageTokens] + col;
+    const ptrdiff_t later = pages[(first + kChunkTokens) / kPageTokens] + col - row;
     for (int t = first; t < std::min(first + kPageTokens, tokens); ++t, row += stride) {
+      __builtin_prefetch(row + later);
 #pragma GCC unroll 16
       for (int k = 0; k < Queries * Vectors; ++k) {
         const auto value = load_widened(tag, row + k % Vectors * kWidth);
@@ -128,32 +134,37 @@ HWY_INLINE void add_values(Tag tag, const Query* queries, const T* const* pages,
 }
 
 template <typename T, int Queries = kQueriesAtOnce>
-void attend_chunk(const AttentionTile& tile, const HeadPages& head, int start, size_t first_query) {
+void attend_chunk(const AttentionTile& tile, const HeadPages& head, int start, Range which) {
   if constexpr (Queries > 1) {
-    if (first_query + Queries > tile.queries.size()) {
-      return attend_chunk<T, Queries - 1>(tile, head, start, first_query);
-    }
+    if (which.size() < Queries) return attend_chunk<T, Queries - 1>(tile, head, start, which);
   }
-  const Query* queries = &tile.queries[first_query];
+  const Query* queries = &tile.queries[which.begin];
   const int tokens = std::min(queries[Queries - 1].visible - start, kChunkTokens);
   if (tokens <= 0) return;
+  const int end = std::min<int>(tile.window.end, queries[Queries - 1].visible);
 
-  const T* values[kChunkTokens / kPageTokens];
+  const T* values[2 * kChunkTokens / kPageTokens];
   float scores[Queries][kChunkTokens];
   for (int first = 0; first < tokens; first += kPageTokens) {
-    const int32_t page = tile.pages[(start - tile.window.begin + first) / kPageTokens];
+    const auto page_at = [&](int token) {
+      return tile.pages[(token - tile.window.begin) / kPageTokens];
+    };
+    const int32_t page = page_at(start + first);
     values[first / kPageTokens] = head.values<T>(page);
-    if (head.latent) {
+    const int32_t later = page_at(std::min(start + first + kChunkTokens, end - 1));
+    values[(first + kChunkTokens) / kPageTokens] = head.values<T>(later);
+    if (!head.latent) {
+      score_page<T, Queries>(queries, head.keys<T>(page), head.keys<T>(later), head.key_dim, scores,
+                             first);
+    } else if constexpr (Queries <= kLatentQueriesAtOnce) {
       score_latents<T, Queries>(queries, head.keys<T>(page), head,
                                 {first, std::min(first + kPageTokens, tokens)}, scores);
-    } else {
-      score_page<T, Queries>(queries, head.keys<T>(page), head.key_dim, scores, first);
     }
   }
   float shrink[Queries];
   for (int q = 0; q < Queries; ++q) {
     shrink[q] = update_softmax(scores[q], queries[q].visible - start, tile.scale,
-                               tile.softmax[first_query + q]);
+                               tile.softmax[which.begin + q]);
   }
   const int stride = head.value_stride();
   int col = 0;
@@ -167,19 +178,20 @@ void attend_chunk(const AttentionTile& tile, const HeadPages& head, int start, s
 
 template <typename T>
 void attend_as(const AttentionTile& tile, const HeadPages& head) {
-  const size_t count = tile.queries.size();
+  const int64_t count = std::ssize(tile.queries);
+  const int at_once = head.latent ? kLatentQueriesAtOnce : kQueriesAtOnce;
   const int visible = tile.queries.back().visible;
-  for (size_t q = 0; q < count && tile.window.begin == 0; ++q) {
+  for (int64_t q = 0; q < count && tile.window.begin == 0; ++q) {
     tile.softmax[q] = {kMinusInfinity, 0};
     std::fill_n(tile.queries[q].out, head.value_dim, 0.0F);
   }
   const int end = std::min<int>(tile.window.end, visible);
   for (int start = tile.window.begin; start < end; start += kChunkTokens) {
-    for (size_t first = 0; first < count; first += kQueriesAtOnce) {
-      attend_chunk<T>(tile, head, start, first);
+    for (int64_t first = 0; first < count; first += at_once) {
+      attend_chunk<T>(tile, head, start, {first, std::min(first + at_once, count)});
     }
   }
-  for (size_t q = 0; q < count && tile.window.contains(visible - 1); ++q) {
+  for (int64_t q = 0; q < count && tile.window.contains(visible - 1); ++q) {
     const float share = 1 / tile.softmax[q].sum;
     for (int i = 0; i < head.value_dim; ++i) tile.queries[q].out[i] *= share;
   }

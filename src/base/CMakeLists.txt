@@ -11,3 +11,5 @@ tandem_library(build_id SOURCES ${CMAKE_CURRENT_BINARY_DIR}/build_id.cpp)
 
 tandem_library(base SOURCES dtype.cpp model_file.cpp request_limits.cpp text_file.cpp units.cpp
                PUBLIC fmt::fmt Iconv::Iconv Threads::Threads)
+# At -O2 GCC leaves these loops scalar, and every sum between CPU ranks passes through them.
+set_source_files_properties(dtype.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
