@@ -46,8 +46,8 @@ Job::Job(Seconds stall_timeout) : uses_mpi_(started_as_rank()) {
         std::max(stall_timeout, kLeastForMpi),
         "the ranks have not all found each other in time; a rank may be frozen, a firewall may "
         "block the hosts, or they may use different network interfaces (set "
-        "OMPI_MCA_btl_tcp_if_include) "
-        "or versions of Open MPI; raise --stall-timeout if they are only slow");
+        "OMPI_MCA_btl_tcp_if_include) or versions of Open MPI; raise --stall-timeout if they are "
+        "only slow");
     if (uses_mpi_) {
       interfaces_ = pin_network_interfaces();
       outlive_dead_peers();
