@@ -64,9 +64,11 @@ Job::Job(Seconds stall_timeout) : uses_mpi_(started_as_rank()) {
                     [this](const auto& /*thrown*/, const Error& fault) { begin_aborting(fault); });
     signals_.emplace([this](int signal) { handle_signal(signal); });
   }
-  if (leads() && mpirun_holds_partial_lines()) {
+  // mpirun keeps no order between the two streams, which shows where they share a terminal.
+  const bool held = mpirun_holds_partial_lines();
+  if (leads() && (held || (reaches_terminal(STDOUT_FILENO) && reaches_terminal(STDERR_FILENO)))) {
     if (reaches_terminal(STDERR_FILENO)) bypass_mpirun(STDERR_FILENO);
-    streams_in_lines_ = !bypass_mpirun(STDOUT_FILENO);
+    streams_in_lines_ = !bypass_mpirun(STDOUT_FILENO) && held;
   }
 }
 

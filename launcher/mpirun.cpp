@@ -114,8 +114,10 @@ void start_ranks_if_asked(const Invocation& invocation, const Arguments& argumen
   if (ranks == 1 && hosts.empty()) return;
 
   // The dash keeps the variable from being empty.
-  const std::string terminals = fmt::format("-{}{}", isatty(STDIN_FILENO) != 0 ? "0" : "",
-                                            isatty(STDERR_FILENO) != 0 ? "2" : "");
+  std::string terminals = "-";
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (isatty(stream) != 0) terminals += std::to_string(stream);
+  }
   setenv(kTerminalsVariable, terminals.c_str(), 1);
   Arguments command = {"mpirun",    "-np",  std::to_string(ranks),
                        "--bind-to", "none", "--oversubscribe"};

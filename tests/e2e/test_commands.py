@@ -1,15 +1,18 @@
 """generate, chat, tokenize and bench, on the demo model."""
 
 import json
+import os
 import re
+import select
 import shutil
 import statistics
+import subprocess
 
 import pytest
 from tokenizers import Tokenizer, processors
 
 from tests.support.checkpoints import edit_json
-from tests.support.command import DEMO, TANDEM, id_list, run, tandem
+from tests.support.command import DEMO, MPIRUN_AS_ROOT, TANDEM, TIMEOUT_S, id_list, run, tandem
 from tests.support.demo import STORY, WHO, answer_to, dialogue
 
 WEIGHT_BYTES = (DEMO / "model.safetensors").stat().st_size
@@ -195,3 +198,23 @@ def test_bench_needs_only_a_config(tmp_path, ranks):
     # The head is tied, so a step reads every weight once.
     read = sum(rank["decode_bytes"] for rank in report["ranks"])
     assert read == pytest.approx(WEIGHT_BYTES, rel=0.02)
+
+
+def test_in_a_terminal_the_statistics_follow_the_answer():
+    screen, terminal = os.openpty()
+    words = ["mpirun", "--oversubscribe", "-np", 2, TANDEM, "chat", DEMO, "--device", "cpu"]
+    subprocess.run(
+        list(map(str, words)),
+        input=f"{WHO}\n/clear\n".encode() * 5,
+        stdout=terminal,
+        stderr=terminal,
+        env=os.environ | MPIRUN_AS_ROOT,
+        timeout=TIMEOUT_S,
+        check=True,
+    )
+    shown = b""
+    while select.select([screen], [], [], 0.2)[0]:
+        shown += os.read(screen, 1 << 16)
+    os.close(terminal)
+    os.close(screen)
+    assert shown.decode().count(f"\n{answer_to(WHO)}\r\ntandem: prompt") == 5, shown
