@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <filesystem>
 
 #include "cluster/abandon.hpp"
 #include "cluster/binding.hpp"
@@ -27,12 +26,10 @@ bool is_kind(const std::exception& error, ErrorKind kind) {
 }
 
 /// When a TCP peer dies, Open MPI 5 otherwise aborts the survivor, and blames it. Its tolerance of
-/// faults needs the ob1 layer, so a host with InfiniBand, or a user's own choice, is left alone.
+/// faults needs the ob1 layer. All ranks must decide alike, so this cannot depend on the host.
 void outlive_dead_peers() {
 #ifdef MPI_ERR_PROC_FAILED
-  std::error_code absent;
-  const bool infiniband = !std::filesystem::is_empty("/sys/class/infiniband", absent) && !absent;
-  if (infiniband || environment("OMPI_MCA_pml").value_or("ob1") != "ob1") return;
+  if (environment("OMPI_MCA_pml").value_or("ob1") != "ob1") return;
   setenv("OMPI_MCA_pml", "ob1", 1);
   setenv("OMPI_MCA_mpi_ft_enable", "1", 0);
 #endif
