@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/error.hpp"
+#include "base/median.hpp"
 #include "base/poll.hpp"
 #include "base/units.hpp"
 
@@ -31,11 +32,6 @@ std::vector<uint8_t> float8_noise(size_t count) {
   std::vector<uint8_t> noise(count);
   for (uint8_t& code : noise) code = random() & 0xBF;
   return noise;
-}
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
 }
 
 }  // namespace

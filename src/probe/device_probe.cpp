@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "base/median.hpp"
 #include "base/units.hpp"
 #include "base/wire.hpp"
 #include "probe/stopwatch.hpp"
@@ -24,11 +25,6 @@ constexpr double kLongProductSeconds = 0.002;
 /// alike. Each is longer than a time slice, so that ranks which share a core show it.
 constexpr int kWindows = 7;
 constexpr double kWindowSeconds = 0.01;
-
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return values[values.size() / 2];
-}
 
 /// Weights that double in size, and activations to multiply them by.
 class Rig {

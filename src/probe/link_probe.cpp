@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "base/median.hpp"
 #include "base/units.hpp"
 #include "base/wire.hpp"
 #include "probe/stopwatch.hpp"
@@ -68,9 +69,7 @@ class Party {
 
  private:
   double median_with(int64_t bytes, int count, double first) {
-    double three[] = {first, time_sums(bytes, count), time_sums(bytes, count)};
-    std::ranges::sort(three);
-    return three[1];
+    return median({first, time_sums(bytes, count), time_sums(bytes, count)});
   }
 
   /// Seconds for each of `count` sums in a row.
