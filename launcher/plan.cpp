@@ -31,7 +31,10 @@ Json cost_json(const Cost& cost) {
 }
 
 Json link_json(Link link) {
-  return link.rate > 0 ? Json{{"latency_s", link.latency}, {"bytes_s", link.rate}} : Json();
+  return link.rate > 0 ? Json{{"latency_s", link.latency},
+                              {"bytes_s", link.rate},
+                              {"burst_bytes", link.burst}}
+                       : Json();
 }
 
 Json cluster_json(const Cluster& cluster) {

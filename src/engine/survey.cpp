@@ -117,8 +117,10 @@ Cluster survey(const EngineOptions& options, const ProbeLoad& load, Backend& bac
                    one.second_host, describe(one.link));
     }
     Link& worst = one.first_host == one.second_host ? cluster.within_host : cluster.between_hosts;
-    worst = {std::max(worst.latency, one.link.latency),
-             worst.rate > 0 ? std::min(worst.rate, one.link.rate) : one.link.rate};
+    worst = worst.rate == 0
+                ? one.link
+                : Link{std::max(worst.latency, one.link.latency),
+                       std::min(worst.rate, one.link.rate), std::min(worst.burst, one.link.burst)};
   }
   return coarsened(std::move(cluster));
 }

@@ -94,7 +94,8 @@ Cluster coarsened(Cluster measured) {
     rank.memory = static_cast<uint64_t>(std::exp2(steps / kMemorySteps));
   }
   for (Link* link : {&measured.within_host, &measured.between_hosts}) {
-    *link = {nearest_step(link->latency, kLatencySteps), nearest_step(link->rate, kRateSteps)};
+    *link = {nearest_step(link->latency, kLatencySteps), nearest_step(link->rate, kRateSteps),
+             nearest_step(link->burst, kRateSteps)};
   }
   return measured;
 }

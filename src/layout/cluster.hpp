@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <limits>
@@ -14,6 +15,12 @@ namespace tandem {
 struct Link {
   double latency = 0;  // seconds, one way
   double rate = 0;     // bytes a second, each way; between hosts, of all their ranks together
+  double burst = 0;    // bytes that a rate limiter lets pass at once, after a pause
+
+  /// For `bytes`, after `pause` seconds with none.
+  double seconds_for(double bytes, double pause = 0) const {
+    return (bytes - std::min({bytes, burst, pause * rate})) / rate;
+  }
 };
 
 /// How many times a link's latency, and how many times its bytes, a sum among `members` costs.

@@ -37,9 +37,10 @@ double busiest(double mean, double variance, int ranks) {
   return mean + std::sqrt(2 * std::log(ranks) * variance * (1 - 1.0 / ranks));
 }
 
-double sum_over(Link link, int members, double bytes) {
+double sum_over(Link link, int members, double bytes, double pause) {
   if (members == 1) return 0;
-  return rounds_among(members) * link.latency + traffic_among(members) * bytes / link.rate;
+  return rounds_among(members) * link.latency +
+         link.seconds_for(traffic_among(members) * bytes, pause);
 }
 
 }  // namespace
@@ -110,26 +111,29 @@ double StepCost::compute(const Stage& stage, const Member& member, const StepSiz
          logits * kFlopsPerLogit / speed.product_rate;
 }
 
-double StepCost::all_reduce(const Stage& stage, double bytes) const {
-  const double inside = sum_over(cluster_.within_host, stage.most_on_a_host, bytes);
+double StepCost::all_reduce(const Stage& stage, double bytes, double pause) const {
+  const double inside = sum_over(cluster_.within_host, stage.most_on_a_host, bytes, pause);
   if (stage.hosts == 1) return inside;
   const Link link = cluster_.between_hosts;
-  if (deployment_.gpu) return inside + sum_over(link, stage.hosts, bytes);
+  if (deployment_.gpu) return inside + sum_over(link, stage.hosts, bytes, pause);
   // CPU ranks send straight to each other, so a host's link carries a message for each pair.
   const int members = parallelism_.tensor;
   const double pairs = 1.0 * stage.most_on_a_host * (members - stage.most_on_a_host);
   const bool one_round = sums_in_one_round(members, bytes);
-  return inside + (one_round ? link.latency + pairs * bytes / link.rate
-                             : 2 * (link.latency + pairs * bytes / members / link.rate));
+  return inside + (one_round
+                       ? link.latency + link.seconds_for(pairs * bytes, pause)
+                       : 2 * link.latency + link.seconds_for(2 * pairs * bytes / members, pause));
 }
 
-double StepCost::collectives(const Stage& stage, const StepSize& step) const {
+double StepCost::collectives(const Stage& stage, const StepSize& step, double computing) const {
   const double values = step.rows * deployment_.shape.hidden;
+  const double sums = 2 * stage.layers + 1;
+  const double pause = computing / sums;
   // A gather moves half as much as a sum of its result.
-  const auto gather = [&](double bytes) { return all_reduce(stage, bytes / 2); };
+  const auto gather = [&](double bytes) { return all_reduce(stage, bytes / 2, pause); };
   // The first stage waits for the plan to reach its members, and a later one gathers its input.
   return gather(&stage == &stages_.front() ? 0 : values * sizeof(float)) +
-         (2 * stage.layers + 1) * all_reduce(stage, values * deployment_.cache_size) +
+         sums * all_reduce(stage, values * deployment_.cache_size, pause) +
          gather(&stage == &stages_.back() ? step.logit_rows * kProposalBytes * parallelism_.tensor
                                           : 0);
 }
@@ -141,7 +145,7 @@ std::vector<double> StepCost::legs(const StepSize& step) const {
     for (const Member& member : stage.members) {
       slowest = std::max(slowest, compute(stage, member, step));
     }
-    const double sums = network_ ? collectives(stage, step) : 0;
+    const double sums = network_ ? collectives(stage, step, slowest) : 0;
     const bool hidden = runs_in_halves(deployment_.shape, parallelism_, deployment_.gpu, step.rows);
     seconds.push_back(hidden ? std::hypot(slowest, sums) : slowest + sums);
     if (!network_ || stages_.size() == 1) {
@@ -152,7 +156,9 @@ std::vector<double> StepCost::legs(const StepSize& step) const {
     const Link link = stage.next_is_apart ? cluster_.between_hosts : cluster_.within_host;
     const double links = stage.next_is_apart ? 1 : parallelism_.tensor;
     const double values = &stage == &stages_.back() ? 0 : step.rows * deployment_.shape.hidden;
-    seconds.push_back(link.latency + values * sizeof(float) / links / link.rate);
+    // A lone step leaves the link idle while every stage computes.
+    const double pause = step.alone ? slowest * parallelism_.pipeline : 0;
+    seconds.push_back(link.latency + link.seconds_for(values * sizeof(float) / links, pause));
   }
   return seconds;
 }

@@ -45,8 +45,8 @@ class StepCost {
 
   double compute(const Stage& stage, const Member& member, const StepSize& step) const;
   double experts(const Member& member, double rows, DeviceSpeed speed) const;
-  double all_reduce(const Stage& stage, double bytes) const;
-  double collectives(const Stage& stage, const StepSize& step) const;
+  double all_reduce(const Stage& stage, double bytes, double pause) const;
+  double collectives(const Stage& stage, const StepSize& step, double computing) const;
 
   const Cluster& cluster_;
   const Deployment& deployment_;

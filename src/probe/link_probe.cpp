@@ -24,6 +24,11 @@ constexpr double kLongSeconds = 0.01;
 /// After so long in all, the latest size has to do.
 constexpr double kPatienceSeconds = 0.2;
 
+/// About a decode step's message. A larger burst counts as this.
+constexpr int64_t kBurstBytes = 4096;
+constexpr size_t kMostBurstSums = 9;
+constexpr double kBurstSeconds = 0.05;
+
 using Ranks = std::vector<int>;
 
 /// Two hosts, by their places in the job. For a host's own link they are the same.
@@ -63,11 +68,26 @@ class Party {
       // The first may have met TCP's slow start, fresh buffers, or a burst that a shaper allows.
       if (seconds < kPatienceSeconds) seconds = median_with(bytes, 1, seconds);
       if (!shows_rate(seconds)) continue;
-      return {latency, static_cast<double>(bytes) / std::max(seconds - latency, seconds / 4)};
+      const double rate = static_cast<double>(bytes) / std::max(seconds - latency, seconds / 4);
+      return {latency, rate, burst_of({latency, rate})};
     }
   }
 
  private:
+  /// From sums that each follow a pause. Where the latency would hide it, it does not matter.
+  double burst_of(Link link) {
+    const Seconds pause(kBurstBytes / link.rate);
+    if (pause.count() < link.latency) return 0;
+    std::vector<double> times(std::clamp<size_t>(kBurstSeconds / pause.count(), 1, kMostBurstSums));
+    for (double& seconds : times) {
+      const Clock::time_point began = Clock::now();
+      control_.wait(Awaited::device(), [&] { return Clock::now() - began > pause; });
+      seconds = time_sums(kBurstBytes, 1);
+    }
+    return std::clamp<double>(kBurstBytes - (median(times) - link.latency) * link.rate, 0,
+                              kBurstBytes);
+  }
+
   double median_with(int64_t bytes, int count, double first) {
     return median({first, time_sums(bytes, count), time_sums(bytes, count)});
   }
@@ -182,7 +202,8 @@ std::vector<MeasuredLink> probe_links(Backend& backend, Control& control, const 
       const Link sum = Party(backend, control, *group, party, wire_type).measure();
       const auto size = static_cast<int>(members.size());
       const double groups = static_cast<double>(party.size()) / size;
-      own = {sum.latency / rounds_among(size), sum.rate * traffic_among(size) * groups};
+      const double traffic = traffic_among(size) * groups;
+      own = {sum.latency / rounds_among(size), sum.rate * traffic, sum.burst * traffic};
     }
     std::string bytes;
     WireWriter(bytes).values(own);

@@ -123,6 +123,21 @@ TEST(Prediction, AStreamCostsItsWeightsAndTwoSumsALayer) {
   EXPECT_NEAR(staged.network, 2 * 5e-3, 1e-4);
 }
 
+TEST(Prediction, ABurstHelpsOnlyAMessageThatFollowsALongEnoughPause) {
+  const auto saved = [](double rate, const Parallelism& ways) {
+    const auto network = [&](double burst) {
+      return predicted(kHalfB, two_cores({0, rate, burst}), ways).next_token.network;
+    };
+    return network(0) - network(3000);
+  };
+  EXPECT_NEAR(saved(118e3, {1, 2}), 3000 / 118e3, 1e-6);
+  // Each of 49 sums has 1,792 bytes, and the last gather 960.
+  EXPECT_NEAR(saved(11.8e6, {2}), (49 * 1792 + 960) / 11.8e6, 1e-6);
+  // Here the limiter has no time to fill, and gives back only the time spent computing.
+  EXPECT_NEAR(saved(118e3, {2}), predicted(kHalfB, two_cores(kGigabit), {2}).next_token.compute,
+              0.002);
+}
+
 TEST(Prediction, StagesOverlapOnALongPromptAndOnManyRequests) {
   const Cluster cluster = gpus(2, 1, 72 * kGiB);
   const Workload load{.input_len = 16000, .output_len = 100, .batch_size = 32};
