@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "base/error.hpp"
+#include "base/strings.hpp"
 #include "base/text_file.hpp"
 
 namespace tandem::cli {
@@ -16,17 +17,13 @@ namespace {
 
 using Arguments = std::vector<std::string>;
 
-bool among(std::string_view word, std::initializer_list<std::string_view> words) {
-  return std::ranges::find(words, word) != words.end();
-}
-
 std::string option_name(const std::string& argument) {
   return argument.substr(0, argument.find('='));
 }
 
 /// Options whose value is free text, and so may itself look like an option.
 bool takes_text(const std::string& argument) {
-  return among(argument, {"-p", "--prompt", "--system", "--stop"});
+  return is_among(argument, {"-p", "--prompt", "--system", "--stop"});
 }
 
 /// Of options that mean the same here.
@@ -42,7 +39,7 @@ constexpr std::pair<std::string_view, std::string_view> kSglangNames[] = {
 std::string respell(const std::string& argument) {
   std::string name = option_name(argument);
   const std::string value = argument.substr(name.size());
-  if (among(name, {"-tp", "-pp", "-dp"})) return "-" + argument;
+  if (is_among(name, {"-tp", "-pp", "-dp"})) return "-" + argument;
   if (name.starts_with("--")) std::ranges::replace(name, '_', '-');
   for (const auto& [theirs, ours] : kSglangNames) {
     if (name == theirs) name = ours;
@@ -143,7 +140,7 @@ uint64_t parse_size(const std::string& text, const char* option) {
     bytes = std::ldexp(bytes, 10 * static_cast<int>(power + 1));
     unit.erase(0, unit.ends_with("IB") ? 2 : 1);
   }
-  if (!among(unit, {"", "B"}) || !(bytes >= 1 && bytes < 0x1p63)) {
+  if (!is_among(unit, {"", "B"}) || !(bytes >= 1 && bytes < 0x1p63)) {
     refuse("{}: \"{}\" is not a size; write it as 12G or 512M", option, text);
   }
   return static_cast<uint64_t>(bytes);

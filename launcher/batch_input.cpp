@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "base/error.hpp"
+#include "base/strings.hpp"
 
 namespace tandem::cli {
 namespace {
@@ -111,7 +112,7 @@ const server::BatchLine* BatchInput::front() {
     if (text.size() <= server::kMaxBatchLineBytes) {
       // On any line, as files that were joined with cat have several.
       if (text.starts_with(kByteOrderMark)) text.remove_prefix(kByteOrderMark.size());
-      text = server::trimmed(text);
+      text = trimmed(text);
     }
     if (!text.empty()) front_ = server::BatchLine{lines_taken_++, lines_read_, std::string(text)};
   }

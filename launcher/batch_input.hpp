@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "checkpoint/descriptor.hpp"
+#include "base/descriptor.hpp"
 #include "server/protocol/batch_line.hpp"
 
 namespace tandem::cli {

@@ -7,6 +7,7 @@
 #include <fstream>
 
 #include "base/error.hpp"
+#include "base/strings.hpp"
 
 namespace tandem::cli {
 namespace {
@@ -52,7 +53,7 @@ void BatchOutput::skip_answered(BatchInput& input) {
   for (std::string text; std::getline(results, text);) {
     ++number;
     const bool has_line_end = !results.eof();
-    if (!server::trimmed(text).empty()) {
+    if (!trimmed(text).empty()) {
       const server::BatchLine* line = input.front();
       if (line == nullptr) {
         refuse("{} goes on at line {}, past the end of {}; resume with the input that made it",

@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "checkpoint/descriptor.hpp"
+#include "base/descriptor.hpp"
 #include "launcher/batch_input.hpp"
 #include "tandem/error.hpp"
 

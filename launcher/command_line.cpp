@@ -1,93 +1,21 @@
-// The only file that includes CLI11, which is slow to compile.
 
-#include <CLI/CLI.hpp>
 #include <algorithm>
-#include <charconv>
 #include <utility>
 
 #include "base/error.hpp"
 #include "launcher/arguments.hpp"
 #include "launcher/invocation.hpp"
+#include "launcher/section.hpp"
 
 namespace tandem::cli {
 namespace {
-
-/// Adds options under one heading of a command's help.
-class Section {
- public:
-  Section(CLI::App& command, std::string heading)
-      : command_(command), heading_(std::move(heading)) {}
-
-  /// Calls `use` with the option's last value.
-  CLI::Option* option(const std::string& names, const char* type, const std::string& help,
-                      const std::function<void(const std::string&)>& use) {
-    return command_.add_option_function<std::string>(names, use, help)
-        ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast)
-        ->type_name(type)
-        ->group(heading_);
-  }
-
-  template <typename Target>
-  CLI::Option* text(const std::string& names, const char* type, Target& target,
-                    const std::string& help) {
-    return option(names, type, help, [&target](const std::string& value) { target = value; });
-  }
-
-  template <typename Number, typename Target>
-  void number(const std::string& names, Target& target, const std::string& help) {
-    constexpr bool kWhole = std::is_integral_v<Number>;
-    option(names, kWhole ? "N" : "X", help, [&target, names](const std::string& value) {
-      Number parsed{};
-      const auto result = std::from_chars(value.data(), value.data() + value.size(), parsed);
-      if (result.ec != std::errc() || result.ptr != value.data() + value.size()) {
-        refuse("{} is \"{}\"; give a {}number{}", long_name(names), value, kWhole ? "whole " : "",
-               result.ec == std::errc::result_out_of_range ? " nearer to zero" : "");
-      }
-      target = parsed;
-    });
-  }
-
-  template <typename Value>
-  void choice(const std::string& name, Value& target,
-              const std::vector<std::pair<std::string, Value>>& choices, const char* shown,
-              const std::string& help) {
-    option(name, shown, help, [&target, name, choices, shown](const std::string& value) {
-      const auto chosen = std::ranges::find(choices, CLI::detail::to_lower(value),
-                                            &std::pair<std::string, Value>::first);
-      if (chosen == choices.end()) refuse("{} is \"{}\"; give one of {}", name, value, shown);
-      target = chosen->second;
-    });
-  }
-
-  /// Takes one or more values, and may be repeated.
-  void list(const std::string& name, const char* type, std::vector<std::string>& target,
-            const std::string& help) {
-    command_.add_option(name, target, help)->type_name(type)->group(heading_);
-  }
-
-  void flag(const std::string& name, bool& target, const std::string& help) {
-    command_.add_flag(name, target, help)->group(heading_);
-  }
-  void accepted(const std::string& name, const std::string& help) {
-    command_.add_flag(name)->description(help)->group(heading_);
-  }
-
- private:
-  static std::string long_name(const std::string& names) {
-    const size_t begin = names.find("--");
-    return names.substr(begin, names.find(',', begin) - begin);
-  }
-
-  CLI::App& command_;
-  std::string heading_;
-};
 
 void add_model_options(CLI::App& command, Invocation& to) {
   Section options(command, "Options");
   options.text("--model,--model-path", "MODEL", to.engine.model, "MODEL, given as an option");
   options.text("MODEL", "", to.engine.model, "A Hugging Face folder or hub id");
   options.text("--revision", "NAME", to.engine.revision, "A hub model's branch, tag or commit");
-  options.option("--config", "FILE", "Read options from a YAML file", [](const std::string&) {});
+  options.accepted("--config", "FILE", "Read options from a YAML file");
   options.choice<LogLevel>("--log-level", to.log_level,
                            {{"debug", LogLevel::kDebug},
                             {"info", LogLevel::kInfo},
@@ -95,7 +23,7 @@ void add_model_options(CLI::App& command, Invocation& to) {
                             {"warn", LogLevel::kWarning},
                             {"error", LogLevel::kError}},
                            "debug|info|warning|error", "What goes to stderr (default info)");
-  options.accepted("--trust-remote-code", "Does nothing: no model code is ever run");
+  options.accepted("--trust-remote-code", nullptr, "Does nothing: no model code is ever run");
 
   Section ranks(command, "Ranks");
   ranks.number<int>("-n,--ranks", to.launch.ranks, "Start this many ranks with mpirun");
@@ -157,8 +85,7 @@ void add_engine_options(CLI::App& command, EngineOptions& to) {
                              {{"none", Speculation::kNone}, {"ngram", Speculation::kNgram}},
                              "none|ngram", "Draft tokens from the text so far, several to a step");
   // vLLM needs this on several nodes.
-  Section(command, "").option("--distributed-executor-backend", "NAME", "", [](const std::string&) {
-  });
+  Section(command, "").accepted("--distributed-executor-backend", "NAME");
 }
 
 void add_template_options(CLI::App& command, Invocation& to) {
@@ -180,8 +107,7 @@ void add_prompt_options(CLI::App& command, Invocation& to) {
 }
 
 void add_sampling_options(CLI::App& command, Request& to) {
-  const std::string heading = "Sampling (defaults come from generation_config.json)";
-  Section section(command, heading);
+  Section section(command, "Sampling (defaults come from generation_config.json)");
   Sampling& sampling = to.sampling;
   section.number<int>("--max-tokens", to.max_tokens, "Longest answer");
   section.number<float>("--temperature", sampling.temperature, "0 is greedy");
@@ -195,12 +121,7 @@ void add_sampling_options(CLI::App& command, Request& to) {
   section.number<float>("--frequency-penalty", sampling.frequency_penalty,
                         "The same, for each time they occur");
   section.number<uint64_t>("--seed", sampling.seed, "Makes the draws repeatable");
-  command
-      .add_option_function<std::string>(
-          "--stop", [](const std::string&) {}, "End the answer before this text; may be repeated")
-      ->multi_option_policy(CLI::MultiOptionPolicy::TakeLast)
-      ->type_name("TEXT")
-      ->group(heading);
+  section.accepted("--stop", "TEXT", "End the answer before this text; may be repeated");
   section.flag("--ignore-eos", to.ignore_eos, "Go on past end-of-sequence tokens");
 }
 
@@ -221,11 +142,10 @@ void add_server_options(CLI::App& command, ServeOptions& to) {
   Section hidden(command, "");
   for (const char* name : {"--enable-auto-tool-choice", "--enable-prompt-tokens-details",
                            "--enable-chunked-prefill", "--disable-log-requests"}) {
-    hidden.accepted(name, "");
+    hidden.accepted(name);
   }
-  for (const char* name : {"--tool-call-parser", "--reasoning-parser"}) {
-    hidden.option(name, "NAME", "", [](const std::string&) {});
-  }
+  for (const char* name : {"--tool-call-parser", "--reasoning-parser"})
+    hidden.accepted(name, "NAME");
 }
 
 void add_batch_options(CLI::App& command, BatchOptions& to) {

@@ -4,7 +4,6 @@
 
 #include <cerrno>
 #include <cstdio>
-#include <cstring>
 #include <utility>
 
 #include "base/error.hpp"
@@ -34,7 +33,7 @@ std::string figures_of(const Progress& progress, double rate, const char* unit) 
 
 void emit(std::string_view text) {
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
-    fail(ErrorKind::kSystem, "cannot write to standard output: {}", std::strerror(errno));
+    fail(ErrorKind::kSystem, "cannot write to standard output: {}", errno_text());
   }
 }
 

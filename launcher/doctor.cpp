@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "base/strings.hpp"
 #include "base/units.hpp"
 #include "engine/checkup.hpp"
 #include "launcher/invocation.hpp"
@@ -75,8 +76,8 @@ void doctor(const Invocation& invocation, Job& job) {
     invocation.json ? emit_json(checkup_json(checkup)) : print_checkup(checkup);
     const auto errors = std::ranges::count(checkup.findings, true, &Finding::blocks);
     if (errors == 0) return;
-    fail(ErrorKind::kSystem, "{} problem{} would stop a run; see the remed{} in the report", errors,
-         errors == 1 ? "" : "s", errors == 1 ? "y" : "ies");
+    fail(ErrorKind::kSystem, "{} would stop a run; see the remed{} in the report",
+         counted(errors, "problem"), errors == 1 ? "y" : "ies");
   });
 }
 

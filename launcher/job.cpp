@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "base/process.hpp"
 #include "cluster/abandon.hpp"
 #include "cluster/binding.hpp"
 #include "cluster/interfaces.hpp"
@@ -19,6 +20,11 @@ constexpr Seconds kLeastForMpi{3};
 constexpr Seconds kEnginesHeadStart{3};
 /// For rank 0 to tell its clients. mpirun then takes up to 3.5 s to end the job.
 constexpr Seconds kNotice{0.75};
+
+[[noreturn]] void leave() {
+  std::this_thread::sleep_for(kNotice);
+  abandon_job();
+}
 
 bool is_kind(const std::exception& error, ErrorKind kind) {
   const auto* ours = dynamic_cast<const Error*>(&error);
@@ -57,8 +63,9 @@ Job::Job(Seconds stall_timeout) : uses_mpi_(started_as_rank()) {
   if (uses_mpi_) undo_default_binding(*control_);
   console_.emplace(leads() ? "" : control_->describe(control_->rank()));
   if (size() > 1) {
-    health_.emplace(*control_, Reporter{},
-                    [this](const auto& /*thrown*/, const Error& fault) { begin_aborting(fault); });
+    health_.emplace(*control_, Reporter{}, [this](const auto& /*thrown*/, const Error& fault) {
+      begin_aborting(fault, Others::kTold);
+    });
     signals_.emplace([this](int signal) { handle_signal(signal); });
   }
   // mpirun keeps no order between the two streams, which shows where they share a terminal.
@@ -72,6 +79,7 @@ Job::Job(Seconds stall_timeout) : uses_mpi_(started_as_rank()) {
 Job::~Job() {
   const Seconds timeout = control_->stall_timeout();
   signals_.reset();
+  if (aborting_) leave();  // another thread may still be using `health_`
   health_.reset();
   control_.reset();
   if (!uses_mpi_) return;
@@ -144,27 +152,24 @@ void Job::with_engine(EngineOptions options, const std::function<void(Engine&)>&
 
 /// The other ranks or the device may never answer again, so nothing is shut down in order. Leaving
 /// makes mpirun end the rest.
-void Job::begin_aborting(const std::exception& fault) {
+void Job::begin_aborting(const std::exception& fault, Others others) {
   if (aborting_.exchange(true)) return;
   if (dynamic_cast<const RelayedFault*>(&fault) == nullptr) {
     console_->log(LogLevel::kError, fault.what());
   }
   // A rank whose engine is stuck may hear of the fault no other way, and would blame this one for
   // leaving. The telling may itself get stuck in MPI, so it has a thread of its own.
-  if (leads() && health_) {
+  if (others == Others::kUntold && leads() && health_) {
     const auto told = std::make_exception_ptr(Error(ErrorKind::kRank, fault.what()));
     std::thread([this, told] { health_->raise(told); }).detach();
   }
-  std::thread([] {
-    std::this_thread::sleep_for(kNotice);
-    abandon_job();
-  }).detach();
+  std::thread(leave).detach();
 }
 
 void Job::abort(const std::exception& fault) {
   begin_aborting(fault);
-  if (!leads()) std::this_thread::sleep_for(kNotice);
-  abandon_job();
+  if (leads()) abandon_job();
+  leave();
 }
 
 std::shared_ptr<void> Job::on_stop_signal(std::function<void()> act) {

@@ -49,9 +49,12 @@ class Job {
   int report(const std::exception& error);
 
  private:
+  /// Whether `health_` has told the other ranks of a fault.
+  enum class Others { kUntold, kTold };
+
   std::shared_ptr<Transport> new_transport() const;
   void handle_signal(int signal);
-  void begin_aborting(const std::exception& fault);
+  void begin_aborting(const std::exception& fault, Others others = Others::kUntold);
   [[noreturn]] void abort(const std::exception& fault);
 
   bool uses_mpi_;

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstring>
 #include <filesystem>
 
 #include "base/error.hpp"
@@ -87,8 +86,7 @@ int64_t ranks_for(const EngineOptions& options, int slots) {
   pointers.push_back(nullptr);
   execvp(pointers[0], pointers.data());
   fail(ErrorKind::kSystem,
-       "cannot run mpirun: {}; install Open MPI (openmpi-bin) and put it on PATH",
-       std::strerror(errno));
+       "cannot run mpirun: {}; install Open MPI (openmpi-bin) and put it on PATH", errno_text());
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #include <set>
 
 #include "base/error.hpp"
+#include "base/strings.hpp"
 #include "base/units.hpp"
 #include "engine/plan_report.hpp"
 #include "launcher/cluster_file.hpp"
@@ -114,9 +115,9 @@ void print_cluster(const PlanReport& report, const std::optional<std::string>& f
   const Cluster& cluster = report.cluster;
   const std::vector<std::string> names = cluster.hosts();
   const size_t hosts = std::set(names.begin(), names.end()).size();
-  emit(fmt::format("{} on {} {} rank{}, on {} host{}\n", report.family, cluster.size(),
-                   file ? (cluster.gpu ? "GPU" : "CPU") : report.device,
-                   cluster.size() == 1 ? "" : "s", hosts, hosts == 1 ? "" : "s"));
+  const std::string device = file ? (cluster.gpu ? "GPU" : "CPU") : report.device;
+  emit(fmt::format("{} on {}, on {}\n", report.family, counted(cluster.size(), device + " rank"),
+                   counted(hosts, "host")));
   emit(file ? fmt::format("A prediction from {}; nothing was measured\n", *file)
             : fmt::format("Measured in {:.2f} s\n", report.survey_seconds));
   const auto giga = [](double rate) { return format_figure(rate * 1e-9); };

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "base/request_limits.hpp"
+#include "base/strings.hpp"
 #include "base/text_file.hpp"
 
 namespace tandem::cli {
@@ -30,9 +31,7 @@ std::string read_json_array(const std::string& path, const char* example) {
       refuse("{} is not a JSON array; write it as {}", path, example);
     }
   } catch (const nlohmann::json::exception& error) {
-    const std::string_view reason = error.what();
-    refuse("{} is not valid JSON: {}; write it as {}", path, reason.substr(reason.find("] ") + 2),
-           example);
+    refuse("{} is not valid JSON: {}; write it as {}", path, json_problem(error.what()), example);
   }
   return text;
 }

@@ -1,9 +1,9 @@
 #include <sys/resource.h>
 
 #include <csignal>
-#include <cstdlib>
 
 #include "base/error.hpp"
+#include "base/process.hpp"
 #include "cluster/abandon.hpp"
 #include "launcher/invocation.hpp"
 #include "launcher/job.hpp"
@@ -23,8 +23,7 @@ void raise_file_limit() {
 std::vector<std::string> api_keys(const ServeOptions& serve) {
   std::vector<std::string> keys = serve.api_keys;
   for (const char* name : {"TANDEM_API_KEY", "VLLM_API_KEY"}) {
-    const char* key = std::getenv(name);
-    if (keys.empty() && key != nullptr && *key != '\0') keys.emplace_back(key);
+    if (const auto key = environment(name); key && keys.empty()) keys.push_back(*key);
   }
   for (const std::string& key : keys) {
     if (key.empty()) refuse("--api-key is empty; give a key, or leave the option out");

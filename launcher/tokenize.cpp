@@ -1,3 +1,5 @@
+#include <fmt/ranges.h>
+
 #include "base/error.hpp"
 #include "checkpoint/locate.hpp"
 #include "launcher/job.hpp"
@@ -21,10 +23,7 @@ void tokenize(const Invocation& invocation, Job& job) {
     const Prompt prompt = TextCodec(folder).prepare(request);
     if (invocation.json) return emit_json({{"text", prompt.text}, {"token_ids", prompt.token_ids}});
 
-    std::string ids;
-    for (const TokenId id : prompt.token_ids)
-      ids += fmt::format("{}{}", ids.empty() ? "" : ",", id);
-    emit(fmt::format("{}\n{}\n", prompt.text, ids));
+    emit(fmt::format("{}\n{}\n", prompt.text, fmt::join(prompt.token_ids, ",")));
     job.console().log(LogLevel::kInfo, fmt::format("{} tokens", prompt.token_ids.size()));
   });
 }

@@ -35,16 +35,6 @@ __device__ inline int pages_to_decode(const BatchSequence& sequence) {
   return sequence.rows == 1 && !sequence.is_padding() ? pages : 0;
 }
 
-/// The sum over this lane and those before it.
-__device__ inline int warp_prefix_sum(int value) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int earlier = __shfl_up_sync(kWholeWarp, value, distance);
-    if (this_lane() >= distance) value += earlier;
-  }
-  return value;
-}
-
 /// The batch's split with that `number`. The longest allowed is a multiple of `kPageStep` pages.
 template <int kPageStep>
 __device__ Split find_split(const Batch& batch, int target, int number) {

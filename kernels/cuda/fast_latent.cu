@@ -85,7 +85,7 @@ cudaError_t attend_all(cudaStream_t stream, const latent::Arguments<T>& argument
 bool fast_latent_serves(TensorView absorbed, TensorView queries, const KvCache& cache,
                         TensorView out) {
   return has_latent_kernels(cache.latent_dim, cache.head_dim - cache.latent_dim) && !out.empty() &&
-         out.type == cache.type && is_aligned(cache.data) && is_aligned(absorbed) &&
+         out.type == cache.type && starts_a_run(cache.data) && is_aligned(absorbed) &&
          is_aligned(queries) && is_aligned(out) &&
          queries.cols / (out.cols / cache.latent_dim) % 2 == 0;
 }

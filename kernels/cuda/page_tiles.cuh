@@ -13,9 +13,8 @@ static_assert(kPageTokens == kSquare && kKeyRun == kRunValues);
 /// What sm_86, sm_89 and sm_120 allow a block.
 inline constexpr size_t kSharedLimit = size_t{99} << 10;
 
-inline bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
 inline bool is_aligned(TensorView view) {
-  return is_aligned(view.data) && view.stride_bytes() % 16 == 0;
+  return starts_a_run(view.data) && view.stride_bytes() % kRunAlignment == 0;
 }
 
 template <typename T>

@@ -16,8 +16,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 using Key = unsigned long long;
 
 __device__ Key key_of(float value, int index) {
-  const unsigned bits = __float_as_uint(value == 0 ? 0.0F : value);  // -0 ties with 0
-  return Key{bits >> 31 != 0 ? ~bits : bits | 0x8000'0000U} << 32 | ~static_cast<unsigned>(index);
+  return Key{order_key(value)} << 32 | ~static_cast<unsigned>(index);
 }
 
 __device__ int index_of(Key key) { return static_cast<int>(~static_cast<unsigned>(key)); }

@@ -7,16 +7,11 @@
 
 #include "base/sampling.hpp"
 #include "kernels/cuda/reduce.cuh"
+#include "kernels/cuda/values.cuh"
 
 namespace tandem::cuda {
 
 inline constexpr int kMaxSelectThreads = 512;
-
-/// Orders as `value` does, and is never 0 unless `value` is NaN. The two zeros are equal.
-__device__ inline uint32_t order_key(float value) {
-  const uint32_t bits = __float_as_uint(value == 0 ? 0.0F : value);
-  return (bits >> 31) != 0 ? ~bits : bits | 0x8000'0000U;
-}
 
 /// Whether `a` is listed before `b`: the higher value, or on a tie the lower id.
 __device__ inline bool precedes(RankedToken a, RankedToken b) {

@@ -41,15 +41,7 @@ int64_t widest_slab(size_t bytes, int64_t slots, int64_t hidden) {
 }
 
 /// The sum of `value` over the lanes before this one.
-__device__ int sum_before(int value) {
-  int sum = value;
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const int earlier = __shfl_up_sync(kWholeWarp, sum, distance);
-    if (this_lane() >= distance) sum += earlier;
-  }
-  return sum - value;
-}
+__device__ int sum_before(int value) { return warp_prefix_sum(value) - value; }
 
 /// A counting sort by one block. The order within an expert varies, but changes no result.
 __global__ void __launch_bounds__(kSortThreads)

@@ -141,6 +141,16 @@ __device__ void store_square(const LeftSquare& square, Tile& tile, int m, int k)
   }
 }
 
+/// The sum over this lane and those before it.
+__device__ inline int warp_prefix_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int earlier = __shfl_up_sync(kWholeWarp, value, distance);
+    if (this_lane() >= distance) value += earlier;
+  }
+  return value;
+}
+
 /// Combines a value of each of the four lanes that share a row.
 template <typename Combine>
 __device__ float row_reduce(float value, Combine combine) {

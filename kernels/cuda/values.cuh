@@ -24,6 +24,12 @@ __device__ inline void store(float value, __half& to) { to = __float2half_rn(val
 
 __device__ inline float silu(float x) { return x / (1 + expf(-x)); }
 
+/// Orders as `value` does, and is never 0 unless `value` is NaN. The two zeros are equal.
+__device__ inline uint32_t order_key(float value) {
+  const uint32_t bits = __float_as_uint(value == 0 ? 0.0F : value);
+  return (bits >> 31) != 0 ? ~bits : bits | 0x8000'0000U;
+}
+
 /// Neighbouring values that move in one instruction. The address must be a multiple of the size.
 template <typename T, int kCount>
 struct alignas(sizeof(T) * kCount) Packed {

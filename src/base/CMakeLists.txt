@@ -9,7 +9,9 @@ add_custom_command(OUTPUT build_id.cpp
 # A library of its own, as it changes with every edit.
 tandem_library(build_id SOURCES ${CMAKE_CURRENT_BINARY_DIR}/build_id.cpp)
 
-tandem_library(base SOURCES dtype.cpp model_file.cpp request_limits.cpp text_file.cpp units.cpp
-               PUBLIC fmt::fmt Iconv::Iconv Threads::Threads)
+tandem_library(base
+  SOURCES dtype.cpp folder.cpp model_file.cpp process.cpp request_limits.cpp strings.cpp
+          text_file.cpp units.cpp utf8.cpp
+  PUBLIC fmt::fmt Iconv::Iconv Threads::Threads)
 # At -O2 GCC leaves these loops scalar, and every sum between CPU ranks passes through them.
 set_source_files_properties(dtype.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)

@@ -2,6 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <cerrno>
+#include <string>
+#include <system_error>
 #include <utility>
 
 #include "tandem/error.hpp"
@@ -18,5 +21,7 @@ template <typename... Args>
 [[noreturn]] void refuse(fmt::format_string<Args...> format, Args&&... args) {
   fail(ErrorKind::kInput, format, std::forward<Args>(args)...);
 }
+
+inline std::string errno_text(int code = errno) { return std::generic_category().message(code); }
 
 }  // namespace tandem

@@ -4,7 +4,6 @@
 
 #include <cerrno>
 #include <cstdio>
-#include <cstring>
 #include <memory>
 
 #include "base/error.hpp"
@@ -51,8 +50,7 @@ std::string read_file(const std::filesystem::path& path) {
     }
   }
   if (!file || std::ferror(file.get()) != 0) {
-    refuse("cannot read {}: {}; check the path and its permissions", path.string(),
-           std::strerror(errno));
+    refuse("cannot read {}: {}; check the path and its permissions", path.string(), errno_text());
   }
   return bytes;
 }

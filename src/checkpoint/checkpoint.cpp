@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.hpp"
-#include "checkpoint/folder.hpp"
+#include "base/folder.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "checkpoint/slice.hpp"
 

@@ -6,6 +6,7 @@
 
 #include "base/error.hpp"
 #include "base/model_file.hpp"
+#include "base/strings.hpp"
 #include "checkpoint/placeholder.hpp"
 
 namespace tandem {
@@ -48,11 +49,9 @@ std::string to_strict_json(std::string_view text, const std::string& file) {
   return strict;
 }
 
-/// nlohmann's explanation, without its error number and its echo of the input.
 std::string_view reason_of(const Json::exception& error) {
-  std::string_view reason = error.what();
-  reason.remove_prefix(reason.find("] ") + 2);
-  return reason.substr(0, std::min<size_t>(reason.find("; "), 160));
+  const std::string_view reason = json_problem(error.what());
+  return reason.substr(0, reason.find("; "));  // which would read as the remedy
 }
 
 std::string abridged(const Json& value) {

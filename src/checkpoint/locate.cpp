@@ -4,8 +4,8 @@
 #include <cctype>
 
 #include "base/error.hpp"
+#include "base/folder.hpp"
 #include "base/vitals.hpp"
-#include "checkpoint/folder.hpp"
 #include "checkpoint/hub/settings.hpp"
 #include "checkpoint/hub/snapshot.hpp"
 #include "checkpoint/weight_file.hpp"

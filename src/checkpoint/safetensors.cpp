@@ -1,5 +1,6 @@
 #include "checkpoint/safetensors.hpp"
 
+#include <fmt/ranges.h>
 #include <simdjson.h>
 
 #include <algorithm>
@@ -239,9 +240,7 @@ ShardIndex read_shard_index(const fs::path& path) {
 }
 
 std::string format_shape(std::span<const int64_t> shape) {
-  std::string text;
-  for (const int64_t extent : shape) text += fmt::format("{}{}", text.empty() ? "" : ", ", extent);
-  return "[" + text + "]";
+  return fmt::format("[{}]", fmt::join(shape, ", "));
 }
 
 }  // namespace tandem

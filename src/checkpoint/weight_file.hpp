@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <functional>
 
+#include "base/descriptor.hpp"
 #include "base/range.hpp"
-#include "checkpoint/descriptor.hpp"
 
 namespace tandem {
 

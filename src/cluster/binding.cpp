@@ -3,18 +3,19 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <cctype>
 #include <filesystem>
 #include <utility>
 
+#include "base/process.hpp"
+#include "base/strings.hpp"
 #include "cluster/launch_context.hpp"
 
 namespace tandem {
 namespace {
 
 /// A mapping by slot or node places ranks on hosts; any other also says which CPUs they get.
-bool mapping_binds(std::string policy) {
-  std::ranges::transform(policy, policy.begin(), [](unsigned char c) { return std::tolower(c); });
+bool mapping_binds(const std::string& given) {
+  const std::string policy = lower_case(given);
   return std::ranges::any_of(
       std::initializer_list<const char*>{"pe=", "pe-list", "rankfile", "core", "hwthread", "cache",
                                          "socket", "package", "numa"},

@@ -6,6 +6,7 @@
 #include <sstream>
 
 #include "base/error.hpp"
+#include "base/strings.hpp"
 #include "base/text_file.hpp"
 
 namespace tandem {
@@ -52,8 +53,7 @@ void add_host(const std::string& entry, const std::string& place, std::vector<Ho
 
 std::vector<Host> parse_hosts(const std::string& list) {
   std::vector<Host> hosts;
-  std::istringstream entries(list);
-  for (std::string entry; std::getline(entries, entry, ',');) add_host(entry, "--hosts", hosts);
+  for (const std::string& entry : entries_of(list, ',')) add_host(entry, "--hosts", hosts);
   if (hosts.empty()) refuse("--hosts names no host; write it as gpu1,gpu2 or gpu1:8,gpu2:8");
   return hosts;
 }

@@ -1,6 +1,7 @@
 #include "cluster/interfaces.hpp"
 
 #include <arpa/inet.h>
+#include <fmt/ranges.h>
 #include <ifaddrs.h>
 #include <net/if.h>
 
@@ -8,8 +9,9 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
-#include <sstream>
 
+#include "base/process.hpp"
+#include "base/strings.hpp"
 #include "cluster/launch_context.hpp"
 
 namespace tandem {
@@ -22,11 +24,7 @@ constexpr const char* kMpiExclude = "OMPI_MCA_btl_tcp_if_exclude";
 constexpr const char* kNccl = "NCCL_SOCKET_IFNAME";
 
 bool any_in_list(const std::string& list, const auto& matches) {
-  std::istringstream entries(list);
-  for (std::string entry; std::getline(entries, entry, ',');) {
-    if (!entry.empty() && matches(entry)) return true;
-  }
-  return false;
+  return std::ranges::any_of(entries_of(list, ','), matches);
 }
 
 /// Open MPI takes names and subnets.
@@ -136,10 +134,8 @@ std::vector<std::string> choose_interfaces(const std::vector<Interface>& interfa
 std::string pin_network_interfaces() {
   const InterfaceWishes wishes{mpi_setting(kMpiInclude), mpi_setting(kMpiExclude),
                                environment(kNccl)};
-  std::string names;
-  for (const std::string& name : choose_interfaces(list_interfaces(), wishes)) {
-    names += (names.empty() ? "" : ",") + name;
-  }
+  std::string names =
+      fmt::format("{}", fmt::join(choose_interfaces(list_interfaces(), wishes), ","));
   if (names.empty()) return names;
   // Open MPI refuses to have both of its lists set.
   if (!wishes.mpi_include && !wishes.mpi_exclude) setenv(kMpiInclude, names.c_str(), 1);

@@ -6,26 +6,9 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include "base/process.hpp"
 
 namespace tandem {
-namespace {
-
-/// The word after `label` in the process's status file.
-std::string status_of(pid_t process, std::string_view label) {
-  std::ifstream status(fmt::format("/proc/{}/status", process));
-  std::string word;
-  while (status >> word && word != label) {
-  }
-  return status >> word ? word : "";
-}
-
-}  // namespace
-
-std::optional<std::string> environment(const char* name) {
-  const char* value = std::getenv(name);
-  if (value == nullptr || *value == '\0') return std::nullopt;
-  return value;
-}
 
 bool started_as_rank() {
   // A Slurm step of one task is often a shell, from which the user means to start ranks.
@@ -35,6 +18,9 @@ bool started_as_rank() {
 }
 
 std::optional<pid_t> open_mpi_ancestor() {
+  const auto status_of = [](pid_t process, std::string_view label) {
+    return word_after(fmt::format("/proc/{}/status", process), label);
+  };
   if (!environment("OMPI_COMM_WORLD_SIZE")) return std::nullopt;
   for (pid_t process = getppid(); process > 0;
        process =

@@ -8,9 +8,6 @@
 
 namespace tandem {
 
-/// An environment variable that is set and not empty.
-std::optional<std::string> environment(const char* name);
-
 /// Whether mpirun or srun started this process as a rank.
 bool started_as_rank();
 

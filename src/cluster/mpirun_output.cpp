@@ -10,6 +10,7 @@
 #include <cstdio>
 #include <utility>
 
+#include "base/process.hpp"
 #include "cluster/launch_context.hpp"
 
 namespace tandem {

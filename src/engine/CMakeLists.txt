@@ -6,7 +6,7 @@ tandem_library(engine
           roles.cpp startup_checks.cpp survey.cpp token_channel.cpp
   PUBLIC tandem_build_id tandem_cpu_backend tandem_probe tandem_text tandem_worker)
 
-tandem_library(without_cuda SOURCES without_cuda.cpp PUBLIC tandem_comm)
+tandem_library(without_cuda SOURCES without_cuda.cpp ../comm/nccl/without_nccl.cpp PUBLIC tandem_comm)
 
 add_library(tandem_gpu INTERFACE)
 if(TANDEM_HAVE_CUDA)

@@ -3,12 +3,12 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
 #include <utility>
 
 #include "backend/cpu/cpu_backend.hpp"
 #include "backend/cuda/cuda_backend.hpp"
 #include "base/build_id.hpp"
+#include "base/process.hpp"
 #include "base/units.hpp"
 #include "base/wire.hpp"
 #include "checkpoint/locate.hpp"
@@ -30,15 +30,6 @@ constexpr double kSlowShare = 0.6;
 // Below these, tensor parallelism loses for most models.
 constexpr double kLeastRate = 60e6;
 constexpr double kMostLatency = 500e-6;
-
-std::string allowed_cpus() {
-  std::ifstream status("/proc/self/status");
-  std::string word;
-  while (status >> word && word != "Cpus_allowed_list:") {
-  }
-  status >> word;
-  return word;
-}
 
 void carry(auto& wire, auto& facts, auto& findings) {
   wire.lists(facts.host, facts.device, facts.versions, facts.cpus, facts.interface);
@@ -65,7 +56,7 @@ class Examination {
     if (!attempt([&] { check_builds_agree(control_); })) return false;
     RankFacts own{.host = control_.host(control_.rank()),
                   .versions = fmt::format("Tandem {}", build_id()),
-                  .cpus = allowed_cpus(),
+                  .cpus = word_after("/proc/self/status", "Cpus_allowed_list:"),
                   .interface = interface,
                   .host_cpus = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN))};
     const CpuShare share = share_cpus(control_, true);

@@ -5,7 +5,7 @@
 #include <random>
 
 #include "base/request_limits.hpp"
-#include "text/utf8.hpp"
+#include "base/utf8.hpp"
 
 namespace tandem {
 namespace {

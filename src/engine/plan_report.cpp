@@ -20,8 +20,8 @@ namespace {
 DType wide_or_narrow(bool wide) { return wide ? DType::kFloat32 : DType::kBFloat16; }
 
 DType stored_type_in(const Config& config, const EngineOptions& options) {
-  const auto name = config.text("dtype").value_or(config.text("torch_dtype").value_or(""));
-  return wide_or_narrow(name == "float32" && options.load_format != LoadFormat::kDummy);
+  return wide_or_narrow(declared_type(config) == DType::kFloat32 &&
+                        options.load_format != LoadFormat::kDummy);
 }
 
 Workload workload_for(const PlanRequest& request, const Deployment& deployment) {
@@ -115,10 +115,7 @@ std::optional<PlanReport> plan_ahead(const EngineOptions& options, const PlanReq
         locate_model(options.model, options.revision, ModelFiles::kDescription, reporter);
     const Config config = Config::load(folder.path / "config.json");
     const ModelSpec spec = read_model_spec(config);
-    if (options.max_model_len.value_or(0) > spec.context) {
-      refuse("--max-model-len is {} but the model's limit is {}; lower it", *options.max_model_len,
-             spec.context);
-    }
+    check_context(options, spec.context, config.file());
     const DType stored = stored_type_in(config, options);
     const DType type = wide_or_narrow(options.dtype == Precision::kFloat32);
     deployment = deployment_of(options, spec.shape, spec.context, gpu, stored, type);

@@ -1,12 +1,14 @@
 #include "engine/rank.hpp"
 
 #include <algorithm>
-#include <fstream>
+#include <cstdlib>
 #include <set>
 
 #include "backend/cpu/cpu_backend.hpp"
 #include "backend/cuda/cuda_backend.hpp"
 #include "base/error.hpp"
+#include "base/process.hpp"
+#include "base/strings.hpp"
 #include "base/units.hpp"
 #include "checkpoint/locate.hpp"
 #include "comm/nccl/nccl_group.hpp"
@@ -27,19 +29,9 @@ DType settle_type(Precision asked, DType stored) {
   return float16 ? DType::kFloat16 : DType::kBFloat16;
 }
 
-DType dummy_type(const Config& config) {
-  const auto name = config.text("dtype").value_or(config.text("torch_dtype").value_or(""));
-  return name == "float16" ? DType::kFloat16 : DType::kBFloat16;
-}
-
 /// getrusage would also count the parent's memory at the time of the fork.
 uint64_t peak_rss_bytes() {
-  std::ifstream status("/proc/self/status");
-  for (std::string word; status >> word && word != "VmHWM:";) {
-  }
-  uint64_t kib = 0;
-  status >> kib;
-  return kib * 1024;
+  return std::strtoull(word_after("/proc/self/status", "VmHWM:").c_str(), nullptr, 10) * 1024;
 }
 
 /// Such as "-tp 2 over all 2 ranks, on 2 hosts".
@@ -47,9 +39,9 @@ std::string describe(const Layout& layout, const Control& control) {
   std::set<std::string> hosts;
   for (const int rank : layout.seated) hosts.insert(control.host(rank));
   const int ranks = layout.parallelism.ranks();
-  return fmt::format("{} over {} {} ranks, on {} host{}", layout.parallelism.flags(),
+  return fmt::format("{} over {} {} ranks, on {}", layout.parallelism.flags(),
                      ranks == control.size() ? "all" : fmt::format("{} of", ranks), control.size(),
-                     hosts.size(), hosts.size() == 1 ? "" : "s");
+                     counted(std::ssize(hosts), "host"));
 }
 
 }  // namespace
@@ -118,11 +110,7 @@ void Rank::open_model(const EngineOptions& options, const Reporter& reporter) {
   control_.together([&] {
     config = Config::load(folder.path / "config.json");
     spec_ = read_model_spec(*config);
-    if (options.max_model_len.value_or(0) > spec_.context) {
-      refuse(
-          "--max-model-len is {} but the model's limit is {}; lower it, or add YaRN scaling to {}",
-          *options.max_model_len, spec_.context, config->file());
-    }
+    check_context(options, spec_.context, config->file());
     if (const ParallelismRequest request = parallelism_request(options); !request.empty()) {
       complete(request, spec_.shape, control_.size());
     }
@@ -132,7 +120,8 @@ void Rank::open_model(const EngineOptions& options, const Reporter& reporter) {
   });
   locate(dummy ? ModelFiles::kDescription : ModelFiles::kEverything);
   control_.together([&] {
-    checkpoint_ = dummy ? dummy_checkpoint(dummy_type(*config), spec_.shape.scale_block.rows > 0)
+    checkpoint_ = dummy ? dummy_checkpoint(settle_type(Precision::kAuto, declared_type(*config)),
+                                           spec_.shape.scale_block.rows > 0)
                         : open_checkpoint(folder.path);
     type_ = settle_type(options.dtype, stored_type(*checkpoint_, spec_.shape));
   });

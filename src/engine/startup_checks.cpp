@@ -7,6 +7,7 @@
 #include "backend/cpu/host_memory.hpp"
 #include "base/build_id.hpp"
 #include "base/error.hpp"
+#include "base/strings.hpp"
 #include "base/units.hpp"
 #include "checkpoint/fingerprint.hpp"
 #include "comm/agreement.hpp"
@@ -37,6 +38,12 @@ void check_options(const EngineOptions& options) {
     refuse("--stall-timeout is {}; give a positive number of seconds",
            options.stall_timeout_seconds);
   }
+}
+
+void check_context(const EngineOptions& options, int64_t context, const std::string& config_file) {
+  if (options.max_model_len.value_or(0) <= context) return;
+  refuse("--max-model-len is {} but the model's limit is {}; lower it, or add YaRN scaling to {}",
+         *options.max_model_len, context, config_file);
 }
 
 void check_ranks_agree(const EngineOptions& options, const ModelShape& shape, int64_t context,
@@ -99,10 +106,10 @@ void check_host_memory(const Control& control) {
   const size_t free = host_memory().free;
   if (free >= ranks * kForEachRank) return;
   refuse(
-      "{} needs {} of host memory for {} GPU rank{} and has {}; free some, or raise its "
+      "{} needs {} of host memory for {} and has {}; free some, or raise its "
       "container's limit",
-      control.host(control.rank()), format_bytes(ranks * kForEachRank), ranks,
-      ranks == 1 ? "" : "s", format_bytes(free));
+      control.host(control.rank()), format_bytes(ranks * kForEachRank), counted(ranks, "GPU rank"),
+      format_bytes(free));
 }
 
 void check_sum(Group& group, int member, int members) {

@@ -12,6 +12,9 @@ namespace tandem {
 /// Refuses options that are wrong for any model.
 void check_options(const EngineOptions& options);
 
+/// Refuses a `max_model_len` beyond the `context` that `config_file` gives.
+void check_context(const EngineOptions& options, int64_t context, const std::string& config_file);
+
 /// Refuses ranks that would not stay in step, naming the setting and both values. Collective.
 void check_ranks_agree(const EngineOptions& options, const ModelShape& shape, int64_t context,
                        DType type, Control& control);

@@ -1,8 +1,7 @@
-// Linked in place of the CUDA backend and NCCL when there is no toolkit to build them with.
+// Linked in place of the CUDA backend when there is no toolkit to build it with.
 
 #include "backend/cuda/cuda_backend.hpp"
 #include "base/error.hpp"
-#include "comm/nccl/nccl_group.hpp"
 
 namespace tandem {
 
@@ -12,16 +11,6 @@ CudaProbe probe_cuda() {
 }
 
 std::unique_ptr<Backend> make_cuda_backend(int /*local_rank*/, DType /*type*/) {
-  refuse("{}", probe_cuda().reason);
-}
-
-std::string nccl_version() { return "no NCCL"; }
-
-void prepare_nccl(const Backend& /*backend*/, Control& /*control*/, const Reporter& /*reporter*/) {}
-
-std::unique_ptr<Group> make_nccl_group(Backend& /*backend*/, Control& /*control*/,
-                                       const std::vector<int>& /*members*/,
-                                       const Reporter& /*reporter*/) {
   refuse("{}", probe_cuda().reason);
 }
 

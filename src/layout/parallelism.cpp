@@ -3,15 +3,12 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "base/strings.hpp"
 
 namespace tandem {
 namespace {
 
 constexpr size_t kMostListed = 12;
-
-std::string plural(int64_t count, const char* noun) {
-  return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
-}
 
 /// Empty if there is none.
 std::string objection_to(const Parallelism& asked, const ModelShape& shape, int ranks) {
@@ -28,8 +25,8 @@ std::string objection_to(const Parallelism& asked, const ModelShape& shape, int 
   }
   const int64_t needed = int64_t{asked.tensor} * asked.pipeline * asked.replicas();
   if (needed == ranks) return "";
-  return fmt::format("{} takes {}, but {} {} started", asked.flags(), plural(needed, "rank"), ranks,
-                     ranks == 1 ? "was" : "were");
+  return fmt::format("{} takes {}, but {} {} started", asked.flags(), counted(needed, "rank"),
+                     ranks, ranks == 1 ? "was" : "were");
 }
 
 }  // namespace
@@ -80,7 +77,7 @@ Parallelism complete(const ParallelismRequest& request, const ModelShape& shape,
     list += fmt::format("{}\"{}\"", i == 0 ? "" : ", ", possible[i].flags());
   }
   refuse("{}; on {} use {}{}, or leave these flags out and Tandem chooses", objection,
-         plural(ranks, "rank"), list, possible.size() > kMostListed ? ", ..." : "");
+         counted(ranks, "rank"), list, possible.size() > kMostListed ? ", ..." : "");
 }
 
 bool runs_in_halves(const ModelShape& shape, const Parallelism& parallelism, bool gpu,

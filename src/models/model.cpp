@@ -67,6 +67,14 @@ ScaleBlock read_scale_block(const Config& config) {
 
 }  // namespace
 
+DType declared_type(const Config& config) {
+  const auto name = config.text("dtype").value_or(config.text("torch_dtype").value_or(""));
+  for (const DType type : {DType::kFloat32, DType::kFloat16}) {
+    if (name == name_of(type)) return type;
+  }
+  return DType::kBFloat16;
+}
+
 ModelSpec read_model_spec(const Config& config) {
   const Family& family = family_of(config);
   const ScaleBlock block = read_scale_block(config);

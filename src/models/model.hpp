@@ -35,6 +35,9 @@ struct ModelSpec {
 /// The type that the checkpoint keeps its embedding in, which no quantisation narrows.
 DType stored_type(const Checkpoint& checkpoint, const ModelShape& shape);
 
+/// The type that config.json gives its weights; bfloat16 if it gives none.
+DType declared_type(const Config& config);
+
 /// Refuses, by name, a family or a feature that Tandem does not run.
 ModelSpec read_model_spec(const Config& config);
 

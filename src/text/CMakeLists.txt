@@ -1,9 +1,9 @@
 tandem_library(text
   SOURCES chat_template.cpp conversation.cpp json.cpp text_codec.cpp text_stream.cpp
-          tokenizer_config.cpp utf8.cpp
-          jinja/evaluator.cpp jinja/expression_parser.cpp jinja/filters.cpp jinja/functions.cpp
-          jinja/lexer.cpp jinja/operators.cpp jinja/parser.cpp jinja/printing.cpp jinja/strings.cpp
-          jinja/value.cpp
+          tokenizer_config.cpp
+          jinja/arguments.cpp jinja/evaluator.cpp jinja/expression_parser.cpp jinja/filters.cpp
+          jinja/functions.cpp jinja/lexer.cpp jinja/methods.cpp jinja/operators.cpp jinja/parser.cpp
+          jinja/printing.cpp jinja/strings.cpp jinja/tests.cpp jinja/value.cpp
           tokenizer/added_tokens.cpp tokenizer/bpe.cpp tokenizer/bpe_files.cpp tokenizer/load.cpp
           tokenizer/merge_queue.cpp tokenizer/pattern.cpp tokenizer/pre_tokenizer.cpp
           tokenizer/tokenizer.cpp tokenizer/unicode.cpp tokenizer/vocabulary.cpp

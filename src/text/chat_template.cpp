@@ -3,10 +3,11 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "base/folder.hpp"
 #include "base/model_file.hpp"
+#include "base/utf8.hpp"
 #include "text/jinja/evaluator.hpp"
 #include "text/jinja/parser.hpp"
-#include "text/utf8.hpp"
 
 namespace tandem {
 namespace {
@@ -68,8 +69,7 @@ ChatTemplate::ChatTemplate(const std::filesystem::path& folder, const TokenizerC
 }
 
 void ChatTemplate::add_file(const std::string& name, const std::filesystem::path& path) {
-  std::error_code ignored;
-  if (!std::filesystem::exists(std::filesystem::symlink_status(path, ignored))) return;
+  if (!is_present(path)) return;
   Template& added = templates_[name] = {.place = path.string()};
   try {
     added.source = read_model_file(path, kMaxTemplateBytes);

@@ -1,7 +1,7 @@
 #include "text/conversation.hpp"
 
 #include "base/error.hpp"
-#include "text/utf8.hpp"
+#include "base/utf8.hpp"
 
 namespace tandem {
 namespace {

@@ -5,7 +5,8 @@
 
 #include "base/error.hpp"
 #include "base/model_file.hpp"
-#include "text/utf8.hpp"
+#include "base/strings.hpp"
+#include "base/utf8.hpp"
 
 namespace tandem {
 namespace {
@@ -46,10 +47,7 @@ class Builder {
   }
 
   bool parse_error(size_t, const std::string&, const std::exception& error) {
-    // Drop the library's error code, and its echo of the input, which may be huge or not UTF-8.
-    std::string_view message = error.what();
-    message.remove_prefix(message.find("] ") + 2);
-    problem_ = message.substr(0, std::min(message.find("; last read"), message.find(" parsing '")));
+    problem_ = json_problem(error.what());
     return false;
   }
 

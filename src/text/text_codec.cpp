@@ -3,9 +3,9 @@
 #include <limits>
 
 #include "base/error.hpp"
+#include "base/utf8.hpp"
 #include "text/chat_template.hpp"
 #include "text/tokenizer/load.hpp"
-#include "text/utf8.hpp"
 
 namespace tandem {
 namespace {

@@ -12,6 +12,7 @@
 #include "backend/cpu/read_ahead.hpp"
 #include "backend/cpu/workers.hpp"
 #include "base/error.hpp"
+#include "base/strings.hpp"
 #include "kernels/cpu/kv_page.hpp"
 #include "kernels/cpu/rotary.hpp"
 #include "kernels/cpu/routing.hpp"
@@ -61,8 +62,8 @@ class CpuBackend final : public Backend {
 
   DeviceInfo info() const override {
     return {.kind = "cpu",
-            .description = fmt::format("{}, {} thread{}", kernels_.instruction_set, workers_.size(),
-                                       workers_.size() == 1 ? "" : "s"),
+            .description =
+                fmt::format("{}, {}", kernels_.instruction_set, counted(workers_.size(), "thread")),
             .id = "cpu",
             .activation_type = DType::kFloat32,
             .asynchronous = false};

@@ -9,9 +9,11 @@
 #include <filesystem>
 #include <fstream>
 #include <optional>
+#include <sstream>
 #include <string>
 
 #include "base/error.hpp"
+#include "base/process.hpp"
 #include "base/units.hpp"
 
 namespace tandem {
@@ -23,14 +25,10 @@ constexpr size_t kHugePage = 2 * kMiB;
 /// Address space only: a region's unused end never becomes resident.
 constexpr size_t kRegionBytes = 1024 * kMiB;
 
-/// The number after `label` in a file of words, or with no label the number that it begins with.
 std::optional<size_t> read_number(const fs::path& path, std::string_view label = {}) {
-  std::ifstream file(path);
-  std::string word;
-  while (word != label && file >> word) {
-  }
   size_t number = 0;
-  return file >> number ? std::optional(number) : std::nullopt;
+  return std::istringstream(word_after(path, label)) >> number ? std::optional(number)
+                                                               : std::nullopt;
 }
 
 struct CgroupFiles {
@@ -64,7 +62,7 @@ Buffer map_pages(size_t bytes, int advice) {
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (data == MAP_FAILED) {
     fail(ErrorKind::kSystem, "cannot map {} of memory: {}; lower --memory-limit or add ranks",
-         format_bytes(bytes), std::strerror(errno));
+         format_bytes(bytes), errno_text());
   }
   madvise(data, bytes, advice);
   return {static_cast<std::byte*>(data), [bytes](std::byte* mapped) { munmap(mapped, bytes); }};

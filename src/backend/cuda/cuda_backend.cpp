@@ -1,7 +1,6 @@
 #include "backend/cuda/cuda_backend.hpp"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "backend/cuda/cuda_error.hpp"
 #include "backend/cuda/device_matrix.hpp"
@@ -13,6 +12,7 @@
 #include "backend/cuda/self_check.hpp"
 #include "backend/cuda/uploader.hpp"
 #include "base/error.hpp"
+#include "base/process.hpp"
 #include "base/vitals.hpp"
 #include "kernels/cuda/experts.hpp"
 #include "kernels/cuda/fast_attention.hpp"
@@ -25,8 +25,7 @@ namespace cuda {
 namespace {
 
 FastKernels kernels_asked_for() {
-  const char* setting = std::getenv("TANDEM_CUDA_KERNELS");
-  const std::string_view choice = setting != nullptr && *setting != '\0' ? setting : "fast";
+  const std::string choice = environment("TANDEM_CUDA_KERNELS").value_or("fast");
   if (choice != "fast" && choice != "plain") {
     refuse("TANDEM_CUDA_KERNELS is \"{}\"; set it to fast or plain", choice);
   }

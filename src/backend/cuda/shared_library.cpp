@@ -3,22 +3,17 @@
 #include <dlfcn.h>
 #include <glob.h>
 
-#include <cstdlib>
-#include <sstream>
-
 #include "base/error.hpp"
+#include "base/process.hpp"
+#include "base/strings.hpp"
 
 namespace tandem {
 namespace {
 
 /// The absolute paths in a variable such as PATH. Code is never loaded from the working folder.
 std::vector<std::string> folders_in(const char* variable) {
-  const char* value = std::getenv(variable);
-  std::istringstream entries(value != nullptr ? value : "");
-  std::vector<std::string> folders;
-  for (std::string entry; std::getline(entries, entry, ':');) {
-    if (entry.starts_with('/')) folders.push_back(entry);
-  }
+  std::vector<std::string> folders = entries_of(environment(variable).value_or(""), ':');
+  std::erase_if(folders, [](const std::string& folder) { return !folder.starts_with('/'); });
   return folders;
 }
 

@@ -4,9 +4,9 @@
 
 #include <random>
 
+#include "base/descriptor.hpp"
 #include "base/error.hpp"
 #include "base/text_file.hpp"
-#include "checkpoint/descriptor.hpp"
 
 namespace tandem::hub {
 namespace {

@@ -8,10 +8,10 @@
 #include <algorithm>
 #include <thread>
 
+#include "base/descriptor.hpp"
 #include "base/error.hpp"
+#include "base/folder.hpp"
 #include "base/units.hpp"
-#include "checkpoint/descriptor.hpp"
-#include "checkpoint/folder.hpp"
 
 namespace tandem::hub {
 namespace {

@@ -7,16 +7,12 @@
 #include <exception>
 
 #include "base/error.hpp"
+#include "base/strings.hpp"
 
 namespace tandem::hub {
 namespace {
 
 constexpr Seconds kMaxConnectTime{5};
-
-std::string lower_case(std::string text) {
-  for (char& c : text) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  return text;
-}
 
 /// One request in flight: the state behind libcurl's callbacks.
 struct Exchange {

@@ -1,13 +1,14 @@
 #include "checkpoint/hub/settings.hpp"
 
 #include <pwd.h>
-#include <strings.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
 
 #include "base/error.hpp"
+#include "base/process.hpp"
+#include "base/strings.hpp"
 #include "base/text_file.hpp"
 
 namespace tandem::hub {
@@ -15,28 +16,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string trimmed(const std::string& text) {
-  constexpr const char* kBlanks = " \t\r\n";
-  const size_t first = text.find_first_not_of(kBlanks);
-  if (first == std::string::npos) return "";
-  return text.substr(first, text.find_last_not_of(kBlanks) + 1 - first);
-}
-
 /// The first of `names` that is set and not empty.
 std::string variable(std::initializer_list<const char*> names, const std::string& fallback = "") {
   for (const char* name : names) {
-    const char* value = std::getenv(name);
-    if (value != nullptr && !trimmed(value).empty()) return trimmed(value);
+    std::string value(trimmed(environment(name).value_or("")));
+    if (!value.empty()) return value;
   }
   return fallback;
 }
 
 bool is_on(const char* name) {
-  const std::string value = variable({name});
-  for (const char* word : {"1", "on", "yes", "true"}) {
-    if (strcasecmp(value.c_str(), word) == 0) return true;
-  }
-  return false;
+  return is_among(lower_case(variable({name})), {"1", "on", "yes", "true"});
 }
 
 /// Capped, as people set these to years to switch them off, and every rank would wait that long.
@@ -91,7 +81,7 @@ Settings Settings::from_environment() {
 std::string Settings::bearer_token() const {
   // In an HF_HOME that users share, the file may be someone else's.
   const bool from_file = token.empty() && access(token_file.c_str(), R_OK) == 0;
-  std::string value = from_file ? trimmed(read_text_file(token_file)) : token;
+  std::string value = from_file ? std::string(trimmed(read_text_file(token_file))) : token;
   if (std::any_of(value.begin(), value.end(),
                   [](unsigned char c) { return c <= ' ' || c > '~'; })) {
     refuse("{} holds more than an access token; leave only the token in it",

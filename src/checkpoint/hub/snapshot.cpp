@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "base/error.hpp"
+#include "base/folder.hpp"
 #include "base/text_file.hpp"
 #include "base/units.hpp"
-#include "checkpoint/folder.hpp"
 #include "checkpoint/hub/download.hpp"
 #include "checkpoint/safetensors.hpp"
 

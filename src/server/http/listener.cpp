@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstring>
 #include <memory>
 #include <utility>
 
@@ -53,7 +52,7 @@ Listener::Listener(const std::string& host, int port) {
   socket_ = bound_socket(*chosen);
   if (socket_ < 0) {
     const int cause = errno;
-    refuse("cannot listen on {} port {}: {}; {}", host, port, std::strerror(cause),
+    refuse("cannot listen on {} port {}: {}; {}", host, port, errno_text(cause),
            cause == EADDRINUSE ? "stop the program that holds it, or give another --port"
            : cause == EACCES   ? "give a --port above 1023"
                                : "give a --host that rank 0's machine has, or 0.0.0.0 for all");
@@ -79,7 +78,7 @@ Listener::~Listener() {
 int Listener::listen() {
   allow_reuse(socket_);  // connections inherit it, so that the next server can bind at once
   if (::listen(socket_, SOMAXCONN) != 0) {
-    refuse("cannot listen on {}: {}; give another --port", url_, std::strerror(errno));
+    refuse("cannot listen on {}: {}; give another --port", url_, errno_text());
   }
   return std::exchange(socket_, -1);
 }

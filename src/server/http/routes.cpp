@@ -8,6 +8,7 @@
 #include <array>
 #include <charconv>
 
+#include "base/strings.hpp"
 #include "server/protocol/api_error.hpp"
 
 namespace tandem::server {

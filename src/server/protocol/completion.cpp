@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/request_limits.hpp"
+#include "base/utf8.hpp"
 #include "server/protocol/api_error.hpp"
 
 namespace tandem::server {
@@ -168,7 +169,7 @@ void Completion::settle(Choice& choice, std::optional<Ending> ending,
   size_t characters = unsent.characters_before;
   if (is_text && options_.logprobs) {
     for (const Token& token : unsent.tokens) {
-      characters += count_characters(engine_.token_bytes(token.id));
+      characters += utf8::count_characters(engine_.token_bytes(token.id));
     }
   }
   unsent = {.choice = unsent.choice, .calls_before = all_calls, .characters_before = characters};

@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "base/sampling.hpp"
 #include "server/protocol/api_error.hpp"
 #include "server/protocol/chat_prompt.hpp"
 #include "server/protocol/json.hpp"
@@ -9,7 +10,6 @@
 namespace tandem::server {
 namespace {
 
-constexpr int kMaxTopLogprobs = 20;
 constexpr int kDefaultTextTokens = 16;
 
 /// A field of OpenAI's, vLLM's or SGLang's that would change the answer, and is not implemented.

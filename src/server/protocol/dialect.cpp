@@ -1,4 +1,5 @@
 #include "server/protocol/dialect.hpp"
+#include "base/strings.hpp"
 
 namespace tandem::server {
 
@@ -26,14 +27,6 @@ Reasoning Dialect::reasoning_after(std::string_view prompt) const {
   prompt = trimmed(prompt);
   if (!reasons || prompt.ends_with(marker::kThinkEnd)) return Reasoning::kNever;
   return prompt.ends_with(marker::kThink) ? Reasoning::kOpen : Reasoning::kMayOpen;
-}
-
-bool is_space(char byte) { return byte == ' ' || byte == '\n' || byte == '\t' || byte == '\r'; }
-
-std::string_view trimmed(std::string_view text) {
-  while (!text.empty() && is_space(text.front())) text.remove_prefix(1);
-  while (!text.empty() && is_space(text.back())) text.remove_suffix(1);
-  return text;
 }
 
 }  // namespace tandem::server

@@ -48,8 +48,4 @@ struct Dialect {
   bool wants_arguments_as_text = false;
 };
 
-/// Without the white space at either end.
-std::string_view trimmed(std::string_view text);
-bool is_space(char byte);
-
 }  // namespace tandem::server

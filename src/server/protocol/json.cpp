@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 
+#include "base/strings.hpp"
 #include "server/protocol/api_error.hpp"
 #include "server/protocol/json_builder.hpp"
 #include "server/protocol/json_nesting.hpp"
-#include "tandem/error.hpp"
 
 namespace tandem::server {
 namespace {
@@ -36,29 +36,7 @@ bool is_integer_within(const Json& value, int lowest, int highest) {
   return number >= lowest && number <= highest && number == static_cast<int>(number);
 }
 
-const char* error_type(int status) {
-  if (status == 401) return "authentication_error";
-  if (status == 429) return "rate_limit_error";
-  return status < 500 ? "invalid_request_error" : "server_error";
-}
-
 }  // namespace
-
-ApiError ApiError::from(const std::exception& error) {
-  if (const auto* ours = dynamic_cast<const ApiError*>(&error)) return *ours;
-  const auto* engines = dynamic_cast<const Error*>(&error);
-  if (engines == nullptr || engines->kind() == ErrorKind::kModel) return {500, error.what()};
-  return {engines->kind() == ErrorKind::kInput ? 400 : 503, error.what()};
-}
-
-std::string ApiError::body() const {
-  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
-  return to_text({{"error",
-                   {{"message", what()},
-                    {"type", error_type(status_)},
-                    {"param", or_null(param_)},
-                    {"code", or_null(code_)}}}});
-}
 
 Json parse_body(std::string_view text, const char* name) {
   check_limits(text);
@@ -73,10 +51,8 @@ Json parse_body(std::string_view text, const char* name) {
     Json::sax_parse(text, &builder);
     body = builder.take();
   } catch (const Json::exception& error) {
-    std::string_view cause = error.what();
-    cause.remove_prefix(cause.find(' ') + 1);  // the library's own code for the error
-    cause = cause.substr(0, std::min(cause.find("; last read"), 4 * kMostShownBytes));
-    throw ApiError(400, fmt::format("{} is not valid JSON: {}; correct it", name, cause));
+    throw ApiError(
+        400, fmt::format("{} is not valid JSON: {}; correct it", name, json_problem(error.what())));
   }
   if (!body.is_object()) {
     throw ApiError(400, fmt::format("{} is {}; give a JSON object", name, shown(body)));

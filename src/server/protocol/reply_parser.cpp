@@ -1,6 +1,7 @@
 #include "server/protocol/reply_parser.hpp"
 
 #include <utility>
+#include "base/strings.hpp"
 
 namespace tandem::server {
 

@@ -6,6 +6,7 @@
 #include <ctime>
 #include <random>
 
+#include "base/utf8.hpp"
 #include "server/protocol/json.hpp"
 
 namespace tandem::server {
@@ -25,8 +26,7 @@ std::string id_as_token(TokenId id) { return fmt::format("token_id:{}", id); }
 
 /// Text completions key tokens by their text, so parts of characters are spelled as OpenAI does.
 std::string spelled(const std::string& bytes) {
-  const Json text = bytes;
-  if (to_text(text) == text.dump(-1, ' ', false, Json::error_handler_t::ignore)) return bytes;
+  if (utf8::valid_size(bytes) == bytes.size()) return bytes;
   std::string escaped = "bytes:";
   for (const unsigned char byte : bytes) escaped += fmt::format("\\x{:02x}", byte);
   return escaped;
@@ -37,10 +37,6 @@ std::string spelled(const std::string& bytes) {
 const char* name_of(Ending ending) {
   constexpr const char* kNames[] = {"stop", "length", "tool_calls", "abort", "error"};
   return kNames[static_cast<int>(ending)];
-}
-
-size_t count_characters(std::string_view utf8) {
-  return std::ranges::count_if(utf8, [](char byte) { return (byte & 0xC0) != 0x80; });
 }
 
 ResponseWriter::ResponseWriter(const ResponseOptions& options, std::string model,
@@ -177,7 +173,7 @@ Json ResponseWriter::text_logprobs(const Passage& passage) const {
     logprobs.push_back(finite(token.logprob));
     tops.push_back(std::move(top));
     offsets.push_back(offset);
-    offset += count_characters(token_bytes_(token.id));
+    offset += utf8::count_characters(token_bytes_(token.id));
   }
   return {{"tokens", std::move(tokens)},
           {"token_logprobs", std::move(logprobs)},

@@ -66,6 +66,4 @@ class ResponseWriter {
   int64_t created_;
 };
 
-size_t count_characters(std::string_view utf8);
-
 }  // namespace tandem::server

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/strings.hpp"
 #include "server/protocol/json.hpp"
 #include "server/protocol/json_nesting.hpp"
 

@@ -4,8 +4,8 @@
 #include <charconv>
 
 #include "base/error.hpp"
+#include "base/utf8.hpp"
 #include "text/jinja/strings.hpp"
-#include "text/utf8.hpp"
 
 namespace tandem::jinja {
 namespace {

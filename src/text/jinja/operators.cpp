@@ -5,10 +5,10 @@
 #include <limits>
 
 #include "base/error.hpp"
+#include "base/utf8.hpp"
 #include "text/jinja/builtins.hpp"
 #include "text/jinja/printing.hpp"
 #include "text/jinja/strings.hpp"
-#include "text/utf8.hpp"
 
 namespace tandem::jinja {
 namespace {

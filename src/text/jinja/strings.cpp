@@ -7,8 +7,8 @@
 #include <unordered_set>
 
 #include "base/error.hpp"
+#include "base/utf8.hpp"
 #include "text/jinja/printing.hpp"
-#include "text/utf8.hpp"
 
 namespace tandem::jinja {
 namespace {

@@ -4,6 +4,7 @@
 #include <unordered_map>
 
 #include "base/error.hpp"
+#include "base/folder.hpp"
 #include "base/model_file.hpp"
 #include "text/tokenizer/bpe_files.hpp"
 
@@ -13,11 +14,6 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr size_t kMaxFrameTokens = 1024;
-
-bool is_present(const fs::path& path) {
-  std::error_code ignored;
-  return fs::exists(fs::symlink_status(path, ignored));  // a broken link is reported when read
-}
 
 /// Calls `parse` with the file's text, and gives its refusals a place and a remedy.
 template <typename Parse>

@@ -7,7 +7,7 @@
 #include <string>
 
 #include "base/error.hpp"
-#include "text/utf8.hpp"
+#include "base/utf8.hpp"
 
 namespace tandem {
 namespace {

@@ -1,8 +1,8 @@
 #include "text/tokenizer/tokenizer.hpp"
 
 #include "base/error.hpp"
+#include "base/utf8.hpp"
 #include "text/tokenizer/unicode.hpp"
-#include "text/utf8.hpp"
 
 namespace tandem {
 namespace {

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "base/utf8.hpp"
 #include "text/tokenizer/unicode_tables.hpp"
-#include "text/utf8.hpp"
 
 namespace tandem {
 namespace {

@@ -1,4 +1,4 @@
-#include "checkpoint/folder.hpp"
+#include "base/folder.hpp"
 
 #include <algorithm>
 

@@ -2,9 +2,6 @@
 
 #include <unistd.h>
 
-#include <cerrno>
-#include <string>
-#include <system_error>
 #include <utility>
 
 namespace tandem {
@@ -28,7 +25,5 @@ class Descriptor {
  private:
   int number_;
 };
-
-inline std::string errno_text() { return std::generic_category().message(errno); }
 
 }  // namespace tandem

@@ -1,0 +1,22 @@
+#include "base/process.hpp"
+
+#include <cstdlib>
+#include <fstream>
+
+namespace tandem {
+
+std::optional<std::string> environment(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr || *value == '\0') return std::nullopt;
+  return value;
+}
+
+std::string word_after(const std::filesystem::path& file, std::string_view label) {
+  std::ifstream words(file);
+  std::string word;
+  while (word != label && words >> word) {
+  }
+  return words >> word ? word : "";
+}
+
+}  // namespace tandem

@@ -1,0 +1,33 @@
+#include "server/protocol/api_error.hpp"
+
+#include "server/protocol/json.hpp"
+#include "tandem/error.hpp"
+
+namespace tandem::server {
+namespace {
+
+const char* error_type(int status) {
+  if (status == 401) return "authentication_error";
+  if (status == 429) return "rate_limit_error";
+  return status < 500 ? "invalid_request_error" : "server_error";
+}
+
+}  // namespace
+
+ApiError ApiError::from(const std::exception& error) {
+  if (const auto* ours = dynamic_cast<const ApiError*>(&error)) return *ours;
+  const auto* engines = dynamic_cast<const Error*>(&error);
+  if (engines == nullptr || engines->kind() == ErrorKind::kModel) return {500, error.what()};
+  return {engines->kind() == ErrorKind::kInput ? 400 : 503, error.what()};
+}
+
+std::string ApiError::body() const {
+  const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
+  return to_text({{"error",
+                   {{"message", what()},
+                    {"type", error_type(status_)},
+                    {"param", or_null(param_)},
+                    {"code", or_null(code_)}}}});
+}
+
+}  // namespace tandem::server
