@@ -24,24 +24,13 @@ NAMES = {ONE_HOST: "1 host", TP2: "TP2", PP2: "PP2", DP2: "DP2"}
 LAYOUTS = {"latency": (ONE_HOST, TP2, PP2), "throughput": (ONE_HOST, TP2, PP2, DP2)}
 
 
-class Link(NamedTuple):
-    latency: Load = Load(1, 16, 16)
-    throughput: Load = Load(16, 8, 12)
-
-
-LINKS = {
-    "10gbit": Link(),
-    "1gbit": Link(),
-    "100mbit": Link(),
-    # TP2 takes most of a second for each token here.
-    "1mbit": Link(latency=Load(1, 4, 6), throughput=Load(4, 2, 4)),
-    "1ms": Link(),
-    "5ms": Link(),
-}
+LOADS = {"latency": Load(1, 16, 16), "throughput": Load(16, 8, 12)}
+LINKS = ["10gbit", "1gbit", "100mbit", "1mbit", "1ms", "5ms"]
+# At 1 Mbit/s TP2 takes most of a second for each token, whatever the batch.
+BRIEF_LOADS = {"latency": Load(1, 3, 3), "throughput": Load(2, 2, 3)}
 # At 1 Gbit/s: the load, and the least throughput against one host.
 SCALING = {DP2: (Load(64, 8, 8), 1.85), PP2: (Load(16, 16, 32), 1.7)}
 PARTS = ["scaling", *LINKS]
-KINDS = ("measured", "predicted")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -49,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     add("--shape", type=Path, default=SHAPES / "qwen2.5-0.5b", help="a folder with a config.json")
-    add("--rounds", type=int, default=3)
+    add("--rounds", type=int, default=5)
     add("--output", type=Path, default=RESULTS / "compare_layouts.json")
     options = parser.parse_args()
     if options.rounds < 1:
@@ -100,18 +89,17 @@ def speeds_in(report: Json, goal: str) -> dict[str, float]:
     return speeds
 
 
-def measure_goal(rig: Rig, goal: str, load: Load) -> Json:
+def measure_goal(rig: Rig, goal: str, link: str) -> Json:
     # The choice is the one that any command makes, knowing nothing of the load.
-    choice = rig.plan("--optimize-for", goal)["choice"]
-    plan = rig.plan(*load.words())
-    return {
-        "load": str(load),
-        "choice": choice,
-        "probe_s": plan["probe_s"],
-        "cluster": plan["cluster"],
-        "predicted": {one["flags"]: speeds_in(one, goal) for one in plan["layouts"]},
-        "measured": {one: speeds_in(rig.measure(one, load), goal) for one in LAYOUTS[goal]},
-    }
+    result = {"choice": rig.plan("--optimize-for", goal)["choice"], "predicted": {}, "measured": {}}
+    for layout in LAYOUTS[goal]:
+        load = (BRIEF_LOADS if (link, layout) == ("1mbit", TP2) else LOADS)[goal]
+        # Just before each measurement, as the machine's speed drifts.
+        plan = rig.plan(*load.words())
+        (predicted,) = (one for one in plan["layouts"] if one["flags"] == layout)
+        result["predicted"][layout] = speeds_in(predicted, goal)
+        result["measured"][layout] = speeds_in(rig.measure(layout, load), goal)
+    return result | {"probe_s": plan["probe_s"], "cluster": plan["cluster"]}
 
 
 def measure(part: str, shape: Path) -> Json:
@@ -119,7 +107,7 @@ def measure(part: str, shape: Path) -> Json:
         rig = Rig(hosts, Meter(shape.resolve(), dummy=True))
         if part == "scaling":
             return measure_scaling(rig)
-        return {goal: measure_goal(rig, goal, getattr(LINKS[part], goal)) for goal in LAYOUTS}
+        return {goal: measure_goal(rig, goal, part) for goal in LAYOUTS}
 
 
 def median_of(rounds: list[Json]) -> Json:
@@ -145,11 +133,13 @@ def print_scaling(rounds: list[Json]) -> None:
 
 
 def row_for(rounds: list[Json]) -> list[str]:
-    measured, predicted = (median_of([one[kind] for one in rounds]) for kind in KINDS)
+    measured = median_of([one["measured"] for one in rounds])
     misses = {
-        (layout, key): predicted[layout][key] / speed - 1
+        (layout, key): statistics.median(
+            one["predicted"][layout][key] / one["measured"][layout][key] - 1 for one in rounds
+        )
         for layout, speeds in measured.items()
-        for key, speed in speeds.items()
+        for key in speeds
     }
     output = {layout: speeds["output_tok_s"] for layout, speeds in measured.items()}
     choices = sorted({one["choice"] for one in rounds})
