@@ -185,7 +185,7 @@ class Benchmark {
   }
 
   KvCache cache(int sequences, int context) {
-    const int64_t tokens = sequences * ceil_div(context, kPageTokens) * kPageTokens;
+    const int64_t tokens = sequences * round_up(context, kPageTokens);
     return {rig_.activations(tokens, sizes_.kv_cols()).data, DType::kBFloat16, sizes_.kv_heads,
             sizes_.head_dim};
   }

@@ -60,7 +60,7 @@ Rig::Rig(Backend& backend, Effort effort)
 }
 
 TensorView Rig::take(Pool& pool, int64_t rows, int64_t cols, DType type) const {
-  const size_t bytes = ceil_div(rows * cols * size_of(type), kAlignment) * kAlignment;
+  const size_t bytes = round_up(rows * cols * size_of(type), kAlignment);
   if (bytes > effort_.pool_bytes) refuse("an operand of {} exceeds its pool", format_bytes(bytes));
   if (pool.used + bytes > effort_.pool_bytes) pool.used = 0;
   pool.used += bytes;

@@ -13,8 +13,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.report import RESULTS, SHAPES, print_table, save
-from benchmarks.synthetic import read_config, write_weights
+from benchmarks.report import RESULTS, SHAPES, print_table, read_config, save
+from benchmarks.synthetic import write_weights
 from tests.support.command import BUILD, run, tandem
 from tests.support.shapes import Config, stored_tensors
 

@@ -26,6 +26,10 @@ class Load(NamedTuple):
         return f"{self.batch_size} x ({self.input_len} in, {self.output_len} out)"
 
 
+def read_config(folder: Path) -> dict[str, Any]:
+    return dict(json.loads((folder / "config.json").read_text(encoding="utf-8-sig")))
+
+
 def machine() -> str:
     model = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} CPUs"

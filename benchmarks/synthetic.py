@@ -9,6 +9,7 @@ import string
 import struct
 from pathlib import Path
 
+from benchmarks.report import read_config
 from tests.support.shapes import Config, Stored, expert_count, stored_tensors
 
 FILE_BYTES = 4 << 30
@@ -20,11 +21,6 @@ QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-
-
-def read_config(shape_folder: Path) -> Config:
-    config: Config = json.loads((shape_folder / "config.json").read_text(encoding="utf-8"))
-    return config
 
 
 @functools.cache

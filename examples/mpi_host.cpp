@@ -1,4 +1,5 @@
-// An application that owns MPI and lends its ranks to Tandem: mpirun -np 2 mpi_host MODEL [PROMPT]
+// An application that owns MPI and lends its ranks to Tandem:
+//   mpirun -np 2 --bind-to none mpi_host MODEL [PROMPT]
 
 #include <mpi.h>
 

@@ -4,6 +4,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.command import EMULATED  # noqa: E402
 from tests.support.hosts import HostsUnavailable, two_hosts  # noqa: E402
 
 
@@ -26,3 +27,9 @@ def hosts():
 def docker_hosts():
     with hosts_or_skip(docker=True) as hosts:
         yield hosts
+
+
+@pytest.fixture
+def emulator():
+    if not EMULATED.exists():
+        pytest.skip("tandem-emulated is built only where the CUDA toolkit is installed")

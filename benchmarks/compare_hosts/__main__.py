@@ -25,8 +25,8 @@ from benchmarks.compare_hosts.setups import (
     real_setups,
 )
 from benchmarks.compare_hosts.table import DETAILS, SPEEDS, Rounds, print_rounds, ratios
-from benchmarks.report import RESULTS, SHAPES, machine, save
-from benchmarks.synthetic import read_config, write_checkpoint, write_tokenizer
+from benchmarks.report import RESULTS, SHAPES, machine, read_config, save
+from benchmarks.synthetic import write_checkpoint, write_tokenizer
 from tests.support.command import run
 from tests.support.hosts import HostsUnavailable
 

@@ -3,22 +3,20 @@
 import math
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.gpu_check.families import has_experts, prefill_flops, read_config
+from benchmarks import report
 from benchmarks.gpu_check.session import Failed, Row, Session, Skipped, json_lines, require_success
+from benchmarks.gpu_check.work import has_experts, prefill_flops
+from benchmarks.report import read_config
 
 PEER = Path(__file__).with_name("transformers_speed.py")
 PEER_UNAVAILABLE = 3
 V2_LITE_CARD_BYTES = 38e9  # its weights take 31.4 GB
 
 
-@dataclass(frozen=True)
-class Load:
-    batch_size: int
-    input_len: int
-    output_len: int  # 1 measures prefill
+class Load(report.Load):
+    """An output of one token measures prefill."""
 
     @property
     def name(self) -> str:

@@ -7,7 +7,7 @@ import gguf
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.synthetic import read_config
+from benchmarks.report import read_config
 
 
 def main(folder: Path, file: Path) -> None:

@@ -67,6 +67,7 @@ TEST_P(TensorCoreAttention, IsWhatTheBackendRunsOnAlignedViews) {
   EXPECT_TRUE(identical(by_backend, layer.step({{0, {0, 20}}})[0].out));
   shape.storage.aligned = false;
   AttentionLayer plain(device(), shape, sequences);
+  EXPECT_TRUE(plain.step_matches({{0, {0, 20}}}));
   EXPECT_FALSE(identical(by_backend, plain.step({{0, {0, 20}}})[0].out));
 }
 

@@ -8,6 +8,12 @@
 
 namespace tandem::test {
 
+/// A GPU that is present but unusable is no reason to skip: the tests fail with its message.
+inline std::string missing_gpu() {
+  const CudaProbe probe = probe_cuda();
+  return probe.state == CudaProbe::State::kAbsent ? probe.reason : "";
+}
+
 inline std::unique_ptr<Backend> make_plain_cuda_backend() {
   const ScopedVariable plain("TANDEM_CUDA_KERNELS", "plain");
   return make_cuda_backend(0, DType::kBFloat16);
@@ -27,10 +33,7 @@ inline std::vector<Subject> cuda_subjects(const std::function<std::string()>& ob
 
 /// For tests that call the fast kernels themselves. They are skipped where there is no GPU.
 inline std::vector<Subject> fast_cuda_subjects() {
-  std::vector<Subject> all = cuda_subjects([] {
-    const CudaProbe probe = probe_cuda();
-    return probe.state == CudaProbe::State::kAbsent ? probe.reason : "";
-  });
+  std::vector<Subject> all = cuda_subjects(missing_gpu);
   std::erase_if(all, [](const Subject& subject) { return subject.name == "plain"; });
   return all;
 }

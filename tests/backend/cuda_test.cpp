@@ -13,12 +13,6 @@
 namespace tandem::test {
 namespace {
 
-/// A GPU that is present but unusable is no reason to skip: the tests fail with its message.
-std::string missing_gpu() {
-  const CudaProbe probe = probe_cuda();
-  return probe.state == CudaProbe::State::kAbsent ? probe.reason : "";
-}
-
 INSTANTIATE_TEST_SUITE_P(Cuda, Ops, testing::ValuesIn(cuda_subjects(missing_gpu)), subject_name);
 
 TEST(RealCuda, ProbeAnswersWhereThereIsNoDriver) {

@@ -13,7 +13,7 @@ namespace {
 using State = CudaProbe::State;
 using testing::HasSubstr;
 
-// Here kernels start early, so the emulator checks that each takes its turn. Other tests have
+// Here kernels start early, so the emulator checks that each takes its turn. Other programs have
 // sm_80.
 const ScopedVariable kHopper("TANDEM_EMULATOR_SM", "90");
 const ScopedVariable kEarly("TANDEM_CUDA_EARLY_START", "1");
@@ -57,7 +57,7 @@ TEST_F(EmulatedCuda, AnOldDriverIsUnusable) {
 }
 
 TEST_F(EmulatedCuda, AnOldCardIsUnusable) {
-  set("TANDEM_EMULATOR_SM", "75");
+  const ScopedVariable old("TANDEM_EMULATOR_SM", "75");
   EXPECT_EQ(probe_cuda().state, State::kUnusable);
   EXPECT_THAT(probe_cuda().reason, HasSubstr("compute capability 7.5"));
   EXPECT_THAT([] { gpu_of(0); }, Fails(ErrorKind::kDevice, "compute capability 7.5"));

@@ -5,12 +5,11 @@
 #include <cmath>
 
 #include "tests/backend/ops.hpp"
-#include "tests/backend/sampler.hpp"
 
 namespace tandem::test {
 namespace {
 
-constexpr int kAligned = 8;
+constexpr int kAligned = Device::kAlignedMargin;
 
 struct Product {
   int64_t rows, inputs, outputs;
@@ -85,18 +84,6 @@ TEST_P(Ops, AddsAndNormalisesAlignedRows) {
       EXPECT_TRUE(within(device().get(out),
                          stored_as(activation(), reference::rms_norm(after, weight, kEpsilon))));
     }
-  }
-}
-
-TEST_P(Ops, KeepsEveryTieOfAWholeRow) {
-  // More ties at the k-th score than a proposal holds, all in one part of the row.
-  Grid logits(1, 1031, -9);
-  for (int id = 10; id < 10 + 3 * kMaxCandidates; ++id) logits.at(0, id) = 1;
-  logits.at(0, 900) = 2;
-  const SamplingSettings settings{.seed = 3, .temperature = 1, .top_k = 2};
-  const std::vector<SampledToken> tokens = Sampler(device(), 1031).draw(logits, settings, 8, {});
-  for (int position = 0; position < 8; ++position) {
-    EXPECT_EQ(tokens[position].id, reference::sample(logits, settings, position));
   }
 }
 

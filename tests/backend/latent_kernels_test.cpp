@@ -96,6 +96,7 @@ TEST_P(TensorCoreLatent, IsWhatTheBackendRunsOnAlignedViews) {
   layer.attend_with([&](const auto&... arguments) {
     EXPECT_EQ(cuda::attend_absorbed(stream(), arguments...), cudaSuccess);
   });
+  EXPECT_TRUE(layer.step_matches(kAttend, {{0, {0, 20}}}));
   EXPECT_FALSE(identical(by_backend, result()));
 }
 

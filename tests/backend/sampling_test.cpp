@@ -329,5 +329,17 @@ TEST_P(Ops, FlagsOnlyTheRowThatIsNotFinite) {
   }
 }
 
+TEST_P(Ops, KeepsEveryTieOfAWholeRow) {
+  // More ties at the k-th score than a proposal holds, all in one part of the row.
+  Grid logits(1, 1031, -9);
+  for (int id = 10; id < 10 + 3 * kMaxCandidates; ++id) logits.at(0, id) = 1;
+  logits.at(0, 900) = 2;
+  const SamplingSettings settings{.seed = 3, .temperature = 1, .top_k = 2};
+  const std::vector<SampledToken> tokens = Sampler(device(), 1031).draw(logits, settings, 8, {});
+  for (int position = 0; position < 8; ++position) {
+    EXPECT_EQ(tokens[position].id, reference::sample(logits, settings, position));
+  }
+}
+
 }  // namespace
 }  // namespace tandem::test

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import ssl
 import subprocess
 import sys
@@ -14,8 +13,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-ROOT = Path(__file__).resolve().parents[2]
-DRIVER = (ROOT / os.environ.get("TANDEM_BUILD_DIR", "build")) / "tests/bin/locate_driver"
+from tests.support.command import BUILD
+
+DRIVER = BUILD / "tests/bin/locate_driver"
 MODEL = "acme/tiny"
 COMMIT = "c0" * 20
 WEIGHTS = "model.safetensors"

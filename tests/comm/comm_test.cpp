@@ -93,7 +93,7 @@ TEST(HostGroup, AllRanksGetTheSameSumWhateverItsLength) {
         for (size_t i = 0; i < sums.size(); ++i) {
           double exact = 0;
           for (int rank = 0; rank < ranks; ++rank) exact += term(rank, i);
-          if (!(std::abs(sums[i] - exact) <= worst)) worst = std::abs(sums[i] - exact);
+          worst = std::isnan(sums[i]) ? INFINITY : std::max(worst, std::abs(sums[i] - exact));
         }
         EXPECT_LE(worst, 2 * ranks * rounding.second);
 

@@ -14,12 +14,6 @@ def built_command():
         pytest.fail(f"{TANDEM} is missing; run scripts/test, or set TANDEM_BUILD_DIR", False)
 
 
-@pytest.fixture
-def emulator():
-    if not EMULATED.exists():
-        pytest.skip("tandem-emulated is built only where the CUDA toolkit is installed")
-
-
 @pytest.fixture(params=["cpu", "emulated"])
 def device(request):
     if request.param == "emulated":

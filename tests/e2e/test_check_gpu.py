@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from benchmarks.gpu_check.answers import largest_error
-from benchmarks.gpu_check.families import prefill_flops, read_config
-from benchmarks.report import SHAPES
+from benchmarks.gpu_check.work import prefill_flops
+from benchmarks.report import SHAPES, read_config
 from tests.support.command import BUILD, run
 
 

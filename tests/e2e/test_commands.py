@@ -100,7 +100,7 @@ def test_an_answer_ends_where_the_context_does():
     answer = tandem("generate", DEMO, "-p", STORY, "--max-model-len", 32, "--json").json()
     assert len(answer["prompt_token_ids"]) + len(answer["token_ids"]) == 32
     assert answer["finish_reason"] == "length"
-    assert answer_to(STORY).startswith(answer["text"])
+    assert answer["text"] and answer_to(STORY).startswith(answer["text"])
 
 
 def test_a_prompt_on_stdin_reaches_rank_zero():

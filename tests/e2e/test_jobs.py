@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import shutil
 
 import pytest
@@ -40,11 +41,11 @@ def v3(tmp_path_factory):
 
 
 @contextlib.contextmanager
-def served(words, env=None):
-    with started([*words, "--port", 0, "--log-level", "error"], env) as process:
+def served(words, env=None, log_level="error"):
+    with started([*words, "--port", 0, "--log-level", log_level], env) as process:
         url = process.stdout.readline().decode().strip()
         assert url, process.stderr.read().decode()
-        yield url
+        yield url, process
 
 
 def curl(url, body=None):
@@ -63,7 +64,7 @@ def test_qwen_is_sampled_on_two_hosts(hosts):
 @pytest.mark.parametrize("layout", ["tp16", "dp-attention", "tp8-pp2"])
 def test_deepseek_v3_answers_curl_from_two_hosts(hosts, v3, layout):
     words = job("serve", f"deepseek-v3-{layout}.yaml", v3, "--hosts", "a:8,b:8")
-    with served(hosts.on("a", *words, "--dtype", "float32"), hosts.env) as url:
+    with served(hosts.on("a", *words, "--dtype", "float32"), hosts.env) as (url, _):
         reply = run(hosts.on("a", *curl(url + CHAT, QUESTION | {"model": "deepseek-v3"}))).json()
     assert reply["choices"][0]["token_ids"] == answer_on_one_rank(v3, "float32")
 
@@ -83,8 +84,14 @@ def test_a_batch_file_on_two_replicas_of_two_ranks(hosts, tmp_path):
 
 def test_v2_lite_on_four_ranks_at_its_full_context(tmp_path):
     model = with_demo_tokenizer(tmp_path, V2_LITE)
-    with served(job("serve", "deepseek-coder-v2-lite-tp4.yaml", model)) as url:
+    words = job("serve", "deepseek-coder-v2-lite-tp4.yaml", model)
+    with served(words, log_level="debug") as (url, server):
         (card,) = run(curl(url + "/v1/models")).json()["data"]
         reply = run(curl(url + CHAT, QUESTION | {"model": card["id"]})).json()
+        server.terminate()
+        log = server.communicate(timeout=60)[1].decode()
+    # Only a rank that works loads a shard, and the answer is right only with all four.
+    assert "-tp 4 over all 4 ranks" in log
+    assert len(re.findall(r"[1-9][\d.]* .iB of weights", log)) == 4
     assert (card["id"], card["max_model_len"]) == ("deepseek-coder", 163840)
     assert reply["choices"][0]["token_ids"] == answer_on_one_rank(model, "float16")

@@ -4,11 +4,8 @@ import re
 import shutil
 from pathlib import Path
 
-import pytest
-
 from tests.support.command import ROOT, run
 from tests.support.demo import WHO, answer_to
-from tests.support.hosts import HostsUnavailable, two_hosts
 
 RUNTIME = re.compile(r"lib(c|m|dl|rt|pthread|resolv|stdc\+\+|gcc_s|nss_\w+)\.so.*|ld-linux.*")
 
@@ -62,20 +59,16 @@ def test_it_runs_through_a_link_on_a_host_without_ssh(package, tmp_path):
     assert run([*words, "-tp", 2], env=env).json()["text"] == answer_to(WHO)
 
 
-def test_another_host_uses_the_package_and_ssh_does_not(package, tmp_path):
-    try:
-        with two_hosts() as hosts:
-            # As ssh would: the PATH there has no package on it.
-            agent = tmp_path / "agent"
-            agent.write_text(
-                f'#!/bin/sh\nenv > {tmp_path}/seen\necho "$*" > {tmp_path}/command\n'
-                f'PATH=/usr/sbin:/usr/bin exec {hosts.folder}/agent "$@"\n'
-            )
-            agent.chmod(0o755)
-            env = {"OMPI_MCA_plm_rsh_agent": str(agent)}
-            answer = run(hosts.on("a", *ask(package, "--hosts", "a,b", "-tp", 2)), env=env).json()
-    except HostsUnavailable as reason:
-        pytest.skip(str(reason))
+def test_another_host_uses_the_package_and_ssh_does_not(hosts, package, tmp_path):
+    # As ssh would: the PATH there has no package on it.
+    agent = tmp_path / "agent"
+    agent.write_text(
+        f'#!/bin/sh\nenv > {tmp_path}/seen\necho "$*" > {tmp_path}/command\n'
+        f'PATH=/usr/sbin:/usr/bin exec {hosts.folder}/agent "$@"\n'
+    )
+    agent.chmod(0o755)
+    env = {"OMPI_MCA_plm_rsh_agent": str(agent)}
+    answer = run(hosts.on("a", *ask(package, "--hosts", "a,b", "-tp", 2)), env=env).json()
     assert answer["text"] == answer_to(WHO)
     assert [rank["host"] for rank in answer["ranks"]] == ["a", "b"]
     command = (tmp_path / "command").read_text()

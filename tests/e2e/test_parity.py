@@ -73,6 +73,9 @@ def test_other_families(tmp_path, config, ranks):
         pytest.param(
             "qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 500}}, id="theta-v5"
         ),
+        pytest.param(
+            "llama", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}, id="linear"
+        ),
         pytest.param("qwen2", {"rope_scaling": {"type": "yarn", **YARN}}, id="yarn-v4"),
         pytest.param(
             "qwen2",

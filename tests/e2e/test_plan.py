@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from benchmarks.report import SHAPES
+from tests.conftest import hosts_or_skip
 from tests.support.command import (
     DEMO,
     ROOT,
@@ -18,7 +19,6 @@ from tests.support.command import (
     tandem,
 )
 from tests.support.demo import WHO, answer_to
-from tests.support.hosts import HostsUnavailable, two_hosts
 
 CLUSTERS = ROOT / "configs" / "clusters"
 ETHERNET = CLUSTERS / "2x1-ethernet.yaml"
@@ -50,6 +50,7 @@ def test_the_shipped_clusters(model, cluster, goal, choice):
     report = plan(*words, "--json").json()
     assert report["choice"] == report["layouts"][0]["flags"] == choice
     assert "prediction" in report["basis"]
+    assert all(layout["ranks"] for layout in report["layouts"])
     for rank in (rank for layout in report["layouts"] for rank in layout["ranks"]):
         need = rank["weight_bytes"] + rank["workspace_bytes"] + rank["cache_bytes"]
         assert 0 < need <= rank["room_bytes"]
@@ -141,7 +142,8 @@ def test_the_planned_memory_is_enough(device):
     need = max(r["weight_bytes"] + r["workspace_bytes"] + r["cache_bytes"] for r in ranks)
     request = ("-p", WHO, "--max-tokens", 2, "--memory-limit", need)
     result = tandem("generate", *words, *request, ranks=2, device=device, layout="")
-    assert answer_to(WHO).startswith(result.output().strip()) and "chose -tp" in result.stderr
+    text = result.output().strip()
+    assert text and answer_to(WHO).startswith(text) and "chose -tp" in result.stderr
 
 
 def test_an_idle_ranks_cores_go_to_its_neighbour():
@@ -184,14 +186,11 @@ def test_a_slow_link_leaves_the_second_machine_out_and_says_why(model_of_28_mib,
         line = [TANDEM, *words, model_of_28_mib, *DUMMY, "--device", "cpu", "--json"]
         return run(hosts.on("a", *line, "--hosts", "a,b"), env=hosts.env)
 
-    try:
-        with two_hosts(delay_s=delay_s) as hosts:
-            if rate:
-                hosts.limit_rate(rate)
-            result = across("generate", "--prompt-ids", 1, "--max-tokens", 4)
-            many = across("plan", "--optimize-for", "throughput").json()
-    except HostsUnavailable as reason:
-        pytest.skip(str(reason))
+    with hosts_or_skip(delay_s=delay_s) as hosts:
+        if rate:
+            hosts.limit_rate(rate)
+        result = across("generate", "--prompt-ids", 1, "--max-tokens", 4)
+        many = across("plan", "--optimize-for", "throughput").json()
 
     assert sizes(result.json()) == (1, 1, 1)
     assert re.search("1 of 2 ranks idle.*second machine would not help.*bit/s", result.stderr)

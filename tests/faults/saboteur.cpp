@@ -1,7 +1,7 @@
 // A test double that is preloaded into ranks. SIGUSR2 makes the thread that gets it hang for ever.
 // On the rank in SABOTAGE_RANK, each call named in SABOTAGE_CALL is slow, and touches
 // SABOTAGE_MARK: "index" is opening a weight file's header, "read" is mapping its data, and "init"
-// is MPI_Init.
+// is MPI_Init_thread, which hangs for ever.
 // With "trace", nothing is slow, and the offset and size of each mapped window go into that file.
 
 #include <dlfcn.h>

@@ -3,8 +3,6 @@
 import json
 import shutil
 
-import pytest
-
 from tests.support.command import DEMO, EMULATED, MPIRUN_AS_ROOT, TANDEM, run
 
 
@@ -51,8 +49,7 @@ def test_it_carries_on_past_each_error(hosts, tmp_path):
     assert len(report["links"]) == 1
 
 
-@pytest.mark.skipif(not EMULATED.exists(), reason="tandem-emulated needs the CUDA toolkit")
-def test_gpus_are_described_with_their_libraries():
+def test_gpus_are_described_with_their_libraries(emulator):
     report = run([EMULATED, "doctor", "-n", 2, "--device", "cuda", "--json"]).json()
     assert all(
         "CUDA" in rank["versions"] and "mulated" in rank["device"] for rank in report["ranks"]

@@ -81,9 +81,7 @@ def test_another_build_is_shown_with_both_ids(hosts, tmp_path):
 
 
 @pytest.fixture
-def on_gpu():
-    if not EMULATED.exists():
-        pytest.skip("tandem-emulated is built only where the CUDA toolkit is installed")
+def on_gpu(emulator):
     return generate(DEMO, "--device", "cuda", program=EMULATED)
 
 

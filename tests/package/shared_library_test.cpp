@@ -2,10 +2,11 @@
 
 #include "backend/cuda/shared_library.hpp"
 
-#include <cstdlib>
+#include <optional>
 
 #include "tests/support/errors.hpp"
 #include "tests/support/files.hpp"
+#include "tests/support/scoped_variable.hpp"
 
 namespace tandem::test {
 namespace {
@@ -16,16 +17,7 @@ constexpr const char* kSoname = "libstand-in.so.13";
 
 class Search : public testing::Test {
  protected:
-  void TearDown() override {
-    if (variable_ == nullptr) return;
-    before_ ? setenv(variable_, before_->c_str(), 1) : unsetenv(variable_);
-  }
-
-  void set(const char* variable, const std::string& value) {
-    variable_ = variable;
-    if (const char* before = std::getenv(variable)) before_ = before;
-    setenv(variable, value.c_str(), 1);
-  }
+  void set(const char* name, const std::string& value) { variable_.emplace(name, value.c_str()); }
 
   void install(const fs::path& folder) {
     fs::create_directories(root_ / folder);
@@ -38,8 +30,7 @@ class Search : public testing::Test {
   const fs::path root_ = folder_.path();
 
  private:
-  const char* variable_ = nullptr;
-  std::optional<std::string> before_;
+  std::optional<ScopedVariable> variable_;
 };
 
 TEST_F(Search, FindsAToolkit) {

@@ -126,7 +126,8 @@ class Server:
 
 def cpu_seconds(pid: int) -> float:
     """Of the threads that are alive."""
-    threads = Path(f"/proc/{pid}/task").glob("*/schedstat")
+    threads = list(Path(f"/proc/{pid}/task").glob("*/schedstat"))
+    assert threads, "this kernel has no schedstat"
     return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 

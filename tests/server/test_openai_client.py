@@ -69,7 +69,7 @@ def test_joined_deltas_equal_the_whole(client, question, options):
         assert calls == [call.function.to_dict() for call in choice.message.tool_calls or []]
         endings = [part.finish_reason for part in parts]
         assert endings == [None] * (len(parts) - 1) + [choice.finish_reason]
-        if choice.logprobs:
+        if options.get("logprobs"):
             streamed = [entry.bytes for part in parts[1:] for entry in part.logprobs.content]
             assert streamed == [entry.bytes for entry in choice.logprobs.content]
 
@@ -110,7 +110,7 @@ def test_text_prompts_in_all_four_forms(client, server):
         return [choice.text for choice in answer.choices]
 
     who, story = texts([RAW_WHO, raw_story])
-    assert who and answer_to(WHO).startswith(who) and answer_to(STORY).startswith(story)
+    assert who and story and answer_to(WHO).startswith(who) and answer_to(STORY).startswith(story)
     assert texts(RAW_WHO) == texts(ids[0]) == [who]
     assert texts(ids, n=2) == [who, who, story, story]
     assert texts(RAW_WHO, echo=True) == texts(ids[0], echo=True) == [RAW_WHO + who]
@@ -306,9 +306,7 @@ def test_a_vllm_command_line_with_no_prefix_cache(connect):
             assert usage.prompt_tokens > 32 and usage.prompt_tokens_details.cached_tokens == 0
 
 
-def test_on_emulated_gpus(connect):
-    if not EMULATED.exists():
-        pytest.skip("tandem-emulated is built only where the CUDA toolkit is installed")
+def test_on_emulated_gpus(connect, emulator):
     with serving(program=EMULATED, device="cuda") as server:
         chunks = chat(connect(server), "Thank you", stream=True)
         assert "".join(c.choices[0].delta.content or "" for c in chunks) == "You are welcome."

@@ -3,8 +3,7 @@
 Each keeps its published routing and RoPE settings, and shrinks the widths and the depth.
 """
 
-from benchmarks.report import SHAPES
-from benchmarks.synthetic import read_config
+from benchmarks.report import SHAPES, read_config
 from tests.support.checkpoints import small_config
 from tests.support.shapes import Config
 

@@ -79,11 +79,27 @@ def expected_text(reference, messages, tools, variables):
         return None
 
 
+def tidies_messages(reference):
+    """Older releases, conda-forge's among them, neither drop nulls nor rename reasoning."""
+    message = {"role": "assistant", "content": None, "reasoning": "so"}
+    keys = reference.apply_chat_template(
+        [message], chat_template="{{ messages[0] | sort | join(' ') }}", tokenize=False
+    )
+    return keys == "reasoning reasoning_content role thinking"
+
+
+def is_tidy(message):
+    return None not in message.values() and not {"reasoning", "reasoning_content"} & set(message)
+
+
 def assert_same_chats(driver, folder, count=150):
     reference = AutoTokenizer.from_pretrained(folder)
     driver.ask(load=str(folder))
     rendered = 0
+    tidies = tidies_messages(reference)
     for messages, tools, variables in random_chats(count):
+        if not tidies and not all(map(is_tidy, messages)):
+            continue
         expected = expected_text(reference, messages, tools, variables)
         if expected is None:
             with pytest.raises(Refused):
@@ -163,7 +179,9 @@ def test_further_templates(driver, tmp_path):
         pytest.skip("TANDEM_TEST_TEMPLATES names no folder of .jinja files")
     config = {"tokenizer_class": "TokenizersBackend", "bos_token": "<s>", "eos_token": "</s>"}
     byte_model(tmp_path, config)
-    for path in sorted(Path(os.environ["TANDEM_TEST_TEMPLATES"]).glob("*.jinja")):
+    paths = sorted(Path(os.environ["TANDEM_TEST_TEMPLATES"]).glob("*.jinja"))
+    assert paths
+    for path in paths:
         (tmp_path / "chat_template.jinja").write_bytes(path.read_bytes())
         print(path.name)
         assert_same_chats(driver, tmp_path, count=60)

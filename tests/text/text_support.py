@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-BUILD = Path(os.environ.get("TANDEM_BUILD_DIR", Path(__file__).parents[2] / "build"))
+from tests.support.command import BUILD
 
 
 class Refused(Exception):

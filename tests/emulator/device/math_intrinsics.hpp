@@ -7,31 +7,16 @@
 #include <type_traits>
 
 // Part of the prelude: the device functions that involve one thread only. The fast approximations
-// are exact here. glibc already declares __expf and its like, so those are macros.
+// are exact here.
 
-#define __expf expf
-#define __logf logf
-#define __log2f log2f
-#define __powf powf
-#define __sinf sinf
-#define __cosf cosf
-#define __sincosf sincosf
-
-inline float rsqrtf(float x) { return 1.0F / sqrtf(x); }
 inline float __fdividef(float x, float y) { return x / y; }
-inline float __frcp_rn(float x) { return 1.0F / x; }
-inline float __fadd_rn(float x, float y) { return x + y; }
 inline float __fmul_rn(float x, float y) { return x * y; }
 
 inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
-inline int __float_as_int(float x) { return std::bit_cast<int>(x); }
 inline float __uint_as_float(unsigned x) { return std::bit_cast<float>(x); }
-inline float __int_as_float(int x) { return std::bit_cast<float>(x); }
 
 inline int __popc(unsigned x) { return std::popcount(x); }
-inline int __popcll(unsigned long long x) { return std::popcount(x); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
-inline int __clz(int x) { return std::countl_zero(static_cast<unsigned>(x)); }
 
 template <typename T>
 T __ldg(const T* address) {

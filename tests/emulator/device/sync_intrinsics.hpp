@@ -85,10 +85,6 @@ unsigned __match_any_sync(unsigned mask, T value, Site site = Site::here()) {
 
 // One fibre runs at a time, so memory is always in order and a plain update is atomic.
 
-inline void __threadfence_block() {}
-inline void __threadfence() {}
-inline void __threadfence_system() {}
-
 template <typename T>
 using Operand = std::type_identity_t<T>;
 
@@ -107,33 +103,8 @@ T atomicAdd(T* address, Operand<T> value) {
 }
 
 template <typename T>
-T atomicMin(T* address, Operand<T> value) {
-  return atomic_update(address, [=](T old) { return value < old ? value : old; });
-}
-
-template <typename T>
-T atomicMax(T* address, Operand<T> value) {
-  return atomic_update(address, [=](T old) { return old < value ? value : old; });
-}
-
-template <typename T>
 T atomicOr(T* address, Operand<T> value) {
   return atomic_update(address, [=](T old) { return old | value; });
-}
-
-template <typename T>
-T atomicAnd(T* address, Operand<T> value) {
-  return atomic_update(address, [=](T old) { return old & value; });
-}
-
-template <typename T>
-T atomicExch(T* address, Operand<T> value) {
-  return atomic_update(address, [=](T) { return value; });
-}
-
-template <typename T>
-T atomicCAS(T* address, Operand<T> expected, Operand<T> value) {
-  return atomic_update(address, [=](T old) { return old == expected ? value : old; });
 }
 
 }  // namespace tandem::emulator::intrinsics

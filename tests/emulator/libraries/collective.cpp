@@ -62,7 +62,6 @@ std::string CollectiveCall::text() const {
   const std::string values =
       fmt::format("{} {}{}", count, info_of(type).name, captured ? " in a graph" : "");
   if (kind == Kind::kAllGather) return fmt::format("ncclAllGather of {}", values);
-  if (kind == Kind::kBroadcast) return fmt::format("ncclBroadcast of {} from {}", values, root);
   return fmt::format("ncclAllReduce of {} with operation {}", values, int{op});
 }
 
@@ -84,7 +83,7 @@ bool Collective::step() {
 void Collective::send() {
   messages_.resize(ring_->size);
   Message& own = messages_[ring_->rank];
-  own.resize(sizeof call_ + (input_ != nullptr ? call_.input_bytes() : 0));
+  own.resize(sizeof call_ + call_.input_bytes());
   std::memcpy(own.data(), &call_, sizeof call_);
   std::copy_n(static_cast<const std::byte*>(input_), own.size() - sizeof call_,
               own.data() + sizeof call_);
@@ -137,9 +136,6 @@ void Collective::write_output() const {
       for (int rank = 0; rank < ring_->size; ++rank) {
         std::copy_n(input_of(rank), bytes, output + rank * bytes);
       }
-      break;
-    case CollectiveCall::Kind::kBroadcast:
-      std::copy_n(input_of(call_.root), bytes, output);
       break;
   }
 }

@@ -29,7 +29,7 @@ struct Ring {
 
 /// What all ranks must agree on.
 struct CollectiveCall {
-  enum class Kind { kAllReduce, kAllGather, kBroadcast };
+  enum class Kind { kAllReduce, kAllGather };
 
   size_t count = 0;
   Kind kind = Kind::kAllReduce;

@@ -184,7 +184,6 @@ const Exports& cublas_exports() {
       EXPORTED(cublasSetStream_v2),
       EXPORTED(cublasSetWorkspace_v2),
       EXPORTED(cublasSetMathMode),
-      EXPORTED(cublasGetStatusName),
       EXPORTED(cublasGetStatusString),
       {"cublasGemmEx", reinterpret_cast<void*>(&gemm_ex)},  // the header overloads this name
   };

@@ -142,7 +142,6 @@ ncclResult_t enqueue(ncclComm_t comm, cudaStream_t handle, const CollectiveCall&
                      const void* input, void* output) {
   if (comm == nullptr) return failure(ncclInvalidArgument, "comm argument is NULL");
   const Ring& ring = *comm->ring;
-  if (call.root < 0 || call.root >= ring.size) return failure(ncclInvalidArgument, "invalid root");
   const Driver driver;
   const std::shared_ptr<Stream> stream = driver.stream(handle);
   if (stream == nullptr || stream->device != comm->device) {
@@ -152,11 +151,7 @@ ncclResult_t enqueue(ncclComm_t comm, cudaStream_t handle, const CollectiveCall&
   const bool gathers = call.kind == Kind::kAllGather;
   const size_t bytes = call.input_bytes();
   const size_t output_bytes = gathers ? bytes * ring.size : bytes;
-  if (call.kind == Kind::kBroadcast && call.root != ring.rank) {
-    input = nullptr;
-  } else {
-    driver->memory.require_reachable("the input of a collective", input, bytes, comm->device);
-  }
+  driver->memory.require_reachable("the input of a collective", input, bytes, comm->device);
   driver->memory.require_reachable("the output of a collective", output, output_bytes,
                                    comm->device);
   const auto from = reinterpret_cast<uintptr_t>(input);
@@ -207,20 +202,10 @@ ncclResult_t enqueue_transfer(ncclComm_t comm, cudaStream_t handle, const Collec
 
 const Exports& nccl_exports() {
   static const Exports exports{
-      EXPORTED(ncclGetVersion),
-      EXPORTED(ncclGetErrorString),
-      EXPORTED(ncclGetLastError),
-      EXPORTED(ncclGetUniqueId),
-      EXPORTED(ncclCommInitRank),
-      EXPORTED(ncclCommInitRankConfig),
-      EXPORTED(ncclCommGetAsyncError),
-      EXPORTED(ncclCommDestroy),
-      EXPORTED(ncclCommAbort),
-      EXPORTED(ncclAllReduce),
-      EXPORTED(ncclAllGather),
-      EXPORTED(ncclBroadcast),
-      EXPORTED(ncclSend),
-      EXPORTED(ncclRecv),
+      EXPORTED(ncclGetVersion),  EXPORTED(ncclGetErrorString), EXPORTED(ncclGetLastError),
+      EXPORTED(ncclGetUniqueId), EXPORTED(ncclCommInitRank),   EXPORTED(ncclCommGetAsyncError),
+      EXPORTED(ncclCommDestroy), EXPORTED(ncclCommAbort),      EXPORTED(ncclAllReduce),
+      EXPORTED(ncclAllGather),   EXPORTED(ncclSend),           EXPORTED(ncclRecv),
   };
   return exports;
 }
@@ -283,18 +268,6 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int size, ncclUniqueId id, int rank,
-                                    ncclConfig_t* config) {
-  const ncclConfig_t initial = NCCL_CONFIG_INITIALIZER;
-  if (config != nullptr && config->magic != initial.magic) {
-    return failure(ncclInvalidArgument, "the config did not start from NCCL_CONFIG_INITIALIZER");
-  }
-  if (config != nullptr && config->blocking == 0) {
-    fault("non-blocking NCCL communicators are not emulated");
-  }
-  return ncclCommInitRank(comm, size, id, rank);
-}
-
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
   if (comm == nullptr) return failure(ncclInvalidArgument, "comm argument is NULL");
   *error = ncclSuccess;  // a lost peer stays silent, as behind a pulled cable
@@ -333,11 +306,6 @@ ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDa
 ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
   return enqueue(comm, stream, {count, Kind::kAllGather, type}, input, output);
-}
-
-ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type,
-                           int root, ncclComm_t comm, cudaStream_t stream) {
-  return enqueue(comm, stream, {count, Kind::kBroadcast, type, ncclSum, root}, input, output);
 }
 
 ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t type, int peer,

@@ -58,15 +58,9 @@ ErrorText text_of(cudaError_t error) {
 const char* cudaGetErrorName(cudaError_t error) { return text_of(error).name; }
 const char* cudaGetErrorString(cudaError_t error) { return text_of(error).meaning; }
 cudaError_t cudaGetLastError() { return std::exchange(last_error(), cudaSuccess); }
-cudaError_t cudaPeekAtLastError() { return last_error(); }
 
 cudaError_t cudaDriverGetVersion(int* version) {
   *version = driver_version();
-  return cudaSuccess;
-}
-
-cudaError_t cudaRuntimeGetVersion(int* version) {
-  *version = CUDART_VERSION;
   return cudaSuccess;
 }
 
@@ -111,38 +105,6 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   card.canMapHostMemory = 1;
   card.unifiedAddressing = 1;
   return cudaSuccess;
-}
-
-cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
-  cudaDeviceProp card;
-  if (const cudaError_t status = cudaGetDeviceProperties(&card, device); status != cudaSuccess) {
-    return status;
-  }
-  const std::map<cudaDeviceAttr, int> values{
-      {cudaDevAttrComputeCapabilityMajor, card.major},
-      {cudaDevAttrComputeCapabilityMinor, card.minor},
-      {cudaDevAttrMultiProcessorCount, card.multiProcessorCount},
-      {cudaDevAttrWarpSize, card.warpSize},
-      {cudaDevAttrMaxThreadsPerBlock, card.maxThreadsPerBlock},
-      {cudaDevAttrMaxSharedMemoryPerBlock, card.sharedMemPerBlock},
-      {cudaDevAttrMaxSharedMemoryPerBlockOptin, card.sharedMemPerBlockOptin},
-      {cudaDevAttrPciDomainId, card.pciDomainID},
-      {cudaDevAttrPciBusId, card.pciBusID},
-      {cudaDevAttrPciDeviceId, card.pciDeviceID},
-  };
-  if (!values.contains(attribute)) {
-    fault("device attribute {} is not emulated; add it to {}", int{attribute}, __FILE__);
-  }
-  *value = values.at(attribute);
-  return cudaSuccess;
-}
-
-cudaError_t cudaDeviceGetPCIBusId(char* text, int length, int device) {
-  const cudaError_t status = check_ordinal(device);
-  if (status == cudaSuccess) {
-    std::snprintf(text, length, "0000:%02X:00.0", pci_bus_of(visible_devices()[device]));
-  }
-  return remember(status);
 }
 
 cudaError_t cudaDeviceSynchronize() {

@@ -144,14 +144,6 @@ cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned) {
 cudaError_t cudaFree(void* pointer) { return release(__func__, pointer, false); }
 cudaError_t cudaFreeHost(void* pointer) { return release(__func__, pointer, true); }
 
-cudaError_t cudaHostGetDevicePointer(void** device_pointer, void* host_pointer, unsigned) {
-  if (!Driver()->memory.reachable(host_pointer, 1, kPinnedHost)) {
-    return remember(reject(cudaErrorInvalidValue, "{} got memory that is not pinned", __func__));
-  }
-  *device_pointer = host_pointer;
-  return cudaSuccess;
-}
-
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   if (const cudaError_t status = start_up_status(); status != cudaSuccess) return remember(status);
   *total = memory_bytes();

@@ -12,7 +12,6 @@
 namespace tandem::test {
 namespace {
 
-using testing::ElementsAre;
 using testing::HasSubstr;
 
 class Nccl : public testing::Test {
@@ -61,15 +60,13 @@ TEST_F(Nccl, RoundsBfloat16AtEachAddition) {
   EXPECT_EQ(static_cast<float>(value.read()[0]), 256);
 }
 
-TEST_F(Nccl, GathersAndBroadcasts) {
+TEST_F(Nccl, Gathers) {
   ASSERT_EQ(join(rank), ncclSuccess);
   const DeviceArray<int> own(std::vector{10 * rank});
   const DeviceArray<int> all(size);
   ncclAllGather(own.get(), all.get(), 1, ncclInt32, comm, nullptr);
-  ncclBroadcast(own.get(), own.get(), 1, ncclInt32, 1, comm, nullptr);
   const std::vector<int> gathered = all.read();
   for (int i = 0; i < size; ++i) EXPECT_EQ(gathered[i], 10 * i);
-  EXPECT_THAT(own.read(), ElementsAre(10));
 }
 
 TEST_F(Nccl, SharesADeviceOnlyBetweenDifferentHostIds) {

@@ -151,9 +151,7 @@ TEST(Devices, AnAbsentOrOldDriverLeavesTheCountUnwritten) {
 
 TEST(Devices, AnOldCardRunsNoKernel) {
   const ScopedVariable capability("TANDEM_EMULATOR_SM", "75");
-  int minor = 0;
-  ok(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, 0));
-  EXPECT_EQ(minor, 5);
+
   EXPECT_EQ(planted::do_nothing(1, 1, 0), cudaErrorNoKernelImageForDevice);
 }
 
