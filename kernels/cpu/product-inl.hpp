@@ -56,6 +56,19 @@ HWY_INLINE Vector load_weights(const T* from, int half) {
   }
 }
 
+HWY_INLINE void multiply_add_both(Vector input, Vector low, Vector high, Vector (&sums)[2]) {
+#if HWY_TARGET == HWY_AVX2 && !defined(__clang__)
+  // Given registers to spare, GCC copies the sums between them, which costs a low tile 5%.
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sums[0].raw) : "x"(input.raw), "x"(low.raw));
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sums[1].raw) : "x"(input.raw), "x"(high.raw));
+#else
+  sums[0] = hn::MulAdd(input, low, sums[0]);
+  sums[1] = hn::MulAdd(input, high, sums[1]);
+  pin(sums[0]);
+  pin(sums[1]);
+#endif
+}
+
 template <typename T, int Part, int Rows, int Blocks>
 HWY_INLINE void add_column(const float* x, int64_t x_stride, const T* weights, int64_t block_step,
                            Vector (&sums)[Blocks][Rows][2]) {
@@ -66,10 +79,7 @@ HWY_INLINE void add_column(const float* x, int64_t x_stride, const T* weights, i
 #pragma GCC unroll 8
     for (int r = 0; r < Rows; ++r) {
       const Vector input = hn::Set(Wide(), x[r * x_stride + Part]);
-      sums[b][r][0] = hn::MulAdd(input, low, sums[b][r][0]);
-      sums[b][r][1] = hn::MulAdd(input, high, sums[b][r][1]);
-      pin(sums[b][r][0]);
-      pin(sums[b][r][1]);
+      multiply_add_both(input, low, high, sums[b][r]);
     }
   }
 }
