@@ -28,9 +28,16 @@ int select_best(std::span<const float> values, std::span<RankedToken> best) {
   return static_cast<int>(count);
 }
 
+/// The earliest on a tie. std::max_element has each step wait for a load, and is far slower.
+size_t index_of_highest(std::span<const float> values) {
+  RankedToken best[1];
+  select_best(values, best);
+  return best[0].id;
+}
+
 /// The index that wins the draw among the scores from `cutoff` up. Ids must ascend on a tie.
 size_t winner(std::span<const float> scores, float cutoff, const Draw& draw, auto id_of) {
-  if (draw.settings.greedy()) return std::ranges::max_element(scores) - scores.begin();
+  if (draw.settings.greedy()) return index_of_highest(scores);
   const uint64_t key = draw_key(draw.settings.seed, draw.position);
   size_t best = 0;
   float best_total = kMinusInfinity;
