@@ -26,7 +26,8 @@ void carry(auto& /*wire*/, Is<SendStats> auto& /*order*/) {}
 void carry(auto& /*wire*/, Is<Stop> auto& /*order*/) {}
 
 void carry(auto& wire, Is<StepPlan> auto& plan) {
-  wire.values(plan.step);
+  wire.values(plan.step, plan.leg);
+  wire.lists(plan.head_input);
   wire.length(plan.sequences);
   for (auto& one : plan.sequences) {
     wire.values(one.slot, one.start, one.prompt_tokens, one.logit_rows, one.sampling, one.lane);
@@ -36,6 +37,7 @@ void carry(auto& wire, Is<StepPlan> auto& plan) {
 
 void carry(auto& wire, Is<StepResult> auto& result) {
   wire.values(result.step);
+  wire.lists(result.head_input);
   wire.length(result.tokens);
   for (auto& tokens : result.tokens) {
     wire.length(tokens);

@@ -1,5 +1,6 @@
 #include "engine/replica.hpp"
 
+#include <algorithm>
 #include <utility>
 
 namespace tandem {
@@ -9,33 +10,51 @@ LocalReplica::LocalReplica(Rank& rank) : rank_(rank), lanes_(rank.limits()) {
   const int replica = rank.seat().replica;
   const int stages = layout.parallelism.pipeline;
   for (const int other : layout.seated) {
-    if (layout.seats[other].replica == replica && other != rank.control().rank()) {
-      members_.push_back(other);
-    }
+    if (layout.seats[other].replica != replica || other == rank.control().rank()) continue;
+    members_.push_back(other);
+    if (layout.seats[other].stage == 0) first_stage_.push_back(other);
   }
   last_stage_ = layout.rank_at(replica, stages - 1, 0);
   // A draft needs the last step's tokens, so none can be queued behind it.
   depth_ = stages > 1 || rank.limits().draft_tokens > 0 ? stages : rank.worker().capacity();
 }
 
-void LocalReplica::tell_members(const Order& order) {
-  if (members_.empty()) return;
+void LocalReplica::tell(const std::vector<int>& ranks, const Order& order) {
+  if (ranks.empty()) return;
   const std::string bytes = pack(order);
-  for (const int member : members_) rank_.control().post(member, Channel::kOrders, bytes);
+  for (const int other : ranks) rank_.control().post(other, Channel::kOrders, bytes);
 }
 
 bool LocalReplica::start_step() {
-  Worker& worker = rank_.worker();
-  if (lanes_.plans_in_flight() == depth_ || worker.full()) return false;
+  if (lanes_.plans_in_flight() == depth_ || rank_.worker().full()) return false;
   account();
   std::optional<StepPlan> plan = lanes_.plan();
   if (!plan) return false;
-  const Order order(std::move(*plan));
-  tell_members(order);
+  if (is_our_turn_at_head(*plan)) {
+    plan->leg = Leg::kLayers;
+    awaiting_head_ = plan;
+  }
+  launch(std::move(*plan), members_);
+  return true;
+}
+
+/// Of two decode steps that follow each other around the stages, each then keeps to one stage's
+/// head. The stages run their heads at the same time, and neither waits.
+bool LocalReplica::is_our_turn_at_head(const StepPlan& plan) const {
+  const auto decodes = [](const SequenceStep& one) {
+    return one.logit_rows == std::ssize(one.tokens);
+  };
+  return rank_.layout().shares_head && lanes_.plans_in_flight() > 1 && !awaiting_head_ &&
+         std::ranges::all_of(plan.sequences, decodes);
+}
+
+void LocalReplica::launch(StepPlan plan, const std::vector<int>& others) {
+  Worker& worker = rank_.worker();
+  const Order order(std::move(plan));
+  tell(others, order);
   // NCCL may hold this thread until the others join in, and MPI sends only while it is called.
   if (worker.capacity() > 1) rank_.control().flush(Channel::kOrders);
   worker.start(std::get<StepPlan>(order));
-  return true;
 }
 
 std::optional<StepResult> LocalReplica::finished_step() {
@@ -77,13 +96,36 @@ std::vector<SequenceEvent> LocalReplica::advance(const std::function<bool()>& in
   } else if (!result && lanes_.plans_in_flight() > 0) {
     result = await_step(interrupted);
   }
-  return result ? lanes_.commit(std::move(*result)) : std::vector<SequenceEvent>();
+  return result ? commit(std::move(*result)) : std::vector<SequenceEvent>();
+}
+
+std::vector<SequenceEvent> LocalReplica::commit(StepResult result) {
+  if (!result.head_input.empty()) result = run_head(std::move(result.head_input));
+  return lanes_.commit(std::move(result));
+}
+
+StepResult LocalReplica::run_head(std::string head_input) {
+  Worker& worker = rank_.worker();
+  StepPlan plan = std::exchange(awaiting_head_, std::nullopt).value();
+  plan.leg = Leg::kHead;
+  plan.head_input = std::move(head_input);
+  if (worker.full()) worker.collect();
+  account();
+  launch(std::move(plan), first_stage_);
+  while (worker.in_flight() > 1) worker.collect();
+  StepResult result = worker.collect();
+  working_ += take_time();
+  return result;
+}
+
+Seconds LocalReplica::take_time() {
+  const Clock::time_point now = Clock::now();
+  return now - std::exchange(accounted_, now);
 }
 
 /// Books the time since the last call to whatever the replica has been doing.
 void LocalReplica::account() {
-  const Seconds passed = Clock::now() - accounted_;
-  accounted_ = Clock::now();
+  const Seconds passed = take_time();
   if (rank_.worker().busy()) {
     working_ += passed;
   } else if (lanes_.plans_in_flight() > 0) {
@@ -100,9 +142,9 @@ ReplicaStatus LocalReplica::status() const {
 
 void LocalReplica::stop() {
   while (lanes_.plans_in_flight() > 0) {
-    if (auto result = await_step([] { return false; })) lanes_.commit(std::move(*result));
+    if (auto result = await_step([] { return false; })) commit(std::move(*result));
   }
-  tell_members(Stop{});
+  tell(members_, Stop{});
   rank_.control().flush(Channel::kOrders);
 }
 

@@ -36,16 +36,23 @@ class LocalReplica final : public Replica {
 
  private:
   bool start_step();
+  bool is_our_turn_at_head(const StepPlan& plan) const;
+  void launch(StepPlan plan, const std::vector<int>& others);
   std::optional<StepResult> finished_step();
   std::optional<StepResult> await_step(const std::function<bool()>& interrupted);
-  void tell_members(const Order& order);
+  std::vector<SequenceEvent> commit(StepResult result);
+  StepResult run_head(std::string head_input);
+  void tell(const std::vector<int>& ranks, const Order& order);
+  Seconds take_time();
   void account();
 
   Rank& rank_;
   Lanes lanes_;
-  std::vector<int> members_;  // the replica's other ranks
-  int last_stage_;            // the rank whose worker has the results
-  size_t depth_;              // steps in flight
+  std::vector<int> members_;               // the replica's other ranks
+  std::vector<int> first_stage_;           // those of them in this rank's stage
+  int last_stage_;                         // the rank whose worker has the results
+  size_t depth_;                           // steps in flight
+  std::optional<StepPlan> awaiting_head_;  // the one in flight whose head the first stage will run
   Clock::time_point accounted_ = Clock::now();
   Seconds working_{};
   Seconds stage_waits_{};

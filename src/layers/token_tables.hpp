@@ -15,7 +15,7 @@ class TokenTables {
       : first_id_(weights.shard().embedding.begin),
         shared_(weights.shape().tied && weights.shard().embedding == weights.shard().vocab),
         embedding_(weights.matrix({{embedding + ".weight", Axis::kEmbedding}}, Axis::kHidden,
-                                  shared_ ? Weights::Use::kBoth : Weights::Use::kLookup)),
+                                  use_of_embedding(weights))),
         head_(shared_ ? embedding_
                       : weights.matrix(
                             {{(weights.shape().tied ? embedding : head) + ".weight", Axis::kVocab}},
@@ -30,14 +30,20 @@ class TokenTables {
     return {pass.sum};
   }
 
-  /// Fills `pass.logits` from the rows of `hidden` that are to be sampled.
-  void predict(const Pass& pass, TensorView hidden) const {
+  /// Fills `pass.logits` from the rows of `pass.normed` that are to be sampled.
+  void predict(const Pass& pass) const {
     const TensorView wanted = scratch_.view(pass, 0).first_rows(pass.batch.logit_count);
-    pass.backend.gather_rows(hidden, pass.batch.logit_rows, wanted);
+    pass.backend.gather_rows(pass.normed, pass.batch.logit_rows, wanted);
     pass.backend.linear(wanted, *head_, nullptr, pass.logits);
   }
 
  private:
+  /// A head that two stages share counts as read by the last.
+  Weights::Use use_of_embedding(const Weights& weights) const {
+    const bool last_stage = weights.shard().layers.end == weights.shape().layers;
+    return shared_ && last_stage ? Weights::Use::kBoth : Weights::Use::kLookup;
+  }
+
   int64_t first_id_;
   bool shared_;
   const Weights::MatrixSlot& embedding_;

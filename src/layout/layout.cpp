@@ -141,7 +141,8 @@ void seat_replica(const ModelShape& shape, int replica, Shares room, Layout& lay
     for (int member = 0; member < parallelism.tensor; ++member) {
       const int rank = layout.rank_at(replica, stage, member);
       layout.seats[rank] = {replica, stage, member, member / lane_size};
-      layout.shards[rank] = std::move(shards[member]);
+      Shard& shard = layout.shards[rank] = std::move(shards[member]);
+      if (layout.shares_head && stage == 0) shard.vocab = shard.embedding;
     }
   }
 }
@@ -173,7 +174,8 @@ Layout make_layout(const ModelShape& shape, const Parallelism& parallelism,
   Layout layout{.parallelism = parallelism,
                 .seats = std::vector<Seat>(hosts.size()),
                 .shards = std::vector<Shard>(hosts.size()),
-                .seated = seating_order(hosts, parallelism.tensor)};
+                .seated = seating_order(hosts, parallelism.tensor),
+                .shares_head = room.empty() && should_share_head(shape, parallelism.pipeline)};
   layout.seated.resize(parallelism.ranks());
   for (int replica = 0; replica < parallelism.replicas(); ++replica) {
     seat_replica(shape, replica, room, layout);

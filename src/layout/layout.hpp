@@ -11,11 +11,12 @@
 namespace tandem {
 
 /// One rank's part of the model. Any range may be empty. Within a replica, KV heads may be on
-/// several ranks, and each lane has all the heads; all else is on exactly one.
+/// several ranks, each lane has all the heads, and two stages may share the head; all else is on
+/// exactly one.
 struct Shard {
   Range layers;
   Range embedding;  // token ids, on the first stage
-  Range vocab;      // the head's token ids, on the last
+  Range vocab;      // the head's token ids, on the last, or on both that share it
   Range query_heads;
   Range kv_heads;
   /// [kv_heads.size() + 1]: where each KV head's queries begin among this shard's query heads.
@@ -41,6 +42,7 @@ struct Layout {
   std::vector<Seat> seats;    // by rank
   std::vector<Shard> shards;  // by rank
   std::vector<int> seated;    // ranks, [replicas, stages, members]; rank 0 is the first
+  bool shares_head = false;   // whether its two stages take turns at the head while they decode
 
   int rank_at(int replica, int stage, int member) const {
     return seated[(replica * parallelism.pipeline + stage) * parallelism.tensor + member];

@@ -66,7 +66,8 @@ class Schedule {
                                 .sequences = rows,
                                 .context = input_ + output_ / 2,
                                 .lanes = std::min<double>(rows, lanes_),
-                                .alone = requests == 1}),
+                                .alone = requests == 1,
+                                .in_turns = steps > 1}),
                     steps);
   }
 

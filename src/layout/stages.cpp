@@ -9,6 +9,8 @@ namespace {
 
 /// The head runs for every decoded token, and hardly at all for a prompt's.
 constexpr double kHeadUse = 0.9;
+/// A head of fewer layers' weights hardly moves the cut.
+constexpr double kLargeHeadLayers = 2;
 
 /// The weights in a layer, counting `experts` of its routed experts.
 double layer_values(const ModelShape& shape, int64_t layer, int64_t experts) {
@@ -65,9 +67,14 @@ double table_values(const ModelShape& shape) {
 
 }  // namespace
 
+bool should_share_head(const ModelShape& shape, int stages) {
+  const double layer = layer_values(shape, shape.layers - 1, shape.experts.chosen);
+  return stages == 2 && shape.tied && table_values(shape) >= kLargeHeadLayers * layer;
+}
+
 std::vector<Range> stages_by_work(const ModelShape& shape, int stages) {
   std::vector<double> costs = layer_costs(shape, shape.experts.chosen);
-  costs.back() += kHeadUse * table_values(shape);
+  if (!should_share_head(shape, stages)) costs.back() += kHeadUse * table_values(shape);
   return cut(costs, std::vector<double>(stages, 1));
 }
 

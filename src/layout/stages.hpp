@@ -8,9 +8,13 @@
 
 namespace tandem {
 
+/// Whether two stages should take turns at the head. Prompts hardly use it, so no cut of the layers
+/// evens out a large one for both them and decoding. If tied, both stages hold it anyway.
+bool should_share_head(const ModelShape& shape, int stages);
+
 // Both cut the layers into a pipeline's stages, of at least one layer each.
 
-/// Stages that take equally long, so the last, which also runs the head, has fewer layers.
+/// Stages that take equally long, so a last one that alone runs the head has fewer layers.
 std::vector<Range> stages_by_work(const ModelShape& shape, int stages);
 /// Stages whose weights are in proportion to their `room`.
 std::vector<Range> stages_by_room(const ModelShape& shape, std::span<const double> room);

@@ -52,6 +52,7 @@ StepCost::StepCost(const Cluster& cluster, const Deployment& deployment, const L
       parallelism_(layout.parallelism),
       network_(network),
       one_host_(cluster.hosts_used_by(layout) == 1),
+      shares_head_(layout.shares_head),
       stages_(parallelism_.pipeline) {
   for (int index = 0; index < parallelism_.pipeline; ++index) {
     Stage& stage = stages_[index];
@@ -89,6 +90,12 @@ double StepCost::experts(const Member& member, double rows, DeviceSpeed speed) c
       2 * (busiest(choices, choices, rivals) - read) / member.experts * all.values, speed);
 }
 
+/// The part of such steps whose head this stage runs.
+double StepCost::head_share(const Stage& stage, const StepSize& step) const {
+  if (shares_head_ && step.in_turns) return 0.5;
+  return &stage == &stages_.back() ? 1 : 0;
+}
+
 double StepCost::compute(const Stage& stage, const Member& member, const StepSize& step) const {
   const ModelShape& shape = deployment_.shape;
   const ShardWeights& weights = member.weights;
@@ -105,10 +112,11 @@ double StepCost::compute(const Stage& stage, const Member& member, const StepSiz
   const double layer = kernels * (deployment_.gpu ? kGpuLayerSeconds : kCpuLayerSeconds) +
                        step.rows * shape.hidden * kResidualBytes / speed.read_rate;
   const double logits = step.logit_rows * weights.head.values / shape.hidden;
+  const double head =
+      product(weights.head, step.logit_rows, speed) + logits * kFlopsPerLogit / speed.product_rate;
   return product(weights.attention, lane_rows, speed) + attention +
          product(weights.feed_forward, step.rows, speed) + experts(member, step.rows, speed) +
-         stage.layers * layer + product(weights.head, step.logit_rows, speed) +
-         logits * kFlopsPerLogit / speed.product_rate;
+         stage.layers * layer + head_share(stage, step) * head;
 }
 
 double StepCost::all_reduce(const Stage& stage, double bytes, double pause) const {
@@ -155,7 +163,7 @@ std::vector<double> StepCost::legs(const StepSize& step) const {
     // Within a host each member has a link of its own.
     const Link link = stage.next_is_apart ? cluster_.between_hosts : cluster_.within_host;
     const double links = stage.next_is_apart ? 1 : parallelism_.tensor;
-    const double values = &stage == &stages_.back() ? 0 : step.rows * deployment_.shape.hidden;
+    const double values = head_share(stage, step) == 1 ? 0 : step.rows * deployment_.shape.hidden;
     // A lone step leaves the link idle while every stage computes.
     const double pause = step.alone ? slowest * parallelism_.pipeline : 0;
     seconds.push_back(link.latency + link.seconds_for(values * sizeof(float) / links, pause));

@@ -12,9 +12,10 @@ struct StepSize {
   double rows = 0;
   double logit_rows = 0;
   double sequences = 0;
-  double context = 0;  // that a row attends to
-  double lanes = 1;    // that have rows
-  bool alone = false;  // whether no other step runs meanwhile
+  double context = 0;     // that a row attends to
+  double lanes = 1;       // that have rows
+  bool alone = false;     // whether no other step runs meanwhile
+  bool in_turns = false;  // whether it and another take turns, if the stages share the head
 };
 
 /// The time that one replica takes over a step.
@@ -43,6 +44,7 @@ class StepCost {
     bool next_is_apart = false;  // whether the link that leaves it joins two hosts
   };
 
+  double head_share(const Stage& stage, const StepSize& step) const;
   double compute(const Stage& stage, const Member& member, const StepSize& step) const;
   double experts(const Member& member, double rows, DeviceSpeed speed) const;
   double all_reduce(const Stage& stage, double bytes, double pause) const;
@@ -53,6 +55,7 @@ class StepCost {
   Parallelism parallelism_;
   bool network_;
   bool one_host_;
+  bool shares_head_;
   std::vector<Stage> stages_;
 };
 

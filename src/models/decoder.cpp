@@ -42,7 +42,7 @@ class Decoder final : public Model {
     return cols;
   }
 
-  void forward(const Pass& pass, std::span<const Pass> parts) const override {
+  void forward(std::span<const Pass> parts) const override {
     std::array<PartialSum, 2> sums;
     const auto in_turn = [&](const auto& stage) {
       for (size_t i = 0; i < parts.size(); ++i) {
@@ -56,8 +56,9 @@ class Decoder final : public Model {
       });
     }
     for (size_t i = 0; i < parts.size(); ++i) final_norm_(parts[i], sums[i]);
-    tables_.predict(pass, pass.normed);
   }
+
+  void predict(const Pass& pass) const override { tables_.predict(pass); }
 
  private:
   struct Block {

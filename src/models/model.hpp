@@ -16,9 +16,11 @@ class Model {
   virtual ~Model() = default;
 
   virtual int64_t scratch_cols() const = 0;
-  /// Enqueues this rank's layers, which add to `pass.residual`, and any logits that it has.
-  /// `parts` are the pass itself or its two halves, which take turns at each sublayer.
-  virtual void forward(const Pass& pass, std::span<const Pass> parts) const = 0;
+  /// Enqueues this rank's layers, which add to `residual` and leave the head's input in `normed`.
+  /// `parts` are one pass or its two halves, which take turns at each sublayer.
+  virtual void forward(std::span<const Pass> parts) const = 0;
+  /// Enqueues this rank's part of the head.
+  virtual void predict(const Pass& pass) const = 0;
 };
 
 /// Declares a model's weights, which must outlive it.

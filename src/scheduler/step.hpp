@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "base/batch.hpp"
@@ -39,15 +40,22 @@ struct SequenceStep {
   int32_t lane = 0;  // whose ranks hold its pages
 };
 
+/// How much of a step a plan asks for. When it is the first stage's turn at a shared head, all run
+/// the step as kLayers, and then that stage runs it as kHead. All its rows are then logit rows.
+enum class Leg : uint8_t { kWhole, kLayers, kHead };
+
 /// All that a rank needs to know in order to run a step.
 struct StepPlan {
   int64_t step = 0;
   std::vector<SequenceStep> sequences;
+  Leg leg = Leg::kWhole;
+  std::string head_input;  // under kHead
 };
 
 struct StepResult {
   int64_t step = 0;
   std::vector<std::vector<SampledToken>> tokens;  // zero or more for each sequence of the plan
+  std::string head_input;                         // in their place, after kLayers
 };
 
 }  // namespace tandem

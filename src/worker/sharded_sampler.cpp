@@ -44,7 +44,6 @@ TensorView ShardedSampler::gather_whole_rows(Backend& backend, Group& group, int
 
 void ShardedSampler::sample(Backend& backend, Group& group, const Batch& batch,
                             bool whole_rows) const {
-  backend.record_history(batch, state_);
   if (batch.logit_count == 0) return;
   const auto propose = [&](TensorView logits, int64_t first_id) {
     TensorView scores = logits;

@@ -24,8 +24,8 @@ std::optional<int32_t> bucket_for(const StepPlan& plan, const SchedulerLimits& l
   return std::min({static_cast<int32_t>(bucket), limits.sequences, limits.step_tokens});
 }
 
-void StepGraphs::run(int32_t bucket, bool whole_rows, const std::function<void()>& enqueue) {
-  const auto [entry, is_new] = graphs_.try_emplace({bucket, whole_rows});
+void StepGraphs::run(StepKind kind, const std::function<void()>& enqueue) {
+  const auto [entry, is_new] = graphs_.try_emplace(kind);
   if (is_new) return enqueue();
   std::unique_ptr<Graph>& graph = entry->second;
   if (graph == nullptr) graph = backend_.capture(enqueue);

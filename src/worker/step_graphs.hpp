@@ -1,8 +1,8 @@
 #pragma once
 
+#include <compare>
 #include <map>
 #include <optional>
-#include <utility>
 
 #include "backend/backend.hpp"
 #include "scheduler/step.hpp"
@@ -13,20 +13,28 @@ namespace tandem {
 /// Nothing for any other step. It depends on the plan alone, so all ranks agree.
 std::optional<int32_t> bucket_for(const StepPlan& plan, const SchedulerLimits& limits);
 
+struct StepKind {
+  int32_t bucket;
+  bool whole_rows;
+  Leg leg;
+
+  auto operator<=>(const StepKind&) const = default;
+};
+
 /// A graph for each kind of decode step, made when that kind comes for the second time. By then
 /// cuBLAS and NCCL have set themselves up for it, and start-up has paid for none.
 class StepGraphs {
  public:
   explicit StepGraphs(Backend& backend) : backend_(backend) {}
 
-  /// Has the effect of `enqueue`, whose calls must depend only on `bucket` and `whole_rows`.
-  void run(int32_t bucket, bool whole_rows, const std::function<void()>& enqueue);
+  /// Has the effect of `enqueue`, whose calls must depend only on `kind`.
+  void run(StepKind kind, const std::function<void()>& enqueue);
 
   uint64_t replays() const { return replays_; }
 
  private:
   Backend& backend_;
-  std::map<std::pair<int32_t, bool>, std::unique_ptr<Graph>> graphs_;  // null after the first run
+  std::map<StepKind, std::unique_ptr<Graph>> graphs_;  // null after the first run
   uint64_t replays_ = 0;
 };
 

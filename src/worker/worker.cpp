@@ -1,5 +1,6 @@
 #include "worker/worker.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/error.hpp"
@@ -54,75 +55,106 @@ Worker::Worker(const RankParts& parts, const SchedulerLimits& limits, bool eager
     cache.data =
         cache_blocks_.emplace_back(backend.allocate(limits.pages * cache.page_bytes())).get();
   }
+  const size_t head_input_bytes = max_logit_rows(limits) * workspace_.normed.row_bytes();
   // A second one lets the next step be queued while the device still runs this one.
   for (int i = 0; i < (asynchronous_ ? 2 : 1); ++i) {
-    stagings_.push_back({backend.allocate_staging(batch_block_bytes(limits)),
-                         backend.allocate_staging(max_logit_rows(limits) * sizeof(SampledToken))});
+    stagings_.push_back(
+        {backend.allocate_staging(batch_block_bytes(limits)),
+         backend.allocate_staging(max_logit_rows(limits) * sizeof(SampledToken)),
+         parts.layout.shares_head ? backend.allocate_staging(head_input_bytes) : Buffer()});
   }
 }
 
 void Worker::start(const StepPlan& plan) {
   Backend& backend = parts_.backend;
-  const StageLink& link = workspace_.link;
   const int32_t bucket = pads_ ? bucket_for(plan, limits_).value_or(0) : 0;
   const Lineup lineup =
       line_up(plan, limits_.lanes, parts_.layout.seats[parts_.control.rank()].lane, bucket);
-  Flight flight{.step = plan.step};
+  const Staging& staging = stagings_[started_++ % stagings_.size()];
+  Flight flight{.step = plan.step, .staging = &staging};
   bool whole_rows = false;
   int64_t logit_row = 0;
   for (const SequenceStep* sequence : lineup.sequences) {
     const int64_t begin =
         std::exchange(logit_row, logit_row + (sequence ? sequence->logit_rows : 1));
-    if (sequence == nullptr || !link.last()) continue;
+    if (sequence == nullptr || !runs_head(plan.leg)) continue;
     flight.logit_rows.push_back({begin, logit_row});
     whole_rows |= logit_row > begin && sequence->sampling.needs_whole_row();
   }
   whole_rows &= parts_.layout.parallelism.tensor > 1;  // a lone rank has them, and needs one graph
 
-  const Staging& staging = staging_of(plan.step);
   const FilledBatch filled = fill_batch(lineup, staging.batch.get(), workspace_.batch);
   // The copies stay outside the graph, as their sizes and staging memory change with each step.
   backend.upload(workspace_.batch, staging.batch.get(), filled.bytes);
-  link.receive(parts_.pipeline, parts_.group, filled.batch.row_count);
-  const auto enqueue = [&] { run(filled, whole_rows); };
-  bucket > 0 && !eager_ ? graphs_.run(bucket, whole_rows, enqueue) : enqueue();
-  link.send(parts_.pipeline, filled.batch.row_count);
-  if (link.last()) {
-    backend.download(staging.tokens.get(), workspace_.sampler.tokens(),
-                     flight.logit_rows.back().end * sizeof(SampledToken));
-  }
+  take_input(plan, filled.batch.row_count, staging);
+  const StepKind kind{bucket, whole_rows, plan.leg};
+  const auto enqueue = [&] { run(filled, kind); };
+  bucket > 0 && !eager_ ? graphs_.run(kind, enqueue) : enqueue();
+  give_output(plan.leg, filled.batch.row_count, flight);
   flight.done = backend.fence();
   if (!busy()) oldest_began_ = Clock::now();
   in_flight_.push_back(std::move(flight));
 }
 
-void Worker::run(const FilledBatch& filled, bool whole_rows) {
+void Worker::take_input(const StepPlan& plan, int64_t rows, const Staging& staging) {
+  if (plan.leg == Leg::kHead) {
+    std::ranges::copy(plan.head_input, data_of<char>(staging.head_input));
+    parts_.backend.upload(workspace_.normed.data, staging.head_input.get(), plan.head_input.size());
+    return;
+  }
+  workspace_.link.receive(parts_.pipeline, parts_.group, rows);
+  // The first stage waits for the head's input, which MPI would not move while this thread
+  // computes. It does not listen until it has handed over, so this cannot come sooner.
+  if (parts_.layout.shares_head && !asynchronous_) parts_.control.flush(Channel::kResults);
+}
+
+void Worker::give_output(Leg leg, int64_t rows, Flight& flight) {
+  Backend& backend = parts_.backend;
+  if (runs_head(leg)) {
+    backend.download(flight.staging->tokens.get(), workspace_.sampler.tokens(),
+                     flight.logit_rows.back().end * sizeof(SampledToken));
+  } else if (workspace_.link.last()) {
+    flight.head_input_bytes = rows * workspace_.normed.row_bytes();
+    backend.download(flight.staging->head_input.get(), workspace_.normed.data,
+                     flight.head_input_bytes);
+  } else {
+    workspace_.link.send(parts_.pipeline, rows);
+  }
+}
+
+void Worker::run(const FilledBatch& filled, StepKind kind) {
   const Batch& batch = filled.batch;
-  const TensorView residual = workspace_.link.residual(batch.row_count);
-  if (workspace_.link.first()) parts_.backend.zero(residual);
   const Pass pass{.backend = parts_.backend,
                   .group = parts_.group,
                   .batch = batch,
                   .lane = filled.lane,
                   .sampler = workspace_.sampler.state(),
                   .caches = caches_,
-                  .residual = residual,
+                  .residual = workspace_.link.residual(batch.row_count),
                   .sum = workspace_.sum.first_rows(batch.row_count),
                   .normed = workspace_.normed.first_rows(batch.row_count),
                   .scratch = workspace_.scratch.first_rows(batch.row_count),
                   .logits = workspace_.sampler.logits(batch.logit_count),
                   .router_logits = workspace_.router_logits.first_rows(batch.row_count),
                   .choices = workspace_.choices};
-  if (runs_in_halves(parts_.shape, parts_.layout.parallelism, asynchronous_, batch.row_count)) {
-    parts_.model.forward(pass, Halves(pass).passes());
-  } else {
-    parts_.model.forward(pass, {&pass, 1});
-  }
-  if (workspace_.link.last()) {
-    workspace_.sampler.sample(parts_.backend, parts_.group, batch, whole_rows);
+  if (kind.leg != Leg::kHead) run_layers(pass);
+  if (runs_head(kind.leg)) {
+    parts_.model.predict(pass);
+    workspace_.sampler.sample(parts_.backend, parts_.group, batch, kind.whole_rows);
   } else {
     parts_.group.settle_times();
   }
+}
+
+void Worker::run_layers(const Pass& pass) {
+  if (workspace_.link.first()) pass.backend.zero(pass.residual);
+  if (runs_in_halves(parts_.shape, parts_.layout.parallelism, asynchronous_, pass.residual.rows)) {
+    parts_.model.forward(Halves(pass).passes());
+  } else {
+    parts_.model.forward({&pass, 1});
+  }
+  // A stage that samples only some steps must still have seen the tokens of all.
+  if (pass.sampler.vocab_size > 0) pass.backend.record_history(pass.batch, pass.sampler);
 }
 
 bool Worker::finished() {
@@ -142,9 +174,12 @@ StepResult Worker::collect() {
   parts_.control.wait(Awaited::device(), [&] { return finished(); });
   const Flight& flight = in_flight_.front();
   StepResult result{.step = flight.step};
-  const auto* tokens = data_of<SampledToken>(staging_of(flight.step).tokens);
+  const auto* tokens = data_of<SampledToken>(flight.staging->tokens);
   for (const Range rows : flight.logit_rows) {
     result.tokens.emplace_back(tokens + rows.begin, tokens + rows.end);
+  }
+  if (flight.head_input_bytes > 0) {
+    result.head_input.assign(data_of<char>(flight.staging->head_input), flight.head_input_bytes);
   }
   in_flight_.pop_front();
   oldest_began_ = Clock::now();

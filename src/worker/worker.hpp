@@ -50,7 +50,7 @@ class Worker {
   void start(const StepPlan& plan);
   /// Whether the oldest step is ready to collect. Throws if the device has failed or stalled.
   bool finished();
-  /// Waits for the oldest step. Only the last stage's result has tokens.
+  /// Waits for the oldest step. Only the stage that ran the head has tokens.
   StepResult collect();
 
  private:
@@ -70,15 +70,23 @@ class Worker {
   struct Staging {
     Buffer batch;
     Buffer tokens;
+    Buffer head_input;
   };
   struct Flight {
     int64_t step;
+    const Staging* staging;
     std::vector<Range> logit_rows;  // by sequence of the plan
+    size_t head_input_bytes;
     Fence done;
   };
 
-  const Staging& staging_of(int64_t step) const { return stagings_[step % stagings_.size()]; }
-  void run(const FilledBatch& filled, bool whole_rows);
+  bool runs_head(Leg leg) const {
+    return leg == Leg::kHead || (leg == Leg::kWhole && workspace_.link.last());
+  }
+  void take_input(const StepPlan& plan, int64_t rows, const Staging& staging);
+  void run(const FilledBatch& filled, StepKind kind);
+  void run_layers(const Pass& pass);
+  void give_output(Leg leg, int64_t rows, Flight& flight);
 
   RankParts parts_;
   SchedulerLimits limits_;
@@ -91,6 +99,7 @@ class Worker {
   std::vector<Buffer> cache_blocks_;
   std::vector<KvCache> caches_;
   std::vector<Staging> stagings_;
+  size_t started_ = 0;
   std::deque<Flight> in_flight_;
   Clock::time_point oldest_began_;
   // Last, so that it goes first: freeing memory waits for the stream, and after a fault that waits

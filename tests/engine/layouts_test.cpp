@@ -18,6 +18,7 @@ struct Case {
   int data;
   bool expert = false;
   bool dp_attention = false;
+  bool large_head = false;  // so that two stages share it
 
   int ranks() const { return tensor * pipeline * (dp_attention ? 1 : data); }
 
@@ -34,8 +35,9 @@ struct Case {
 class Layouts : public testing::TestWithParam<Case> {
  protected:
   Layouts() {
-    folder_.write("config.json", R"({"model_type": "deepseek_v3", "hidden_size": 64,
-        "vocab_size": 200, "num_hidden_layers": 3, "first_k_dense_replace": 1,
+    const std::string vocab = GetParam().large_head ? "2000" : "200";
+    folder_.write("config.json", R"({"vocab_size": )" + vocab + R"(, "model_type": "deepseek_v3",
+        "hidden_size": 64, "num_hidden_layers": 3, "first_k_dense_replace": 1,
         "num_attention_heads": 4, "intermediate_size": 96, "moe_intermediate_size": 64,
         "n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1,
         "q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8,
@@ -124,13 +126,16 @@ std::string name_of(const testing::TestParamInfo<Case>& info) {
   const Case& layout = info.param;
   return "tp" + std::to_string(layout.tensor) + "pp" + std::to_string(layout.pipeline) + "dp" +
          std::to_string(layout.data) + (layout.expert ? "Experts" : "") +
-         (layout.dp_attention ? "Lanes" : "");
+         (layout.dp_attention ? "Lanes" : "") + (layout.large_head ? "SharedHead" : "");
 }
 
 INSTANTIATE_TEST_SUITE_P(Engine, Layouts,
                          testing::Values(Case{1, 3, 1}, Case{3, 2, 1}, Case{1, 1, 3}, Case{2, 1, 2},
                                          Case{1, 2, 2}, Case{3, 1, 1, true},
-                                         Case{4, 1, 2, false, true}, Case{2, 2, 2, true, true}),
+                                         Case{4, 1, 2, false, true}, Case{2, 2, 2, true, true},
+                                         Case{1, 2, 2, false, false, true},
+                                         Case{3, 2, 1, false, false, true},
+                                         Case{2, 2, 2, false, true, true}),
                          name_of);
 
 }  // namespace

@@ -89,6 +89,8 @@ ModelShape random_shape(std::mt19937& random) {
                    .ffn = draw(600),
                    .vocab = draw(300)};
   shape.query_heads = shape.kv_heads * draw(5);
+  shape.tied = draw(2) == 1;
+  if (shape.tied) shape.vocab *= 20;
   if (draw(2) == 1) shape.scale_block = {128, 128};
   if (draw(3) > 1)
     shape.experts = {draw(9), 1, draw(300), draw(300), std::vector(shape.layers, true)};
@@ -112,7 +114,14 @@ void expect_exact_cover(const ModelShape& shape, const Layout& layout, int repli
     ASSERT_THAT(holders(layout, replica, count, held), Each(1));
   };
   expect_once(shape.vocab, [](const Shard& shard, const Seat&) { return shard.embedding; });
-  expect_once(shape.vocab, [](const Shard& shard, const Seat&) { return shard.vocab; });
+  const int stages = layout.parallelism.pipeline;
+  for (int stage = 0; stage < stages; ++stage) {
+    const auto head = [&](const Shard& shard, const Seat& seat) {
+      return seat.stage == stage ? shard.vocab : Range{};
+    };
+    const int copies = layout.shares_head || stage == stages - 1 ? 1 : 0;
+    ASSERT_THAT(holders(layout, replica, shape.vocab, head), Each(copies));
+  }
   for (int64_t layer = 0; layer < shape.layers; ++layer) {
     const auto in_layer = [&](int64_t count, Range Shard::*axis, int lane, int64_t expert) {
       expect_once(count, [&](const Shard& shard, const Seat& seat) {
@@ -172,6 +181,21 @@ TEST(Layout, KeepsGroupsOnOneHostHoweverRanksAreNumbered) {
 TEST(Layout, GivesTheStageWithTheHeadFewerLayers) {
   const Layout layout = make_layout(half_billion(), {.pipeline = 2}, std::vector<std::string>(2));
   EXPECT_THAT(sizes(layout, &Shard::layers), ElementsAre(16, 8));
+}
+
+TEST(Layout, TwoStagesShareAHeadThatIsLargeAndThatBothHold) {
+  ModelShape shape = half_billion();
+  shape.tied = true;
+  const std::vector<std::string> hosts(2);
+  const Layout layout = make_layout(shape, {.pipeline = 2}, hosts);
+  EXPECT_TRUE(layout.shares_head);
+  EXPECT_THAT(sizes(layout, &Shard::layers), ElementsAre(12, 12));
+  EXPECT_THAT(sizes(layout, &Shard::vocab), Each(shape.vocab));
+
+  EXPECT_FALSE(make_layout(shape, {.pipeline = 3}, std::vector<std::string>(3)).shares_head);
+  EXPECT_FALSE(make_layout(shape, {.pipeline = 2}, hosts, std::vector<double>{2, 1}).shares_head);
+  shape.vocab = 20000;
+  EXPECT_FALSE(make_layout(shape, {.pipeline = 2}, hosts).shares_head);
 }
 
 TEST(Layout, FollowsUnequalRoom) {

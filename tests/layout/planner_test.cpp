@@ -149,6 +149,21 @@ TEST(Prediction, StagesOverlapOnALongPromptAndOnManyRequests) {
                    2 * predicted(k7B, cluster, {1, 1, 2}).batch_token.total());
 }
 
+TEST(Prediction, StagesThatShareTheHeadAreEvenForPromptsAndForDecoding) {
+  const auto gain = [](bool tied, const Workload& load) {
+    ModelShape shape = kHalfB;
+    shape.tied = tied;
+    const auto seconds = [&](const Parallelism& ways) {
+      return predicted(shape, two_cores(kGigabit), ways, load).batch_token.total();
+    };
+    return seconds({}) / seconds({1, 2});
+  };
+  const Workload prompts{.input_len = 512, .output_len = 1, .batch_size = 64};
+  EXPECT_NEAR(gain(false, prompts), 1.5, 0.05);
+  EXPECT_NEAR(gain(true, prompts), 2, 0.05);
+  EXPECT_NEAR(gain(true, {.input_len = 1, .output_len = 100, .batch_size = 128}), 2, 0.05);
+}
+
 TEST(Prediction, OneTokenReadsOnlyItsExperts) {
   Cluster cluster = gpus(1, 1, 1000 * kGiB);
   cluster.ranks[0].speed = {1e9, 650e12};
