@@ -191,17 +191,18 @@ template <typename T>
 void multiply_slab(const Product& product, int64_t block, Range rows, Range cols, const T* weights,
                    int64_t prefetch_bytes) {
   // Of even heights, as a very low tile has too few sums to keep the processor busy.
-  const int64_t tile_rows = ceil_div(rows.size(), ceil_div(rows.size(), kTileRows));
+  const int64_t tiles = ceil_div(rows.size(), kTileRows);
+  const int64_t height = rows.size() / tiles;
+  const int64_t taller = rows.size() % tiles;
   // The first few tiles share the fetching, so that memory is busy for as long as they compute.
-  const int64_t tiles = ceil_div(rows.size(), tile_rows);
   const int64_t fetchers = tiles >= 4 ? 4 : tiles >= 2 ? 2 : 1;
-  for (int64_t tile = 0; tile < tiles; ++tile) {
-    const int64_t row = rows.begin + tile * tile_rows;
+  for (int64_t tile = 0, row = rows.begin; tile < tiles; ++tile) {
+    const Range own{row, row + height + (tile < taller ? 1 : 0)};
     const Prefetch prefetch =
         tile < fetchers ? Prefetch::of(weights, prefetch_bytes, cols.size(), tile, fetchers)
                         : Prefetch::of(weights, 0);
-    multiply_tile<T>(product, block, {row, std::min(row + tile_rows, rows.end)}, cols, weights,
-                     prefetch);
+    multiply_tile<T>(product, block, own, cols, weights, prefetch);
+    row = own.end;
   }
 }
 
