@@ -5,6 +5,7 @@
 
 #include "base/units.hpp"
 #include "layout/advice.hpp"
+#include "layout/stages.hpp"
 
 namespace tandem {
 namespace {
@@ -42,10 +43,12 @@ SchedulerLimits plan_memory(const EngineOptions& options, const RankParts& parts
   const auto for_lane = [&](int total) {
     return static_cast<int32_t>(ceil_div(total, parallelism.lanes()));
   };
+  const int32_t step_tokens = for_lane(step_tokens_of(options, on_gpu));
   SchedulerLimits limits{.sequences = for_lane(options.max_num_seqs),
-                         .step_tokens = for_lane(step_tokens_of(options, on_gpu)),
+                         .step_tokens = step_tokens,
                          .context = options.max_model_len.value_or(static_cast<int>(model_context)),
                          .stages = parallelism.pipeline,
+                         .least_chunk = least_chunk_of(parts.shape, on_gpu, step_tokens),
                          .lanes = parallelism.lanes(),
                          .draft_tokens = draft_tokens_of(options)};
   const size_t room =

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/prompt_chunk.hpp"
+#include "layout/stages.hpp"
 #include "layout/step_cost.hpp"
 
 namespace tandem {
@@ -20,6 +22,8 @@ class Schedule {
         stages_(layout.parallelism.pipeline),
         lanes_(layout.parallelism.lanes()),
         lane_step_tokens_(static_cast<double>(ceil_div(deployment.step_tokens, lanes_))),
+        least_chunk_(least_chunk_of(deployment.shape, deployment.gpu,
+                                    ceil_div(deployment.step_tokens, lanes_))),
         input_(static_cast<double>(workload.input_len)),
         output_(static_cast<double>(workload.output_len)) {}
 
@@ -37,7 +41,7 @@ class Schedule {
     };
     double left = static_cast<double>(ceil_div(requests, lanes_)) * input_;
     const std::vector<double> full = legs_of(lane_step_tokens_);
-    const double followed = kFollowedSteps + 2.0 * stages_;
+    const double followed = kFollowedSteps + static_cast<double>(kChunksPerStage * stages_);
     const double skipped = std::max(std::floor(left / lane_step_tokens_) - followed, 0.0);
     left -= skipped * lane_step_tokens_;
 
@@ -81,11 +85,10 @@ class Schedule {
   }
 
  private:
-  /// Scheduler::next_budget's rule.
   double chunk_of(double left) const {
     if (stages_ == 1) return lane_step_tokens_;
-    return std::clamp(std::ceil(left / (2.0 * stages_)), std::ceil(lane_step_tokens_ / 8),
-                      lane_step_tokens_);
+    const int64_t chunk = prompt_chunk(static_cast<int64_t>(left), stages_, least_chunk_);
+    return std::min(static_cast<double>(chunk), lane_step_tokens_);
   }
 
   /// When `steps` circle through the legs, each waits for its own lap or for the slowest leg.
@@ -97,6 +100,7 @@ class Schedule {
   int64_t stages_;
   int64_t lanes_;
   double lane_step_tokens_;
+  int64_t least_chunk_;
   double input_;
   double output_;
 };

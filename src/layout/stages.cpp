@@ -72,6 +72,11 @@ bool should_share_head(const ModelShape& shape, int stages) {
   return stages == 2 && shape.tied && table_values(shape) >= kLargeHeadLayers * layer;
 }
 
+int32_t least_chunk_of(const ModelShape& shape, bool gpu, int64_t step_tokens) {
+  const int64_t parts = shape.experts.count > 0 ? 4 : gpu ? 8 : 16;
+  return static_cast<int32_t>(ceil_div(step_tokens, parts));
+}
+
 std::vector<Range> stages_by_work(const ModelShape& shape, int stages) {
   std::vector<double> costs = layer_costs(shape, shape.experts.chosen);
   if (!should_share_head(shape, stages)) costs.back() += kHeadUse * table_values(shape);

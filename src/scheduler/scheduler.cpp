@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "base/prompt_chunk.hpp"
 #include "base/range.hpp"
 
 namespace tandem {
@@ -77,16 +78,12 @@ Scheduler::Budget Scheduler::next_budget() const {
     decodes += sequence.decoding();
     prompt_tokens += sequence.decoding() ? 0 : sequence.unscheduled();
   }
-  // A pipeline fills and drains for as long as its largest step takes, so prompts go in several
-  // chunks for each stage, though not in ones so small that reading the weights is most of the
-  // cost.
-  const int64_t chunks = int64_t{2} * limits_.stages;
-  for (auto next = waiting_.begin(); next != waiting_.end() && prompt_tokens < chunks * most;
-       ++next) {
+  const int64_t enough = kChunksPerStage * limits_.stages * most;
+  for (auto next = waiting_.begin(); next != waiting_.end() && prompt_tokens < enough; ++next) {
     prompt_tokens += next->length();
   }
   decodes = ceil_div(decodes, limits_.stages);
-  const int64_t chunk = std::max(ceil_div(prompt_tokens, chunks), ceil_div(most, 8));
+  const int64_t chunk = prompt_chunk(prompt_tokens, limits_.stages, limits_.least_chunk);
   return {static_cast<int32_t>(std::min<int64_t>(decodes + chunk, most)),
           static_cast<int32_t>(decodes)};
 }

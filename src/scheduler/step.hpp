@@ -15,8 +15,9 @@ struct SchedulerLimits {
   int32_t step_tokens = 0;  // computed in one step
   int32_t context = 0;      // prompt and answer together; the pages must hold this many
   int32_t pages = 0;
-  int32_t idle_pages = 0;  // kept only for their prefix; 0 turns the prefix cache off
-  int32_t stages = 1;      // of the pipeline, each of which should have a step to work on
+  int32_t idle_pages = 0;   // kept only for their prefix; 0 turns the prefix cache off
+  int32_t stages = 1;       // of the pipeline, each of which should have a step to work on
+  int32_t least_chunk = 1;  // that prompts are cut to for the stages' sake
   int32_t lanes = 1;
   int32_t draft_tokens = 0;  // in one step; 0 turns speculation off
 

@@ -196,8 +196,12 @@ TEST(Scheduler, ComputesOnlyWhatThePrefixCacheLacks) {
 }
 
 TEST(Scheduler, GivesEachStageAShareOfTheDecodesAndOfALongPrompt) {
-  const SchedulerLimits limits{
-      .sequences = 8, .step_tokens = 64, .context = 999, .pages = 99, .stages = 2};
+  const SchedulerLimits limits{.sequences = 8,
+                               .step_tokens = 64,
+                               .context = 999,
+                               .pages = 99,
+                               .stages = 2,
+                               .least_chunk = 8};
   Scheduler scheduler(limits);
   FakeWorker worker(limits);
   for (RequestId id = 0; id < 7; ++id) scheduler.submit({id, {5}, 2});
@@ -283,10 +287,14 @@ class Traffic {
   }
 
   std::mt19937 random_;
-  SchedulerLimits limits_{draw(1, 8),  draw(1, 48),
-                          80,          draw(5, 14),
-                          draw(0, 12), draw(0, 1) == 0 ? 1 : draw(2, 4),
-                          1,           draw(0, 1) * draw(1, 7)};
+  SchedulerLimits limits_{.sequences = draw(1, 8),
+                          .step_tokens = draw(1, 48),
+                          .context = 80,
+                          .pages = draw(5, 14),
+                          .idle_pages = draw(0, 12),
+                          .stages = draw(0, 1) == 0 ? 1 : draw(2, 4),
+                          .least_chunk = draw(1, 8),
+                          .draft_tokens = draw(0, 1) * draw(1, 7)};
   size_t depth_ = limits_.stages > 1 ? limits_.stages : draw(1, 3);
   Scheduler scheduler_{limits_};
   FakeWorker worker_{limits_};
