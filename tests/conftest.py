@@ -8,25 +8,28 @@ from tests.support.command import EMULATED  # noqa: E402
 from tests.support.hosts import HostsUnavailable, two_hosts  # noqa: E402
 
 
-@contextlib.contextmanager
-def hosts_or_skip(**options):
-    try:
-        with two_hosts(**options) as hosts:
-            yield hosts
-    except HostsUnavailable as reason:
-        pytest.skip(str(reason))
+@pytest.fixture
+def make_hosts():
+    """Takes the options of `two_hosts`, and skips the test where they cannot be made."""
+
+    def make(**options):
+        try:
+            return stack.enter_context(two_hosts(**options))
+        except HostsUnavailable as reason:
+            pytest.skip(str(reason))
+
+    with contextlib.ExitStack() as stack:
+        yield make
 
 
 @pytest.fixture
-def hosts():
-    with hosts_or_skip() as hosts:
-        yield hosts
+def hosts(make_hosts):
+    return make_hosts()
 
 
 @pytest.fixture
-def docker_hosts():
-    with hosts_or_skip(docker=True) as hosts:
-        yield hosts
+def docker_hosts(make_hosts):
+    return make_hosts(docker=True)
 
 
 @pytest.fixture

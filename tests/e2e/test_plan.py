@@ -7,7 +7,6 @@ import shutil
 import pytest
 
 from benchmarks.report import SHAPES
-from tests.conftest import hosts_or_skip
 from tests.support.command import (
     DEMO,
     ROOT,
@@ -181,16 +180,18 @@ def test_budgets_of_24_and_12_hold_a_model_of_28(model_of_28_mib, layout):
 
 
 @pytest.mark.parametrize(("rate", "delay_s"), [("1mbit", 0), ("", 0.005)])
-def test_a_slow_link_leaves_the_second_machine_out_and_says_why(model_of_28_mib, rate, delay_s):
+def test_a_slow_link_leaves_the_second_machine_out_and_says_why(
+    make_hosts, model_of_28_mib, rate, delay_s
+):
     def across(*words):
         line = [TANDEM, *words, model_of_28_mib, *DUMMY, "--device", "cpu", "--json"]
         return run(hosts.on("a", *line, "--hosts", "a,b"), env=hosts.env)
 
-    with hosts_or_skip(delay_s=delay_s) as hosts:
-        if rate:
-            hosts.limit_rate(rate)
-        result = across("generate", "--prompt-ids", 1, "--max-tokens", 4)
-        many = across("plan", "--optimize-for", "throughput").json()
+    hosts = make_hosts(delay_s=delay_s)
+    if rate:
+        hosts.limit_rate(rate)
+    result = across("generate", "--prompt-ids", 1, "--max-tokens", 4)
+    many = across("plan", "--optimize-for", "throughput").json()
 
     assert sizes(result.json()) == (1, 1, 1)
     assert re.search("1 of 2 ranks idle.*second machine would not help.*bit/s", result.stderr)
