@@ -9,8 +9,11 @@
 namespace tandem {
 namespace {
 
-/// Between looks for the reports of replicas. No step waits for one, only the tokens do.
-constexpr Seconds kReportInterval{0.002};
+// Between looks for the reports of replicas. No step waits for one, only the tokens do, but each
+// look takes a core from the replica beside the desk. So slow steps are looked for less often.
+constexpr Seconds kShortestPause{0.002};
+constexpr Seconds kLongestPause{0.01};
+constexpr int kLooksPerStep = 20;
 
 class Desk {
  public:
@@ -48,12 +51,11 @@ class Desk {
   /// False once the engine is to stop.
   bool read_mail() {
     const auto idle = [](const auto& replica) { return replica->status().idle; };
-    const Seconds pause = replicas_.size() > 1 ? kReportInterval : Seconds::zero();
     if (std::ranges::all_of(replicas_, idle)) {
       const Vitals::Waiting waiting(Awaited::work());
       mail_ = inbox_.take(std::min(rank_.control().stall_timeout() / 4, Seconds(1)));
     } else {
-      mail_ = inbox_.take(pause);
+      mail_ = inbox_.take(replicas_.size() > 1 ? pause_for_reports() : Seconds::zero());
     }
     for (Arrival& arrival : mail_.arrivals) {
       const RequestId id = arrival.submission.id = next_id_++;
@@ -65,6 +67,15 @@ class Desk {
       mail_.stats_wanted.back().set_value(gather_stats());
     }
     return !mail_.stop;
+  }
+
+  Seconds pause_for_reports() const {
+    Seconds pause = kLongestPause;
+    for (const auto& replica : replicas_) {
+      const ReplicaStatus status = replica->status();
+      if (!status.idle) pause = std::min(pause, status.last_step / kLooksPerStep);
+    }
+    return std::max(pause, kShortestPause);
   }
 
   std::vector<RankStats> gather_stats() {

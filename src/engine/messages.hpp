@@ -34,6 +34,7 @@ struct ReplicaStatus {
   SchedulerCounts counts;
   bool idle = true;
   uint64_t graph_replays = 0;
+  Seconds last_step{};
   Seconds computing{};
   CollectiveTimes collectives;
 };

@@ -101,6 +101,8 @@ std::vector<SequenceEvent> LocalReplica::advance(const std::function<bool()>& in
 
 std::vector<SequenceEvent> LocalReplica::commit(StepResult result) {
   if (!result.head_input.empty()) result = run_head(std::move(result.head_input));
+  const Seconds busy = working_ + stage_waits_;
+  last_step_ = busy - std::exchange(busy_at_commit_, busy);
   return lanes_.commit(std::move(result));
 }
 
@@ -137,7 +139,8 @@ ReplicaStatus LocalReplica::status() const {
   CollectiveTimes times = rank_.collective_times();
   const Seconds computing = working_ - times.network - times.waiting;
   times.waiting += stage_waits_;
-  return {lanes_.counts(), lanes_.idle(), rank_.worker().graph_replays(), computing, times};
+  return {lanes_.counts(), lanes_.idle(), rank_.worker().graph_replays(),
+          last_step_,      computing,     times};
 }
 
 void LocalReplica::stop() {

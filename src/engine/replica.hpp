@@ -56,6 +56,8 @@ class LocalReplica final : public Replica {
   Clock::time_point accounted_ = Clock::now();
   Seconds working_{};
   Seconds stage_waits_{};
+  Seconds busy_at_commit_{};
+  Seconds last_step_{};
 };
 
 /// A replica whose lead is another rank or another thread, and runs `lead_replica`.
