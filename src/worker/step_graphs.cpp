@@ -25,7 +25,7 @@ std::optional<int32_t> bucket_for(const StepPlan& plan, const SchedulerLimits& l
 }
 
 void StepGraphs::run(StepKind kind, const std::function<void()>& enqueue) {
-  const auto [entry, is_new] = graphs_.try_emplace(kind);
+  const auto [entry, is_new] = graphs_.try_emplace({kind.bucket, kind.whole_rows, kind.leg});
   if (is_new) return enqueue();
   std::unique_ptr<Graph>& graph = entry->second;
   if (graph == nullptr) graph = backend_.capture(enqueue);

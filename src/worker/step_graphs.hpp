@@ -1,8 +1,8 @@
 #pragma once
 
-#include <compare>
 #include <map>
 #include <optional>
+#include <tuple>
 
 #include "backend/backend.hpp"
 #include "scheduler/step.hpp"
@@ -17,8 +17,6 @@ struct StepKind {
   int32_t bucket;
   bool whole_rows;
   Leg leg;
-
-  auto operator<=>(const StepKind&) const = default;
 };
 
 /// A graph for each kind of decode step, made when that kind comes for the second time. By then
@@ -34,7 +32,8 @@ class StepGraphs {
 
  private:
   Backend& backend_;
-  std::map<StepKind, std::unique_ptr<Graph>> graphs_;  // null after the first run
+  /// By kind; null after its first run.
+  std::map<std::tuple<int32_t, bool, Leg>, std::unique_ptr<Graph>> graphs_;
   uint64_t replays_ = 0;
 };
 
