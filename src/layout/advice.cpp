@@ -8,6 +8,7 @@
 #include "base/batch.hpp"
 #include "base/error.hpp"
 #include "base/units.hpp"
+#include "base/vitals.hpp"
 
 namespace tandem {
 namespace {
@@ -104,11 +105,10 @@ class Reasoner {
 };
 
 /// The layouts of all the cluster's ranks that fit, the widest groups first.
-std::vector<std::string> flags_that_fit(const Cluster& cluster, const Deployment& deployment,
-                                        size_t most) {
+std::vector<std::string> flags_that_fit(const Cluster& cluster, const Deployment& deployment) {
   std::vector<std::string> flags;
   for (const Parallelism& way : parallelisms_for(deployment.shape, cluster.size())) {
-    if (flags.size() < most && fit_into(cluster, deployment, way).fits) {
+    if (flags.size() < kMostListed && fit_into(cluster, deployment, way).fits) {
       flags.push_back(fmt::format("\"{}\"", way.flags()));
     }
   }
@@ -128,9 +128,12 @@ std::string ranks_that_would_fit(const Deployment& deployment, uint64_t room, in
        ranks <= kMostRanksTried;
        ranks = ranks < 16 ? ranks + 1 : static_cast<int>(round_up(ranks + ranks / 4, 8))) {
     grow_to(ranks);
-    const std::vector<std::string> flags = flags_that_fit(grown, deployment, 1);
-    if (flags.empty()) continue;
-    return fmt::format("{} ranks with this much room each would hold it, as {}", ranks, flags[0]);
+    for (const Parallelism& way : parallelisms_for(deployment.shape, ranks)) {
+      Vitals::progress();  // a search that finds nothing is long
+      if (way.replicas() > 1 || !fit_into(grown, deployment, way).fits) continue;
+      return fmt::format("{} ranks with this much room each would hold it, as \"{}\"", ranks,
+                         way.flags());
+    }
   }
   return fmt::format("even {} such ranks would not hold it, so use larger ones",
                      std::max(kMostRanksTried, present));
@@ -159,7 +162,7 @@ std::string reason_for(const Candidate& chosen, const std::vector<Candidate>& ca
 
 std::string what_would_fit(const Fit& refused, const Cluster& cluster,
                            const Deployment& deployment) {
-  const std::vector<std::string> flags = flags_that_fit(cluster, deployment, kMostListed);
+  const std::vector<std::string> flags = flags_that_fit(cluster, deployment);
   std::string text = flags.empty()
                          ? ranks_that_would_fit(deployment, refused.fullest().room, cluster.size())
                          : fmt::format("{} would fit", fmt::join(flags, " or "));
