@@ -129,7 +129,8 @@ def test_it_measures_ranks_with_only_a_config(tmp_path, device):
     report = tandem("plan", tmp_path, "--json", ranks=2, device=device, layout="").json()
     cluster = report["cluster"]
     assert (report["basis"], cluster["between_hosts"]) == ("measured ranks", None)
-    assert min(cluster["within_host"].values()) > 0
+    link = cluster["within_host"]
+    assert min(link["latency_s"], link["bytes_s"]) > 0 and link["burst_bytes"] >= 0
     assert all(min(rank["read_bytes_s"], rank["product_flop_s"]) > 0 for rank in cluster["ranks"])
     flags = {layout["flags"] for layout in report["layouts"]}
     assert flags == {"-tp 1", "-tp 2", "-tp 1 -pp 2", "-tp 1 -dp 2"}

@@ -92,11 +92,19 @@ def is_tidy(message):
     return None not in message.values() and not {"reasoning", "reasoning_content"} & set(message)
 
 
+def keeps_the_files_splitter(reference, folder):
+    """Older releases swap it for Llama's wherever the config names that class, and lose bytes."""
+    in_file = Tokenizer.from_file(str(folder / "tokenizer.json")).pre_tokenizer
+    swapped = isinstance(reference.backend_tokenizer.pre_tokenizer, pre_tokenizers.Metaspace)
+    return not swapped or isinstance(in_file, pre_tokenizers.Metaspace)
+
+
 def assert_same_chats(driver, folder, count=150):
     reference = AutoTokenizer.from_pretrained(folder)
     driver.ask(load=str(folder))
     rendered = 0
     tidies = tidies_messages(reference)
+    compare_ids = tidies or keeps_the_files_splitter(reference, folder)
     for messages, tools, variables in random_chats(count):
         if not tidies and not all(map(is_tidy, messages)):
             continue
@@ -109,7 +117,8 @@ def assert_same_chats(driver, folder, count=150):
             again = driver.chat(messages, tools, **variables)["text"]
             assert again == expected_text(reference, messages, tools, variables)
         else:
-            assert prompt["ids"] == reference(expected, add_special_tokens=False)["input_ids"]
+            if compare_ids:
+                assert prompt["ids"] == reference(expected, add_special_tokens=False)["input_ids"]
             rendered += 1
     assert rendered > 0
 
