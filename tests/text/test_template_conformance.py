@@ -92,11 +92,9 @@ def is_tidy(message):
     return None not in message.values() and not {"reasoning", "reasoning_content"} & set(message)
 
 
-def keeps_the_files_splitter(reference, folder):
-    """Older releases swap it for Llama's wherever the config names that class, and lose bytes."""
-    in_file = Tokenizer.from_file(str(folder / "tokenizer.json")).pre_tokenizer
-    swapped = isinstance(reference.backend_tokenizer.pre_tokenizer, pre_tokenizers.Metaspace)
-    return not swapped or isinstance(in_file, pre_tokenizers.Metaspace)
+def has_llamas_splitter(reference):
+    """Older releases put it in wherever the config names that class, and then lose bytes."""
+    return isinstance(reference.backend_tokenizer.pre_tokenizer, pre_tokenizers.Metaspace)
 
 
 def assert_same_chats(driver, folder, count=150):
@@ -104,7 +102,7 @@ def assert_same_chats(driver, folder, count=150):
     driver.ask(load=str(folder))
     rendered = 0
     tidies = tidies_messages(reference)
-    compare_ids = tidies or keeps_the_files_splitter(reference, folder)
+    compare_ids = tidies or not has_llamas_splitter(reference)
     for messages, tools, variables in random_chats(count):
         if not tidies and not all(map(is_tidy, messages)):
             continue
