@@ -9,20 +9,22 @@ LocalReplica::LocalReplica(Rank& rank) : rank_(rank), lanes_(rank.limits()) {
   const Layout& layout = rank.layout();
   const int replica = rank.seat().replica;
   const int stages = layout.parallelism.pipeline;
-  for (const int other : layout.seated) {
-    if (layout.seats[other].replica != replica || other == rank.control().rank()) continue;
-    members_.push_back(other);
-    if (layout.seats[other].stage == 0) first_stage_.push_back(other);
+  for (const int seated : layout.seated) {
+    if (layout.seats[seated].replica == replica) members_.push_back(seated);
   }
   last_stage_ = layout.rank_at(replica, stages - 1, 0);
   // A draft needs the last step's tokens, so none can be queued behind it.
   depth_ = stages > 1 || rank.limits().draft_tokens > 0 ? stages : rank.worker().capacity();
 }
 
+/// `ranks` include this one.
 void LocalReplica::tell(const std::vector<int>& ranks, const Order& order) {
-  if (ranks.empty()) return;
+  if (ranks.size() == 1) return;
   const std::string bytes = pack(order);
-  for (const int other : ranks) rank_.control().post(other, Channel::kOrders, bytes);
+  Control& control = rank_.control();
+  for (const int member : ranks) {
+    if (member != control.rank()) control.post(member, Channel::kOrders, bytes);
+  }
 }
 
 bool LocalReplica::start_step() {
@@ -38,20 +40,18 @@ bool LocalReplica::start_step() {
   return true;
 }
 
-/// Of two decode steps that follow each other around the stages, each then keeps to one stage's
+/// Of two steps that follow each other around the stages, each then keeps to one stage's
 /// head. The stages run their heads at the same time, and neither waits.
 bool LocalReplica::is_our_turn_at_head(const StepPlan& plan) const {
-  const auto decodes = [](const SequenceStep& one) {
-    return one.logit_rows == std::ssize(one.tokens);
-  };
+  const auto samples = [](const SequenceStep& one) { return one.logit_rows > 0; };
   return rank_.layout().shares_head && lanes_.plans_in_flight() > 1 && !awaiting_head_ &&
-         std::ranges::all_of(plan.sequences, decodes);
+         std::ranges::any_of(plan.sequences, samples);
 }
 
-void LocalReplica::launch(StepPlan plan, const std::vector<int>& others) {
+void LocalReplica::launch(StepPlan plan, const std::vector<int>& ranks) {
   Worker& worker = rank_.worker();
   const Order order(std::move(plan));
-  tell(others, order);
+  tell(ranks, order);
   // NCCL may hold this thread until the others join in, and MPI sends only while it is called.
   if (worker.capacity() > 1) rank_.control().flush(Channel::kOrders);
   worker.start(std::get<StepPlan>(order));
@@ -113,7 +113,7 @@ StepResult LocalReplica::run_head(std::string head_input) {
   plan.head_input = std::move(head_input);
   if (worker.full()) worker.collect();
   account();
-  launch(std::move(plan), first_stage_);
+  launch(std::move(plan), rank_.layout().group_of(rank_.control().rank()));
   while (worker.in_flight() > 1) worker.collect();
   StepResult result = worker.collect();
   working_ += take_time();

@@ -37,7 +37,7 @@ class LocalReplica final : public Replica {
  private:
   bool start_step();
   bool is_our_turn_at_head(const StepPlan& plan) const;
-  void launch(StepPlan plan, const std::vector<int>& others);
+  void launch(StepPlan plan, const std::vector<int>& ranks);
   std::optional<StepResult> finished_step();
   std::optional<StepResult> await_step(const std::function<bool()>& interrupted);
   std::vector<SequenceEvent> commit(StepResult result);
@@ -48,8 +48,7 @@ class LocalReplica final : public Replica {
 
   Rank& rank_;
   Lanes lanes_;
-  std::vector<int> members_;               // the replica's other ranks
-  std::vector<int> first_stage_;           // those of them in this rank's stage
+  std::vector<int> members_;               // the replica's ranks
   int last_stage_;                         // the rank whose worker has the results
   size_t depth_;                           // steps in flight
   std::optional<StepPlan> awaiting_head_;  // the one in flight whose head the first stage will run

@@ -21,6 +21,7 @@ struct Pass {
   TensorView sum;                   // [hidden], of the group's sum type
   TensorView normed;                // [hidden], activations
   TensorView scratch;               // [Model::scratch_cols()], activations
+  TensorView head_input;            // [logit rows, hidden], activations
   TensorView logits;                // [logit rows, this rank's vocabulary], fp32
   TensorView router_logits;         // [experts], fp32
   ExpertChoice* choices;            // [chosen experts]

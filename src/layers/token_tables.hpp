@@ -19,10 +19,7 @@ class TokenTables {
         head_(shared_ ? embedding_
                       : weights.matrix(
                             {{(weights.shape().tied ? embedding : head) + ".weight", Axis::kVocab}},
-                            Axis::kHidden)),
-        scratch_{weights.shape().hidden} {}
-
-  int64_t scratch_cols() const { return scratch_.cols(); }
+                            Axis::kHidden)) {}
 
   /// Zeros for the tokens that other ranks hold.
   PartialSum embed(const Pass& pass) const {
@@ -30,11 +27,8 @@ class TokenTables {
     return {pass.sum};
   }
 
-  /// Fills `pass.logits` from the rows of `pass.normed` that are to be sampled.
   void predict(const Pass& pass) const {
-    const TensorView wanted = scratch_.view(pass, 0).first_rows(pass.batch.logit_count);
-    pass.backend.gather_rows(pass.normed, pass.batch.logit_rows, wanted);
-    pass.backend.linear(wanted, *head_, nullptr, pass.logits);
+    pass.backend.linear(pass.head_input, *head_, nullptr, pass.logits);
   }
 
  private:
@@ -48,7 +42,6 @@ class TokenTables {
   bool shared_;
   const Weights::MatrixSlot& embedding_;
   const Weights::MatrixSlot& head_;
-  ScratchCuts scratch_;
 };
 
 }  // namespace tandem

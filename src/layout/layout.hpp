@@ -42,7 +42,7 @@ struct Layout {
   std::vector<Seat> seats;    // by rank
   std::vector<Shard> shards;  // by rank
   std::vector<int> seated;    // ranks, [replicas, stages, members]; rank 0 is the first
-  bool shares_head = false;   // whether its two stages take turns at the head while they decode
+  bool shares_head = false;   // whether its two stages take turns at the head
 
   int rank_at(int replica, int stage, int member) const {
     return seated[(replica * parallelism.pipeline + stage) * parallelism.tensor + member];

@@ -37,7 +37,8 @@ class Schedule {
                          .sequences = std::max(rows / input_, lanes),
                          .context = input_ / 2,
                          .lanes = lanes,
-                         .alone = requests == 1 && lane_rows == input_});
+                         .alone = requests == 1 && lane_rows == input_,
+                         .in_turns = requests > 1});
     };
     double left = static_cast<double>(ceil_div(requests, lanes_)) * input_;
     const std::vector<double> full = legs_of(lane_step_tokens_);

@@ -163,7 +163,9 @@ std::vector<double> StepCost::legs(const StepSize& step) const {
     // Within a host each member has a link of its own.
     const Link link = stage.next_is_apart ? cluster_.between_hosts : cluster_.within_host;
     const double links = stage.next_is_apart ? 1 : parallelism_.tensor;
-    const double values = head_share(stage, step) == 1 ? 0 : step.rows * deployment_.shape.hidden;
+    const double returned = head_share(stage, step) == 1 ? 0 : step.logit_rows;
+    const double values =
+        (&stage == &stages_.back() ? returned : step.rows) * deployment_.shape.hidden;
     // A lone step leaves the link idle while every stage computes.
     const double pause = step.alone ? slowest * parallelism_.pipeline : 0;
     seconds.push_back(link.latency + link.seconds_for(values * sizeof(float) / links, pause));

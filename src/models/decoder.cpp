@@ -37,7 +37,7 @@ class Decoder final : public Model {
   }
 
   int64_t scratch_cols() const override {
-    int64_t cols = tables_.scratch_cols();
+    int64_t cols = 0;
     for (const Block& block : blocks_) cols = std::max(cols, block.sublayer->scratch_cols());
     return cols;
   }

@@ -16,10 +16,10 @@ class Model {
   virtual ~Model() = default;
 
   virtual int64_t scratch_cols() const = 0;
-  /// Enqueues this rank's layers, which add to `residual` and leave the head's input in `normed`.
+  /// Enqueues this rank's layers, which add to `residual` and leave its final norm in `normed`.
   /// `parts` are one pass or its two halves, which take turns at each sublayer.
   virtual void forward(std::span<const Pass> parts) const = 0;
-  /// Enqueues this rank's part of the head.
+  /// Enqueues this rank's part of the head, from `head_input` to `logits`.
   virtual void predict(const Pass& pass) const = 0;
 };
 

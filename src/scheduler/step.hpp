@@ -42,7 +42,7 @@ struct SequenceStep {
 };
 
 /// How much of a step a plan asks for. When it is the first stage's turn at a shared head, all run
-/// the step as kLayers, and then that stage runs it as kHead. All its rows are then logit rows.
+/// the step as kLayers, and then that stage runs it as kHead.
 enum class Leg : uint8_t { kWhole, kLayers, kHead };
 
 /// All that a rank needs to know in order to run a step.

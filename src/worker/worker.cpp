@@ -27,10 +27,15 @@ Worker::Workspace::Workspace(Arena& arena, const RankParts& parts, const Schedul
       sum(arena.take(parts.group.sum_type(), max_rows(limits), parts.shape.hidden)),
       normed(
           arena.take(parts.backend.info().activation_type, max_rows(limits), parts.shape.hidden)),
-      scratch(arena.take(normed.type, max_rows(limits), parts.model.scratch_cols())),
+      scratch(arena.take(normed.type, max_rows(limits),
+                         std::max(parts.model.scratch_cols(), parts.shape.hidden))),
       router_logits(arena.take(DType::kFloat32, max_rows(limits), parts.shape.experts.count)),
       choices(arena.take<ExpertChoice>(max_rows(limits) * parts.shape.experts.chosen)),
       sampler(arena, parts.layout, parts.control.rank(), limits) {}
+
+TensorView Worker::Workspace::head_input(int64_t logit_rows) const {
+  return TensorView::dense(scratch.data, scratch.type, logit_rows, normed.cols);
+}
 
 size_t Worker::workspace_bytes(const RankParts& parts, const SchedulerLimits& limits) {
   Arena measure;
@@ -86,39 +91,40 @@ void Worker::start(const StepPlan& plan) {
   const FilledBatch filled = fill_batch(lineup, staging.batch.get(), workspace_.batch);
   // The copies stay outside the graph, as their sizes and staging memory change with each step.
   backend.upload(workspace_.batch, staging.batch.get(), filled.bytes);
-  take_input(plan, filled.batch.row_count, staging);
+  take_input(plan, filled.batch, staging);
   const StepKind kind{bucket, whole_rows, plan.leg};
   const auto enqueue = [&] { run(filled, kind); };
   bucket > 0 && !eager_ ? graphs_.run(kind, enqueue) : enqueue();
-  give_output(plan.leg, filled.batch.row_count, flight);
+  give_output(plan.leg, filled.batch, flight);
   flight.done = backend.fence();
   if (!busy()) oldest_began_ = Clock::now();
   in_flight_.push_back(std::move(flight));
 }
 
-void Worker::take_input(const StepPlan& plan, int64_t rows, const Staging& staging) {
+void Worker::take_input(const StepPlan& plan, const Batch& batch, const Staging& staging) {
   if (plan.leg == Leg::kHead) {
     std::ranges::copy(plan.head_input, data_of<char>(staging.head_input));
-    parts_.backend.upload(workspace_.normed.data, staging.head_input.get(), plan.head_input.size());
+    parts_.backend.upload(workspace_.head_input(batch.logit_count).data, staging.head_input.get(),
+                          plan.head_input.size());
     return;
   }
-  workspace_.link.receive(parts_.pipeline, parts_.group, rows);
+  workspace_.link.receive(parts_.pipeline, parts_.group, batch.row_count);
   // The first stage waits for the head's input, which MPI would not move while this thread
   // computes. It does not listen until it has handed over, so this cannot come sooner.
   if (parts_.layout.shares_head && !asynchronous_) parts_.control.flush(Channel::kResults);
 }
 
-void Worker::give_output(Leg leg, int64_t rows, Flight& flight) {
+void Worker::give_output(Leg leg, const Batch& batch, Flight& flight) {
   Backend& backend = parts_.backend;
   if (runs_head(leg)) {
     backend.download(flight.staging->tokens.get(), workspace_.sampler.tokens(),
                      flight.logit_rows.back().end * sizeof(SampledToken));
   } else if (workspace_.link.last()) {
-    flight.head_input_bytes = rows * workspace_.normed.row_bytes();
-    backend.download(flight.staging->head_input.get(), workspace_.normed.data,
-                     flight.head_input_bytes);
+    const TensorView input = workspace_.head_input(batch.logit_count);
+    flight.head_input_bytes = input.rows * input.row_bytes();
+    backend.download(flight.staging->head_input.get(), input.data, flight.head_input_bytes);
   } else {
-    workspace_.link.send(parts_.pipeline, rows);
+    workspace_.link.send(parts_.pipeline, batch.row_count);
   }
 }
 
@@ -134,6 +140,7 @@ void Worker::run(const FilledBatch& filled, StepKind kind) {
                   .sum = workspace_.sum.first_rows(batch.row_count),
                   .normed = workspace_.normed.first_rows(batch.row_count),
                   .scratch = workspace_.scratch.first_rows(batch.row_count),
+                  .head_input = workspace_.head_input(batch.logit_count),
                   .logits = workspace_.sampler.logits(batch.logit_count),
                   .router_logits = workspace_.router_logits.first_rows(batch.row_count),
                   .choices = workspace_.choices};
@@ -155,6 +162,9 @@ void Worker::run_layers(const Pass& pass) {
   }
   // A stage that samples only some steps must still have seen the tokens of all.
   if (pass.sampler.vocab_size > 0) pass.backend.record_history(pass.batch, pass.sampler);
+  if (workspace_.link.last()) {
+    pass.backend.gather_rows(pass.normed, pass.batch.logit_rows, pass.head_input);
+  }
 }
 
 bool Worker::finished() {

@@ -57,6 +57,9 @@ class Worker {
   struct Workspace {
     Workspace(Arena& arena, const RankParts& parts, const SchedulerLimits& limits);
 
+    /// Lies in the scratch, which is free once the layers have run.
+    TensorView head_input(int64_t logit_rows) const;
+
     std::byte* batch;
     StageLink link;
     TensorView sum;
@@ -83,10 +86,10 @@ class Worker {
   bool runs_head(Leg leg) const {
     return leg == Leg::kHead || (leg == Leg::kWhole && workspace_.link.last());
   }
-  void take_input(const StepPlan& plan, int64_t rows, const Staging& staging);
+  void take_input(const StepPlan& plan, const Batch& batch, const Staging& staging);
   void run(const FilledBatch& filled, StepKind kind);
   void run_layers(const Pass& pass);
-  void give_output(Leg leg, int64_t rows, Flight& flight);
+  void give_output(Leg leg, const Batch& batch, Flight& flight);
 
   RankParts parts_;
   SchedulerLimits limits_;

@@ -17,8 +17,9 @@ from tests.support.reference import (
 )
 
 BATCH = ("batch", "-i", "-", "-o", "-")
+TOKENS, HIDDEN = 24, 512
 # Half of these requests' rows are more than MPI sends without the receiver's consent.
-REQUESTS, TOKENS, HIDDEN = 80, 24, 512
+REQUESTS = 80
 
 
 def requests_for(count, tokens):
@@ -50,13 +51,17 @@ def wide_model(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("wide"), config | {"tie_word_embeddings": True})
 
 
-def test_across_two_hosts(hosts, wide_model):
+@pytest.mark.parametrize(
+    ("tokens", "step_tokens"), [(TOKENS, 512), (1, 16)], ids=["decoding", "prompts alone"]
+)
+def test_across_two_hosts(hosts, wide_model, tokens, step_tokens):
     words = [TANDEM, *BATCH, wide_model, *FLOAT32, "--device", "cpu", "--hosts", "a,b", "-pp", 2]
+    words += ["--max-num-batched-tokens", step_tokens]
     before = hosts.bytes_sent("b", LINK)
-    result = run(hosts.on("a", *words), stdin=requests_for(REQUESTS, TOKENS), env=hosts.env)
+    result = run(hosts.on("a", *words), stdin=requests_for(REQUESTS, tokens), env=hosts.env)
     answers = answers_in(result)
     returned_rows = (hosts.bytes_sent("b", LINK) - before) / (4 * HIDDEN)
-    assert 0.3 < returned_rows / (REQUESTS * TOKENS) < 0.8
+    assert 0.3 < returned_rows / (REQUESTS * tokens) < 0.8
     assert len(answers) == REQUESTS
     for answer in answers:
         assert_parity(wide_model, answer, EXACT_TOLERANCE)
