@@ -38,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)} (default: all)")
     add("--shape", type=Path, default=SHAPES / "qwen2.5-0.5b", help="a folder with a config.json")
-    add("--rounds", type=int, default=5)
+    add("--rounds", type=int, default=11)
     add("--output", type=Path, default=RESULTS / "compare_layouts.json")
     options = parser.parse_args()
     if options.rounds < 1:
