@@ -1,4 +1,5 @@
-// A test double that is preloaded into ranks. SIGUSR2 makes the thread that gets it hang for ever.
+// A test double that is preloaded into ranks. SIGUSR2 makes the thread that gets it hang for ever,
+// once it holds no mutex: storage and devices hang outside those that clients' errors pass through.
 // On the rank in SABOTAGE_RANK, each call named in SABOTAGE_CALL is slow, and touches
 // SABOTAGE_MARK: "index" is opening a weight file's header, "read" is mapping its data, and "init"
 // is MPI_Init_thread, which hangs for ever.
@@ -6,9 +7,11 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -25,8 +28,21 @@ std::string_view setting(const char* name) {
   return value != nullptr ? value : "";
 }
 
-void hang(int /*signal*/) {
+[[gnu::tls_model("initial-exec")]] thread_local std::atomic<int> mutexes_held;
+[[gnu::tls_model("initial-exec")]] thread_local std::atomic<bool> must_hang;
+
+void hang() {
   for (;;) pause();
+}
+
+void hang_when_unlocked(int /*signal*/) {
+  must_hang = true;
+  if (mutexes_held == 0) hang();
+}
+
+void count_unlock() {
+  if (mutexes_held > 0) --mutexes_held;  // timed locks are not counted
+  if (must_hang && mutexes_held == 0) hang();
 }
 
 bool chosen(std::string_view call) {
@@ -46,13 +62,34 @@ Function* original(const char* name) {
   return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
 }
 
-[[gnu::constructor]] void listen_for_orders() { std::signal(SIGUSR2, hang); }
+[[gnu::constructor]] void listen_for_orders() { std::signal(SIGUSR2, hang_when_unlocked); }
 
 }  // namespace
 
 // NOLINTBEGIN(readability-identifier-naming,readability-inconsistent-declaration-parameter-name)
 #pragma GCC visibility push(default)
 extern "C" {
+
+int pthread_mutex_lock(pthread_mutex_t* mutex) noexcept {
+  static const auto lock = original<int(pthread_mutex_t*)>("pthread_mutex_lock");
+  ++mutexes_held;
+  return lock(mutex);
+}
+
+int pthread_mutex_trylock(pthread_mutex_t* mutex) noexcept {
+  static const auto try_lock = original<int(pthread_mutex_t*)>("pthread_mutex_trylock");
+  ++mutexes_held;
+  const int error = try_lock(mutex);
+  if (error != 0) count_unlock();
+  return error;
+}
+
+int pthread_mutex_unlock(pthread_mutex_t* mutex) noexcept {
+  static const auto unlock = original<int(pthread_mutex_t*)>("pthread_mutex_unlock");
+  const int error = unlock(mutex);
+  count_unlock();
+  return error;
+}
 
 ssize_t pread(int file, void* to, size_t bytes, off_t offset) {
   constexpr off_t kHeaderOffset = 8;
@@ -76,7 +113,7 @@ void* mmap(void* address, size_t bytes, int access, int flags, int file, off_t o
 }
 
 int MPI_Init_thread(int* count, char*** words, int wanted, int* provided) {
-  if (sabotaged("init")) hang(0);
+  if (sabotaged("init")) hang();
   return original<decltype(MPI_Init_thread)>("MPI_Init_thread")(count, words, wanted, provided);
 }
 }
