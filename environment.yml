@@ -17,26 +17,29 @@ dependencies:
   - libboost-devel
   - libcurl
   - libhwy
+  - icu
   - libutf8proc
   - nlohmann_json
   - openssl
   - pcre2
   - prometheus-cpp
   - simdjson
+  - spdlog
   - yaml-cpp
   # For GPUs.
   - cuda-version=12.4
   - cuda-nvcc
   - cuda-cudart-static
+  - cuda-nvtx-dev
   - libcublas-dev
   - nccl
   # For the tests.
   - curl
   - gtest
   - gmock
-  - rapidcheck
   - python=3.12
   - pytest>=8
+  - pytest-xdist>=3.5
   - pytorch>=2.13=cpu*
   - transformers>=5
   - jinja2>=3.1

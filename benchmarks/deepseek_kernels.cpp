@@ -16,7 +16,7 @@ struct ExpertSizes {
   int hidden, width, count, chosen;
 };
 
-struct Sizes {
+struct DeepSeekSizes {
   int heads, most_heads, latent, rotary, plain;
   int query_rank;
   int ffn;  // of a dense layer of V3
@@ -29,43 +29,48 @@ struct Sizes {
   int key_dim() const { return latent + rotary; }
   int query_dim() const { return plain + rotary; }
   std::array<int, 4> row_counts() const { return {1, 8, batch, prompt}; }
+  /// From 33 rows on, an FP8 weight is dequantised first.
+  std::set<int> float8_row_counts() const { return {1, 8, 32, 33, 64, 128, 256, prompt}; }
 };
 
-constexpr Sizes kFull{.heads = 16,
-                      .most_heads = 128,
-                      .latent = 512,
-                      .rotary = 64,
-                      .plain = 128,
-                      .query_rank = 1536,
-                      .ffn = 2304,
-                      .v2_lite = {.hidden = 2048, .width = 1408, .count = 64, .chosen = 6},
-                      .v3 = {.hidden = 7168, .width = 256, .count = 256, .chosen = 8},
-                      .prompt = 2048,
-                      .batch = 64,
-                      .context = 1024,
-                      .long_context = 16384};
-constexpr Sizes kSmall{.heads = 2,
-                       .most_heads = 3,
-                       .latent = 64,
-                       .rotary = 32,
-                       .plain = 32,
-                       .query_rank = 32,
-                       .ffn = 64,
-                       .v2_lite = {.hidden = 64, .width = 32, .count = 4, .chosen = 2},
-                       .v3 = {.hidden = 128, .width = 32, .count = 16, .chosen = 2},
-                       .prompt = 24,
-                       .batch = 9,
-                       .context = 32,
-                       .long_context = 160};
+constexpr DeepSeekSizes kFullDeepSeek{
+    .heads = 16,
+    .most_heads = 128,
+    .latent = 512,
+    .rotary = 64,
+    .plain = 128,
+    .query_rank = 1536,
+    .ffn = 2304,
+    .v2_lite = {.hidden = 2048, .width = 1408, .count = 64, .chosen = 6},
+    .v3 = {.hidden = 7168, .width = 256, .count = 256, .chosen = 8},
+    .prompt = 2048,
+    .batch = 64,
+    .context = 1024,
+    .long_context = 16384};
+constexpr DeepSeekSizes kSmallDeepSeek{
+    .heads = 2,
+    .most_heads = 3,
+    .latent = 64,
+    .rotary = 32,
+    .plain = 32,
+    .query_rank = 32,
+    .ffn = 64,
+    .v2_lite = {.hidden = 64, .width = 32, .count = 4, .chosen = 2},
+    .v3 = {.hidden = 128, .width = 32, .count = 16, .chosen = 2},
+    .prompt = 24,
+    .batch = 9,
+    .context = 32,
+    .long_context = 160};
 
 MatrixFormat format_of(int rows, int cols, DType type, int count = 1) {
+  if (type == DType::kUInt4) return {rows, cols, {type, 1, 32, DType::kFloat16}, count};
   const int block = type == DType::kFloat8 ? kScaleBlock : 0;
-  return {rows, cols, type, count, block, block};
+  return {rows, cols, {type, block, block}, count};
 }
 
-class Benchmark {
+class DeepSeekBenchmark {
  public:
-  Benchmark(Backend& gpu, Rig& rig, Meter& meter, const Sizes& sizes)
+  DeepSeekBenchmark(Backend& gpu, Rig& rig, Meter& meter, const DeepSeekSizes& sizes)
       : gpu_(gpu), rig_(rig), meter_(meter), sizes_(sizes) {}
 
   void run() {
@@ -74,14 +79,17 @@ class Benchmark {
     attention(sizes_.heads, 8, 1, sizes_.context);
     attention(sizes_.heads, sizes_.batch, 1, sizes_.context);
     attention(sizes_.most_heads, sizes_.batch, 1, sizes_.context);
+    for (const int rows : {4, 64}) attention(sizes_.heads, 1, rows, sizes_.long_context);
     attention(sizes_.heads, 1, sizes_.prompt, sizes_.prompt);
     for (const int rows : {1, sizes_.prompt}) row_ops(rows);
     per_head_products();
-    experts("expert products", sizes_.v2_lite, DType::kBFloat16);
-    experts("FP8 expert products", sizes_.v3, DType::kFloat8);
+    experts("expert GEMMs", sizes_.v2_lite, DType::kBFloat16);
+    experts("FP8 expert GEMMs", sizes_.v3, DType::kFloat8);
     float8_products("down projection", sizes_.query_rank + sizes_.key_dim(), sizes_.v3.hidden);
     float8_products("attention output", sizes_.v3.hidden, sizes_.heads * sizes_.plain);
-    float8_gated_products();
+    experts("int4 expert GEMMs", sizes_.v3, DType::kUInt4);
+    gated_products("FP8", DType::kFloat8);
+    gated_products("int4", DType::kUInt4);
   }
 
  private:
@@ -142,7 +150,7 @@ class Benchmark {
     for (const int rows : sizes_.row_counts()) {
       const double values = 1.0 * outputs * sizes_.plain;
       const Work work{2 * values + 2.0 * rows * (inputs + outputs), 2 * rows * values};
-      meter_.measure("per-head product", rows, work, [&] {
+      meter_.measure("per-head GEMM", rows, work, [&] {
         gpu_.per_head_linear(rig_.activations(rows, inputs), weights(), rig_.output(rows, outputs));
       });
     }
@@ -152,6 +160,7 @@ class Benchmark {
     const auto gate_up = rig_.matrices(format_of(2 * sizes.width, sizes.hidden, type, sizes.count));
     const auto down = rig_.matrices(format_of(sizes.hidden, sizes.width, type, sizes.count));
     const double values = 3.0 * sizes.width * sizes.hidden;  // in one expert
+    const double bytes = format_of(0, 0, type).weight.bytes(3 * sizes.width, sizes.hidden);
     for (const int rows : sizes_.row_counts()) {
       // Each call has choices of its own, or it would find its experts in the cache.
       std::vector<const ExpertChoice*> calls(rig_.effort().calls);
@@ -163,7 +172,7 @@ class Benchmark {
         mean_used += 1.0 * used.size() / calls.size();
         call = rig_.put(choices);
       }
-      const Work work{mean_used * values * size_of(type) + 6.0 * rows * sizes.hidden,
+      const Work work{mean_used * bytes + 6.0 * rows * sizes.hidden,
                       2 * values * rows * sizes.chosen};
       size_t turn = 0;
       meter_.measure(name, rows, work, [&] {
@@ -191,19 +200,22 @@ class Benchmark {
 
   void float8_products(const std::string& name, int outputs, int inputs) {
     const auto weight = rig_.matrices(format_of(outputs, inputs, DType::kFloat8));
-    for (const int rows : sizes_.row_counts()) {
+    for (const int rows : sizes_.float8_row_counts()) {
       meter_.measure("FP8 " + name, rows, float8_product(rows, outputs, inputs, outputs), [&] {
         gpu_.linear(rig_.activations(rows, inputs), weight(), nullptr, rig_.output(rows, outputs));
       });
     }
   }
 
-  void float8_gated_products() {
+  void gated_products(const std::string& name, DType type) {
     const int ffn = sizes_.ffn;
     const int hidden = sizes_.v3.hidden;
-    const auto weight = rig_.matrices(format_of(2 * ffn, hidden, DType::kFloat8));
-    for (const int rows : sizes_.row_counts()) {
-      meter_.measure("FP8 gated product", rows, float8_product(rows, 2 * ffn, hidden, ffn), [&] {
+    const MatrixFormat format = format_of(2 * ffn, hidden, type);
+    const auto weight = rig_.matrices(format);
+    for (const int rows : sizes_.float8_row_counts()) {
+      Work work = float8_product(rows, 2 * ffn, hidden, ffn);
+      work.bytes += format.weight.bytes(2 * ffn, hidden) - 2.0 * ffn * hidden;
+      meter_.measure(name + " gated GEMM", rows, work, [&] {
         gpu_.gated_linear(rig_.activations(rows, hidden), weight(), nullptr,
                           rig_.output(rows, 2 * ffn), rig_.output(rows, ffn));
       });
@@ -219,20 +231,20 @@ class Benchmark {
   Backend& gpu_;
   Rig& rig_;
   Meter& meter_;
-  Sizes sizes_;
+  DeepSeekSizes sizes_;
 };
 
 }  // namespace
 
 OpLimits deepseek_limits(bool small) {
-  const Sizes& sizes = small ? kSmall : kFull;
+  const DeepSeekSizes& sizes = small ? kSmallDeepSeek : kFullDeepSeek;
   const int64_t most_outputs = std::max(2 * sizes.ffn, sizes.query_rank + sizes.key_dim());
   return {.rows = sizes.prompt,
           .linear_inputs = sizes.v3.hidden,
           .head_dim = sizes.key_dim(),
           .query_heads = sizes.most_heads,
           .latent_dim = sizes.latent,
-          .float8_values = most_outputs * sizes.v3.hidden,
+          .quantized_values = most_outputs * sizes.v3.hidden,
           .experts = sizes.v3.count,
           .chosen_experts = sizes.v3.chosen,
           .expert_width = sizes.v2_lite.width,
@@ -240,7 +252,7 @@ OpLimits deepseek_limits(bool small) {
 }
 
 void time_deepseek_kernels(Backend& gpu, Rig& rig, Meter& meter, bool small) {
-  Benchmark(gpu, rig, meter, small ? kSmall : kFull).run();
+  DeepSeekBenchmark(gpu, rig, meter, small ? kSmallDeepSeek : kFullDeepSeek).run();
 }
 
 }  // namespace tandem::bench

@@ -1,6 +1,6 @@
 #pragma once
 
-// Latent attention, experts and FP8 products, at the shapes of DeepSeek-V2-Lite on one GPU and of
+// MLA, experts and FP8 GEMMs, at the shapes of DeepSeek-V2-Lite on one GPU and of
 // DeepSeek-V3 on one of eight. `small` shrinks them for the emulator.
 
 #include "benchmarks/kernel_meter.hpp"

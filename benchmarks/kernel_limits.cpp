@@ -6,10 +6,10 @@
 #include <cmath>
 
 #include "backend/cuda/cuda_backend.hpp"
-#include "base/error.hpp"
-#include "base/units.hpp"
 #include "benchmarks/deepseek_kernels.hpp"
 #include "benchmarks/kernel_meter.hpp"
+#include "core/error.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::bench {
 namespace {
@@ -20,7 +20,7 @@ struct Sizes {
   int batch;   // rows in the largest decode step
   int context;
   int long_context;
-  int square;  // the side of the product that measures the matrix rate
+  int square;  // the side of the GEMM that measures the matrix rate
   Effort effort;
 
   int query_cols() const { return heads * head_dim; }
@@ -74,7 +74,9 @@ class Benchmark {
     attention(1, 1, sizes_.long_context);
     attention(8, 1, sizes_.context);
     attention(sizes_.batch, 1, sizes_.context);
+    for (const int rows : {4, 64}) attention(1, rows, sizes_.long_context);
     attention(1, sizes_.prompt, sizes_.prompt);
+    marks();
     sampling("greedy", 1, {});
     sampling("greedy", sizes_.batch, {});
     sampling("top-p with a penalty", 1,
@@ -89,7 +91,7 @@ class Benchmark {
   void products(const std::string& name, int outputs, int inputs, bool biased) {
     const auto weight = rig_.matrices({outputs, inputs, DType::kBFloat16});
     for (const int rows : {1, 8, sizes_.batch, sizes_.prompt}) {
-      meter_.measure(name + " product", rows, product(rows, outputs, inputs, 2.0 * outputs), [&] {
+      meter_.measure(name + " GEMM", rows, product(rows, outputs, inputs, 2.0 * outputs), [&] {
         gpu_.linear(rig_.activations(rows, inputs), weight(),
                     biased ? rig_.vector(outputs) : nullptr, rig_.output(rows, outputs));
       });
@@ -100,7 +102,7 @@ class Benchmark {
     const int ffn = sizes_.ffn;
     const auto weight = rig_.matrices({2 * ffn, sizes_.hidden, DType::kBFloat16});
     for (const int rows : {1, 8, sizes_.batch, sizes_.prompt}) {
-      meter_.measure("gated product", rows, product(rows, 2 * ffn, sizes_.hidden, 2.0 * ffn), [&] {
+      meter_.measure("gated GEMM", rows, product(rows, 2 * ffn, sizes_.hidden, 2.0 * ffn), [&] {
         gpu_.gated_linear(rig_.activations(rows, sizes_.hidden), weight(), nullptr,
                           rig_.output(rows, 2 * ffn), rig_.output(rows, ffn));
       });
@@ -111,8 +113,8 @@ class Benchmark {
     const int hidden = sizes_.hidden;
     const auto table = rig_.matrices({sizes_.vocab, hidden, DType::kBFloat16});
     for (const int rows : {1, 8, sizes_.batch}) {
-      meter_.measure("logits product", rows,
-                     product(rows, sizes_.vocab, hidden, 4.0 * sizes_.vocab), [&] {
+      meter_.measure("logits GEMM", rows, product(rows, sizes_.vocab, hidden, 4.0 * sizes_.vocab),
+                     [&] {
                        gpu_.linear(rig_.activations(rows, hidden), table(), nullptr,
                                    rig_.output(rows, sizes_.vocab, DType::kFloat32));
                      });
@@ -169,6 +171,28 @@ class Benchmark {
                   cache(sequences, context), 1 / std::sqrt(static_cast<float>(sizes_.head_dim)),
                   rig_.output(rows, cols));
     });
+  }
+
+  /// What lies on either side of an all-reduce, with and without the marks that time it.
+  void marks() {
+    const int hidden = sizes_.hidden;
+    const auto weight = rig_.matrices({hidden, sizes_.query_cols(), DType::kBFloat16});
+    Timeline& timeline = *gpu_.timeline();
+    timeline.begin_step();
+    for (const bool marked : {false, true}) {
+      const Work work = product(1, hidden, sizes_.query_cols(), 14.0 * hidden);
+      meter_.measure(
+          marked ? "all-reduce's neighbours, marked" : "all-reduce's neighbours", 1, work, [&] {
+            const TensorView sum = rig_.output(1, hidden);
+            gpu_.linear(rig_.activations(1, sizes_.query_cols()), weight(), nullptr, sum);
+            if (marked) timeline.mark(Activity::kCollective);
+            gpu_.copy(rig_.activations(1, hidden), sum);  // in place of NCCL's kernel
+            if (marked) timeline.mark(Activity::kComputing);
+            gpu_.add_and_norm(sum, nullptr, rig_.floats(1, hidden), rig_.vector(hidden), 1e-6F,
+                              rig_.output(1, hidden));
+          });
+    }
+    timeline.end_step();
   }
 
   void sampling(const std::string& name, int rows, const SamplingSettings& settings) {

@@ -13,7 +13,7 @@ struct Card {
   double flops_s = 0;
 };
 
-/// Times a copy, and a product of squares of that `side`. Prints the rates as a line of JSON.
+/// Times a copy, and a GEMM of squares of that `side`. Prints the rates as a line of JSON.
 Card measure_card(Backend& gpu, Rig& rig, int side);
 
 /// The least that an op must do: each input read once, and each output written once.

@@ -4,10 +4,10 @@
 #include <cmath>
 #include <numeric>
 
-#include "base/error.hpp"
-#include "base/median.hpp"
-#include "base/poll.hpp"
-#include "base/units.hpp"
+#include "core/error.hpp"
+#include "planner/stopwatch.hpp"
+#include "util/poll.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::bench {
 namespace {
@@ -80,12 +80,14 @@ TensorView Rig::output(int64_t rows, int64_t cols, DType type) {
 }
 
 std::function<const Matrix&()> Rig::matrices(const MatrixFormat& format) {
-  const bool is_float8 = format.stored == DType::kFloat8;
-  const int64_t bytes = format.count * format.rows * format.cols * size_of(format.stored);
+  const bool is_float8 = format.weight.type == DType::kFloat8;
+  const auto bytes =
+      static_cast<int64_t>(format.count * format.weight.bytes(format.rows, format.cols));
   const int64_t step = std::ssize(noise_) / format.cols;
   void* noise = is_float8 ? static_cast<void*>(float8_noise_.data()) : noise_.data();
-  const TensorView host = TensorView::dense(noise, format.stored, step, format.cols);
+  const TensorView host = TensorView::dense(noise, format.weight.type, step, format.cols);
   const std::vector<float> scales(format.scale_count(), 0.03F);
+  const std::vector<uint8_t> zeros(step, 8);
 
   std::vector<std::shared_ptr<Matrix>> copies(
       std::min<int64_t>(ceil_div(effort_.pool_bytes / 2, bytes), effort_.calls));
@@ -93,8 +95,16 @@ std::function<const Matrix&()> Rig::matrices(const MatrixFormat& format) {
     copy = backend_.create_matrix(format);
     for (int64_t weight = 0; weight < format.count; ++weight) {
       for (int64_t row = 0; row < format.rows; row += step) {
-        backend_.write_rows(*copy, weight * format.rows + row,
-                            host.first_rows(std::min(step, format.rows - row)));
+        const int64_t first = weight * format.rows + row;
+        const int64_t rows = std::min(step, format.rows - row);
+        if (format.weight.grouped()) {
+          const auto* codes = static_cast<const uint8_t*>(noise);
+          backend_.write_groups(*copy, first,
+                                {host.type, rows, host.cols, codes, host.cols, host.cols, 0,
+                                 scales.data(), zeros.data()});
+        } else {
+          backend_.write_rows(*copy, first, host.first_rows(rows));
+        }
       }
     }
     if (is_float8) backend_.write_scales(*copy, scales.data());

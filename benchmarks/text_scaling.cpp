@@ -12,10 +12,10 @@
 #include <limits>
 #include <random>
 
-#include "base/utf8.hpp"
 #include "tandem/error.hpp"
 #include "text/chat_template.hpp"
 #include "text/text_codec.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem {
 namespace {

@@ -7,6 +7,6 @@ foreach(file IN LISTS SOURCES)
 endforeach()
 string(SHA1 hash "${hashes}")
 string(SUBSTRING ${hash} 0 12 hash)
-file(WRITE ${OUTPUT} "#include \"base/build_id.hpp\"
+file(WRITE ${OUTPUT} "#include \"core/build_id.hpp\"
 const char* tandem::build_id() { return \"${VERSION}, source ${hash}\"; }
 ")

@@ -1,16 +1,12 @@
 #include "launcher/arguments.hpp"
 
-#include <yaml-cpp/yaml.h>
-
+#include <CLI/CLI.hpp>
 #include <algorithm>
-#include <cctype>
-#include <cmath>
 #include <cstdlib>
 #include <optional>
 
-#include "base/error.hpp"
-#include "base/strings.hpp"
-#include "base/text_file.hpp"
+#include "core/error.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::cli {
 namespace {
@@ -19,11 +15,6 @@ using Arguments = std::vector<std::string>;
 
 std::string option_name(const std::string& argument) {
   return argument.substr(0, argument.find('='));
-}
-
-/// Options whose value is free text, and so may itself look like an option.
-bool takes_text(const std::string& argument) {
-  return is_among(argument, {"-p", "--prompt", "--system", "--stop"});
 }
 
 /// Of options that mean the same here.
@@ -47,42 +38,18 @@ std::string respell(const std::string& argument) {
   return name + value;
 }
 
-void add_setting(const std::string& option, const YAML::Node& value, Arguments& arguments) {
-  bool on = false;
-  if (value.IsSequence()) {
-    for (const YAML::Node& item : value) {
-      arguments.insert(arguments.end(), {option, item.as<std::string>()});
-    }
-  } else if (!takes_text(option) && YAML::convert<bool>::decode(value, on)) {
-    if (on) arguments.push_back(option);
-    // The one switch that is on by default.
-    if (!on && option == "--enable-prefix-caching") arguments.push_back(option + "=false");
-  } else if (!value.IsNull()) {
-    arguments.insert(arguments.end(), {option, value.as<std::string>()});
-  }
-}
-
-Arguments read_settings(const std::string& path) {
-  constexpr const char* kForm = "write one option a line, as in `max-model-len: 4096`";
-  Arguments arguments;
-  try {
-    const YAML::Node settings = YAML::Load(read_text_file(path));
-    if (!settings.IsMap() && !settings.IsNull()) refuse("{} holds no settings; {}", path, kForm);
-    for (const auto& setting : settings) {
-      add_setting(respell("--" + setting.first.as<std::string>()), setting.second, arguments);
-    }
-  } catch (const YAML::Exception& error) {
-    refuse("{}, line {}: {}; {}", path, error.mark.line + 1, error.msg, kForm);
-  }
-  return arguments;
-}
-
 /// The index of `option`, skipping free text.
 std::optional<size_t> find_option(const Arguments& arguments, std::string_view option) {
   for (size_t i = 0; i < arguments.size(); i += takes_text(arguments[i]) ? 2 : 1) {
     if (option_name(arguments[i]) == option) return i;
   }
   return std::nullopt;
+}
+
+}  // namespace
+
+bool takes_text(const std::string& argument) {
+  return is_among(argument, {"-p", "--prompt", "--system", "--stop"});
 }
 
 std::optional<std::string> value_of(const Arguments& arguments, std::string_view option) {
@@ -112,35 +79,27 @@ void refuse_per_node_flags(const Arguments& arguments) {
   }
 }
 
-}  // namespace
-
-Arguments expand_arguments(const Arguments& arguments) {
-  Arguments expanded;
+Arguments respelled(const Arguments& arguments) {
+  Arguments words;
   bool is_text = false;
   for (const std::string& argument : arguments) {
-    expanded.push_back(is_text ? argument : respell(argument));
+    words.push_back(is_text ? argument : respell(argument));
     is_text = !is_text && takes_text(argument);
   }
-  if (const std::optional<std::string> path = value_of(expanded, "--config")) {
-    const Arguments settings = read_settings(*path);
-    expanded.insert(expanded.begin() + 1, settings.begin(), settings.end());
-  }
-  refuse_per_node_flags(expanded);
-  return expanded;
+  return words;
 }
 
 uint64_t parse_size(const std::string& text, const char* option) {
-  char* end = nullptr;
-  double bytes = std::strtod(text.c_str(), &end);
-  std::string unit = end;
-  std::erase(unit, ' ');
-  std::ranges::transform(unit, unit.begin(), [](unsigned char c) { return std::toupper(c); });
-  const size_t power = unit.empty() ? std::string::npos : std::string_view("KMGT").find(unit[0]);
-  if (power != std::string::npos) {
-    bytes = std::ldexp(bytes, 10 * static_cast<int>(power + 1));
-    unit.erase(0, unit.ends_with("IB") ? 2 : 1);
+  char* unit = nullptr;
+  double bytes = std::strtod(text.c_str(), &unit);
+  try {  // CLI11 knows the units, but takes no fraction
+    std::string factor = "1 " + std::string(unit);
+    CLI::AsSizeValue(/*kb_is_1000=*/false)(factor);
+    bytes *= std::stod(factor);
+  } catch (const CLI::ValidationError&) {
+    bytes = 0;
   }
-  if (!is_among(unit, {"", "B"}) || !(bytes >= 1 && bytes < 0x1p63)) {
+  if (!(bytes >= 1 && bytes < 0x1p63)) {
     refuse("{}: \"{}\" is not a size; write it as 12G or 512M", option, text);
   }
   return static_cast<uint64_t>(bytes);

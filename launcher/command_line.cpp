@@ -1,11 +1,11 @@
-
 #include <algorithm>
 #include <utility>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 #include "launcher/arguments.hpp"
 #include "launcher/invocation.hpp"
 #include "launcher/section.hpp"
+#include "launcher/settings_file.hpp"
 
 namespace tandem::cli {
 namespace {
@@ -61,6 +61,8 @@ void add_engine_options(CLI::App& command, EngineOptions& to) {
                             {"float", Precision::kFloat32}},
                            "auto|bfloat16|float16|float32",
                            "Of GPU activations, the cache and traffic; float32 is CPU only");
+  engine.text("--quantization", "int4|int8|fp8", to.quantization,
+              "Quantise a 16-bit model while it loads; a quantised one needs no option");
   engine.number<int>("--threads", to.threads, "CPU threads a rank (default its share of cores)");
   engine.number<int>("--max-model-len", to.max_model_len, "Longest prompt and answer together");
   engine.number<int>("--max-num-seqs", to.max_num_seqs, "Most requests running at once");
@@ -131,7 +133,8 @@ void add_server_options(CLI::App& command, ServeOptions& to) {
   server.number<int>("--port", to.port, "0 takes a free one, and prints it (default 8000)");
   server.list("--api-key", "KEY", to.api_keys, "Require one of these (default $TANDEM_API_KEY)");
   server.list("--served-model-name", "NAME", to.model_names, "Names in the API (default MODEL)");
-  server.list("--allowed-origins", "URL", to.allowed_origins, "Pages that may call (default *)");
+  server.list("--allowed-origins", "URL", to.allowed_origins,
+              "Pages that may call, beside local ones");
   server.number<int>("--max-queued-requests", to.max_queued_requests,
                      "Beyond --max-num-seqs, before a 429 (default 1024)");
   server.number<double>("--client-timeout", to.client_timeout_seconds,
@@ -144,8 +147,12 @@ void add_server_options(CLI::App& command, ServeOptions& to) {
                            "--enable-chunked-prefill", "--disable-log-requests"}) {
     hidden.accepted(name);
   }
-  for (const char* name : {"--tool-call-parser", "--reasoning-parser"})
-    hidden.accepted(name, "NAME");
+}
+
+void add_parser_options(CLI::App& command, server::NamedParsers& to) {
+  Section parsers(command, "Parsers (the chat template usually shows them)");
+  parsers.text("--reasoning-parser", "NAME", to.reasoning, "Any name splits off <think> blocks");
+  parsers.text("--tool-call-parser", "NAME", to.tool_call, "hermes reads <tool_call> tags");
 }
 
 void add_batch_options(CLI::App& command, BatchOptions& to) {
@@ -156,19 +163,15 @@ void add_batch_options(CLI::App& command, BatchOptions& to) {
   batch.list("--served-model-name", "NAME", to.model_names, "Names in the lines (default MODEL)");
 }
 
-void add_commands(CLI::App& app, Invocation& to) {
+void add_commands(CLI::App& app, Invocation& to, bool& goal_given) {
   const auto add = [&](const char* name, decltype(to.command) run, const char* help) -> CLI::App& {
     CLI::App& command = *app.add_subcommand(name, help)->group("Commands");
-    command.callback([&to, &command, run] {
+    command.callback([&to, &goal_given, &command, run] {
       to.command = run;
-      if (const CLI::Option* stop = command.get_option_no_throw("--stop")) {
-        to.request.stop = stop->results();
-      }
+      const CLI::Option* stop = command.get_option_no_throw("--stop");
+      if (stop != nullptr && !stop->empty()) to.request.stop = stop->results();
       const CLI::Option* goal = command.get_option_no_throw("--optimize-for");
-      const std::string& chosen = command.get_name();
-      const bool many = chosen == "serve" || chosen == "batch" || to.bench.batch_size > 1 ||
-                        to.plan.batch_size > 1;
-      if (goal != nullptr && goal->empty() && many) to.engine.optimize_for = Goal::kThroughput;
+      goal_given |= goal != nullptr && !goal->empty();
     });
     add_model_options(command, to);
     return command;
@@ -196,10 +199,12 @@ void add_commands(CLI::App& app, Invocation& to) {
 
   CLI::App& serving = add("serve", serve, "Serve the OpenAI API over HTTP");
   add_server_options(serving, to.serve);
+  add_parser_options(serving, to.parsers);
   add_engine_options(serving, to.engine);
 
   CLI::App& batching = add("batch", batch, "Answer a file of OpenAI requests");
   add_batch_options(batching, to.batch);
+  add_parser_options(batching, to.parsers);
   add_engine_options(batching, to.engine);
 
   CLI::App& measuring = add("bench", bench, "Measure prefill and decode speed");
@@ -234,6 +239,56 @@ std::string help_of(const CLI::App& app) {
   return CLI::detail::rtrim(help) + "\n";
 }
 
+/// Sets what `words` give, and leaves all else as earlier calls set it.
+void parse_words(CLI::App& app, std::vector<std::string> words) {
+  const std::string name = words[0];
+  std::ranges::reverse(words);
+  try {
+    app.parse(words);
+  } catch (const CLI::Success&) {
+    throw;
+  } catch (const CLI::ExtrasError&) {
+    refuse("{} does not take \"{}\"; see tandem {} --help", name, app.remaining(true).front(),
+           name);
+  } catch (const CLI::ParseError& error) {
+    refuse("{}; see tandem {} --help", error.what(), name);
+  }
+}
+
+void apply_setting(CLI::App& app, const std::string& command, FileSetting setting) {
+  const CLI::Option* option = app.get_subcommand(command)->get_option_no_throw(setting.option);
+  // These two examine a job that another command runs.
+  if (option == nullptr && is_among(command, {"plan", "doctor"})) {
+    const auto takes_it = [&](const CLI::App* other) {
+      return other->get_option_no_throw(setting.option) != nullptr;
+    };
+    if (!std::as_const(app).get_subcommands(takes_it).empty()) return;
+  }
+  if (option != nullptr && option->get_items_expected_max() == 0 && setting.words.size() > 1) {
+    refuse("{}: this is a switch; give true or false", setting.place);
+  }
+  setting.words.insert(setting.words.begin(), command);
+  try {
+    parse_words(app, setting.words);
+  } catch (const Error& error) {
+    refuse("{}: {}", setting.place, error.what());
+  }
+}
+
+/// The settings file goes first, so that the command line replaces its values.
+void parse_with_settings(CLI::App& app, const std::vector<std::string>& words) {
+  const std::optional<std::string> path = value_of(words, "--config");
+  std::vector<FileSetting> settings;
+  if (path && !words[0].starts_with('-')) settings = read_settings_file(*path);
+  std::vector<std::string> all = words;
+  for (const FileSetting& setting : settings) {
+    all.insert(all.end(), setting.words.begin(), setting.words.end());
+  }
+  refuse_per_node_flags(all);
+  for (const FileSetting& setting : settings) apply_setting(app, words[0], setting);
+  parse_words(app, words);
+}
+
 }  // namespace
 
 Invocation parse_command_line(const std::vector<std::string>& arguments) {
@@ -243,7 +298,8 @@ Invocation parse_command_line(const std::vector<std::string>& arguments) {
   app.get_formatter()->label("SUBCOMMAND", "COMMAND");
   app.set_version_flag("--version", "tandem " TANDEM_VERSION, "Print the version");
   app.require_subcommand(0, 1);
-  add_commands(app, invocation);
+  bool goal_given = false;
+  add_commands(app, invocation, goal_given);
   app.footer(
       "Try: tandem generate Qwen/Qwen2.5-0.5B-Instruct -p Hello\n     tandem COMMAND --help");
 
@@ -257,19 +313,15 @@ Invocation parse_command_line(const std::vector<std::string>& arguments) {
     refuse("\"{}\" is not a command; {}", name, kCommands);
   }
   try {
-    std::vector<std::string> reversed = expand_arguments(arguments);
-    std::ranges::reverse(reversed);
-    app.parse(reversed);
+    parse_with_settings(app, respelled(arguments));
   } catch (const CLI::CallForHelp&) {
     return {.reply = help_of(app)};
   } catch (const CLI::CallForVersion& version) {
     return {.reply = std::string(version.what()) + "\n"};
-  } catch (const CLI::ExtrasError&) {
-    refuse("{} does not take \"{}\"; see tandem {} --help", name, app.remaining(true).front(),
-           name);
-  } catch (const CLI::ParseError& error) {
-    refuse("{}; see tandem {} --help", error.what(), name);
   }
+  const bool many = is_among(name, {"serve", "batch"}) || invocation.bench.batch_size > 1 ||
+                    invocation.plan.batch_size > 1;
+  if (many && !goal_given) invocation.engine.optimize_for = Goal::kThroughput;
   if (invocation.engine.model.empty() && invocation.command != doctor) {
     refuse(
         "no model was given; name a folder or hub id, as in: tandem {} Qwen/Qwen2.5-0.5B-Instruct",

@@ -2,21 +2,18 @@
 
 #include <unistd.h>
 
-#include <cerrno>
-#include <cstdio>
 #include <utility>
 
-#include "base/error.hpp"
-#include "base/units.hpp"
-#include "cluster/launch_context.hpp"
+#include "core/error.hpp"
+#include "launcher/log.hpp"
+#include "launcher/mpi/launch_context.hpp"
+#include "util/descriptor.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::cli {
 namespace {
 
-constexpr const char* kEraseLine = "\r\x1b[K";
 constexpr size_t kBarWidth = 20;
-
-void write_error(const std::string& text) { std::fwrite(text.data(), 1, text.size(), stderr); }
 
 std::string figures_of(const Progress& progress, double rate, const char* unit) {
   if (unit == nullptr) {
@@ -29,10 +26,32 @@ std::string figures_of(const Progress& progress, double rate, const char* unit) 
                      total > 0 ? fmt::format(" of {}", total) : "", unit, rate);
 }
 
+/// Text from a model or a file could otherwise command the terminal.
+std::string with_controls_escaped(std::string_view text) {
+  std::string shown;
+  for (size_t i = 0; i < text.size(); ++i) {
+    const auto byte = static_cast<unsigned char>(text[i]);
+    const auto next = static_cast<unsigned char>(i + 1 < text.size() ? text[i + 1] : 0);
+    const bool lays_out = byte == '\n' || byte == '\t' || (byte == '\r' && next == '\n');
+    if (byte == 0xC2 && next >= 0x80 && next < 0xA0) {  // a C1 control
+      shown += fmt::format("\\x{:02x}", next);
+      ++i;
+    } else if ((byte < ' ' && !lays_out) || byte == 0x7F) {
+      shown += fmt::format("\\x{:02x}", byte);
+    } else {
+      shown += text[i];
+    }
+  }
+  return shown;
+}
+
 }  // namespace
 
-void emit(std::string_view text) {
-  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+void emit(std::string_view given) {
+  static const bool on_terminal = reaches_terminal(STDOUT_FILENO);
+  const std::string text = on_terminal ? with_controls_escaped(given) : std::string(given);
+  flush_log();  // the two streams may share a terminal or a file
+  if (!write_all(STDOUT_FILENO, text)) {
     fail(ErrorKind::kSystem, "cannot write to standard output: {}", errno_text());
   }
 }
@@ -42,15 +61,12 @@ Console::Console(std::string origin)
 
 void Console::log(LogLevel level, std::string_view line) {
   if (level < level_) return;
-  constexpr const char* kLabels[] = {"debug: ", "", "warning: ", "error: "};
   const std::lock_guard lock(mutex_);
   // Several parts of the program may hear of one fault.
   if (level == LogLevel::kError && std::exchange(last_error_, line) == line) return;
   const bool named = origin_.empty() ||
                      (level == LogLevel::kError && line.find(origin_) != std::string_view::npos);
-  write_error(fmt::format("{}tandem: {}{}{}\n", bar_shown_ ? kEraseLine : "",
-                          kLabels[static_cast<int>(level)], named ? "" : origin_ + ": ", line));
-  bar_shown_ = false;
+  write_log(level, (named ? "" : origin_ + ": ") + with_controls_escaped(line));
 }
 
 void Console::progress(const Progress& progress, const char* unit) {
@@ -86,11 +102,7 @@ void Console::progress(const Progress& progress, const char* unit) {
 
   const size_t filled =
       progress.total_bytes == 0 ? 0 : kBarWidth * progress.done_bytes / progress.total_bytes;
-  const std::lock_guard lock(mutex_);
-  // Wrapping is off while the bar is drawn, as a wrapped line could not be erased.
-  write_error(fmt::format("{}\x1b[?7l{} [{:<{}}] {}\x1b[?7h", kEraseLine, task_,
-                          std::string(filled, '#'), kBarWidth, figures));
-  bar_shown_ = true;
+  write_status(fmt::format("{} [{:<{}}] {}", task_, std::string(filled, '#'), kBarWidth, figures));
 }
 
 Reporter Console::reporter() {

@@ -4,13 +4,13 @@
 #include <string>
 #include <string_view>
 
-#include "base/poll.hpp"
-#include "base/reporter.hpp"
+#include "core/reporter.hpp"
+#include "util/poll.hpp"
 
 namespace tandem::cli {
 
-/// Writes to stdout at once, whatever is at its other end.
-void emit(std::string_view text);
+/// Writes to stdout at once, whatever is at its other end. A terminal gets no control codes.
+void emit(std::string_view given);
 
 /// Log lines and progress on stderr: a bar on a terminal, and otherwise a line now and then.
 class Console {
@@ -30,7 +30,6 @@ class Console {
   bool terminal_;
   LogLevel level_ = LogLevel::kInfo;
   std::string last_error_;
-  bool bar_shown_ = false;
   std::string task_;
   bool task_done_ = false;
   uint64_t first_bytes_ = 0;  // a resumed download does not start at zero

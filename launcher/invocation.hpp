@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "server/protocol/dialect.hpp"
 #include "tandem/options.hpp"
 #include "tandem/request.hpp"
 
@@ -73,6 +74,7 @@ struct Invocation {
   PlanOptions plan;
   ServeOptions serve;
   BatchOptions batch;
+  server::NamedParsers parsers;
   bool json = false;
   std::optional<int> logprobs;
   LogLevel log_level = LogLevel::kInfo;

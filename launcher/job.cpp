@@ -4,20 +4,20 @@
 
 #include <algorithm>
 
-#include "base/process.hpp"
-#include "cluster/abandon.hpp"
-#include "cluster/binding.hpp"
-#include "cluster/interfaces.hpp"
-#include "cluster/launch_context.hpp"
-#include "cluster/mpirun_output.hpp"
-#include "launcher/watchdog.hpp"
+#include "launcher/log.hpp"
+#include "launcher/mpi/abandon.hpp"
+#include "launcher/mpi/interfaces.hpp"
+#include "launcher/mpi/launch_context.hpp"
+#include "launcher/mpi/mpirun_output.hpp"
+#include "launcher/mpi/supervisor.hpp"
+#include "launcher/mpi/watchdog.hpp"
 #include "tandem/mpi.hpp"
+#include "util/process.hpp"
 
 namespace tandem::cli {
 namespace {
 
 constexpr Seconds kLeastForMpi{3};
-constexpr Seconds kEnginesHeadStart{3};
 /// For rank 0 to tell its clients. mpirun then takes up to 3.5 s to end the job.
 constexpr Seconds kNotice{0.75};
 
@@ -44,6 +44,7 @@ void outlive_dead_peers() {
 }  // namespace
 
 Job::Job(Seconds stall_timeout) : uses_mpi_(started_as_rank()) {
+  announce_start();
   {
     const Watchdog watchdog(
         std::max(stall_timeout, kLeastForMpi),
@@ -57,38 +58,34 @@ Job::Job(Seconds stall_timeout) : uses_mpi_(started_as_rank()) {
       int provided = 0;
       MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided);
     }
-    // The engine's own heartbeats know more, and so get to speak first.
-    control_.emplace(new_transport(), stall_timeout + kEnginesHeadStart);
+    if (uses_mpi_) transport_ = mpi::ranks(MPI_COMM_WORLD);
+    control_.emplace(transport_, stall_timeout);
   }
   if (uses_mpi_) undo_default_binding(*control_);
   console_.emplace(leads() ? "" : control_->describe(control_->rank()));
   if (size() > 1) {
-    health_.emplace(*control_, Reporter{}, [this](const auto& /*thrown*/, const Error& fault) {
-      begin_aborting(fault, Others::kTold);
-    });
+    transport_->monitor = &health_.emplace(
+        *control_, console_->reporter(),
+        [this](const auto& /*thrown*/, const Error& fault) { begin_aborting(fault); });
     signals_.emplace([this](int signal) { handle_signal(signal); });
   }
+  if (!leads()) return;
   // mpirun keeps no order between the two streams, which shows where they share a terminal.
-  const bool held = mpirun_holds_partial_lines();
-  if (leads() && (held || (reaches_terminal(STDOUT_FILENO) && reaches_terminal(STDERR_FILENO)))) {
-    if (reaches_terminal(STDERR_FILENO)) bypass_mpirun(STDERR_FILENO);
-    streams_in_lines_ = !bypass_mpirun(STDOUT_FILENO) && held;
-  }
+  if (reaches_terminal(STDERR_FILENO)) bypass_mpirun(STDERR_FILENO);
+  writes_directly_ = bypass_mpirun(STDOUT_FILENO);
 }
 
 Job::~Job() {
-  const Seconds timeout = control_->stall_timeout();
+  const Seconds timeout = std::max(control_->stall_timeout(), kLeastForMpi);
   signals_.reset();
+  flush_log();
   if (aborting_) leave();  // another thread may still be using `health_`
   health_.reset();
   control_.reset();
+  transport_.reset();
   if (!uses_mpi_) return;
   const Watchdog watchdog(timeout, "a rank was lost while the job was ending; its work was done");
   MPI_Finalize();
-}
-
-std::shared_ptr<Transport> Job::new_transport() const {
-  return uses_mpi_ ? mpi::ranks(MPI_COMM_WORLD) : nullptr;
 }
 
 void Job::set_log_level(LogLevel level) {
@@ -99,8 +96,10 @@ void Job::set_log_level(LogLevel level) {
                 "network interface: " + interfaces_);
 }
 
+bool Job::output_is_checked() const { return writes_directly_ || supervised(); }
+
 void Job::warn_if_output_is_held() {
-  if (!streams_in_lines_) return;
+  if (!leads() || writes_directly_ || !mpirun_holds_partial_lines()) return;
   console_->log(LogLevel::kWarning,
                 "this mpirun may hold text back until a line ends; give it --output :raw, or let "
                 "tandem start the ranks with --hosts");
@@ -111,7 +110,7 @@ void Job::on_leader(const std::function<void()>& work) {
   try {
     on_all([&] {
       try {
-        const Vitals::Excused excused(Vitals::kIndefinitely);  // it may wait for the user
+        const auto excused = control_->progress().excused();  // it may wait for the user
         if (leads()) work();
       } catch (...) {
         failure = std::current_exception();
@@ -130,11 +129,10 @@ void Job::with_engine(EngineOptions options, const std::function<void(Engine&)>&
   options.on_progress = reporter.on_progress;
   options.on_fault = [this](const Error& fault) { begin_aborting(fault); };
   const Clock::time_point began = Clock::now();
-  std::shared_ptr<Transport> transport = new_transport();
-  const Vitals::Excused excused(Vitals::kIndefinitely);  // the engine watches its own thread
-  Vitals::enter(Phase::kAwaitingEngine);
-  Engine engine(options, std::move(transport));
-  Vitals::enter(Phase::kUsingEngine);
+  // The engine's thread is the working one for as long as it lives.
+  const std::shared_ptr<void> lent(nullptr,
+                                   [this](void*) { control_->progress().follow_this_thread(); });
+  Engine engine(options, transport_);
   const auto share = [this](Engine* serving) {
     const std::lock_guard lock(stop_mutex_);
     engine_ = serving;
@@ -152,22 +150,29 @@ void Job::with_engine(EngineOptions options, const std::function<void(Engine&)>&
 
 /// The other ranks or the device may never answer again, so nothing is shut down in order. Leaving
 /// makes mpirun end the rest.
-void Job::begin_aborting(const std::exception& fault, Others others) {
+void Job::begin_aborting(const std::exception& fault) {
   if (aborting_.exchange(true)) return;
   if (dynamic_cast<const RelayedFault*>(&fault) == nullptr) {
     console_->log(LogLevel::kError, fault.what());
   }
-  // A rank whose engine is stuck may hear of the fault no other way, and would blame this one for
-  // leaving. The telling may itself get stuck in MPI, so it has a thread of its own.
-  if (others == Others::kUntold && leads() && health_) {
+  // Untold, the others would blame this rank for leaving. The telling may itself get stuck in MPI,
+  // so it has a thread of its own.
+  if (leads() && health_) {
     const auto told = std::make_exception_ptr(Error(ErrorKind::kRank, fault.what()));
-    std::thread([this, told] { health_->raise(told); }).detach();
+    telling_ = true;
+    std::thread([this, told] {
+      health_->raise(told);
+      telling_ = false;
+      telling_.notify_all();
+    }).detach();
   }
   std::thread(leave).detach();
 }
 
 void Job::abort(const std::exception& fault) {
   begin_aborting(fault);
+  flush_log();
+  telling_.wait(true);  // or until `leave` ends the process
   if (leads()) abandon_job();
   leave();
 }
@@ -180,6 +185,13 @@ std::shared_ptr<void> Job::on_stop_signal(std::function<void()> act) {
   set(std::move(act));
   if (!signals_) signals_.emplace([this](int signal) { handle_signal(signal); });
   return {nullptr, [set](void*) { set({}); }};
+}
+
+void Job::leave_stopping_to_leader() {
+  if (leads() || !signals_) return;
+  const std::lock_guard lock(stop_mutex_);
+  on_stop_ = [] {};
+  signals_->ignore_afterwards();
 }
 
 void Job::handle_signal(int signal) {

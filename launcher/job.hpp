@@ -5,7 +5,7 @@
 #include <memory>
 #include <optional>
 
-#include "comm/health.hpp"
+#include "health/monitor.hpp"
 #include "launcher/console.hpp"
 #include "launcher/stop_signals.hpp"
 #include "tandem/engine.hpp"
@@ -28,6 +28,8 @@ class Job {
   const std::string& interfaces() const { return interfaces_; }
   Console& console() { return *console_; }
   void set_log_level(LogLevel level);
+  /// On rank 0: whether a failed write to stdout would fail the job.
+  bool output_is_checked() const;
   /// For commands that stream tokens to stdout.
   void warn_if_output_is_held();
 
@@ -44,26 +46,27 @@ class Job {
   /// While the result lives, SIGTERM and SIGINT call `act`, on another thread, in place of ending
   /// the process.
   [[nodiscard]] std::shared_ptr<void> on_stop_signal(std::function<void()> act);
+  /// On the other ranks, SIGTERM and SIGINT do nothing from now on: rank 0 will release them, and
+  /// may do so before their own signal arrives.
+  void leave_stopping_to_leader();
 
   /// Prints an error that all ranks share, once, and returns the exit status for it.
   int report(const std::exception& error);
 
  private:
-  /// Whether `health_` has told the other ranks of a fault.
-  enum class Others { kUntold, kTold };
-
-  std::shared_ptr<Transport> new_transport() const;
   void handle_signal(int signal);
-  void begin_aborting(const std::exception& fault, Others others = Others::kUntold);
+  void begin_aborting(const std::exception& fault);
   [[noreturn]] void abort(const std::exception& fault);
 
   bool uses_mpi_;
-  bool streams_in_lines_ = false;
+  bool writes_directly_ = false;
   std::string interfaces_;
+  std::shared_ptr<Transport> transport_;
   std::optional<Control> control_;
   std::optional<Console> console_;
-  std::optional<Health> health_;
+  std::optional<HealthMonitor> health_;
   std::atomic<bool> aborting_ = false;
+  std::atomic<bool> telling_ = false;  // the other ranks of a fault
   Seconds load_time_{};
   std::mutex stop_mutex_;
   std::function<void()> on_stop_;

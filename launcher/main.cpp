@@ -1,12 +1,17 @@
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <string>
 #include <vector>
 
-#include "base/error.hpp"
-#include "cluster/launch_context.hpp"
+#include "core/error.hpp"
 #include "launcher/invocation.hpp"
 #include "launcher/job.hpp"
-#include "launcher/mpirun.hpp"
+#include "launcher/mpi/launch_context.hpp"
+#include "launcher/mpi/mpirun.hpp"
+#include "launcher/secrets.hpp"
+#include "util/process.hpp"
 
 namespace tandem::cli {
 namespace {
@@ -24,7 +29,29 @@ Seconds stall_timeout_in(const std::vector<std::string>& arguments) {
   }
 }
 
+/// Otherwise the next file opened would become that stream. A write to stdout must still fail.
+void fill_closed_streams() {
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
+    if (fcntl(stream, F_GETFD) < 0)
+      open("/dev/null", stream == STDERR_FILENO ? O_WRONLY : O_RDONLY);
+  }
+}
+
+/// Under another MPI's launcher, Open MPI makes each process a job of its own.
+void refuse_other_launcher(const Job& job) {
+  const std::string started = environment("PMI_SIZE").value_or("1");
+  if (job.size() > 1 || started == "1" || !environment("PMI_RANK") ||
+      environment("OMPI_COMM_WORLD_SIZE")) {
+    return;
+  }
+  refuse(
+      "the launcher started {} processes, but they cannot find each other, as under MPICH or "
+      "Intel MPI; use Open MPI's mpirun, srun --mpi=pmix, or --hosts",
+      started);
+}
+
 void run(const std::vector<std::string>& arguments, Job& job) {
+  refuse_other_launcher(job);
   Invocation invocation;
   job.on_all([&] { invocation = parse_command_line(arguments); });
   if (invocation.command == nullptr) return job.on_leader([&] { emit(invocation.reply); });
@@ -44,7 +71,8 @@ void run(const std::vector<std::string>& arguments, Job& job) {
 }  // namespace tandem::cli
 
 int main(int argc, char** argv) {
-  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  tandem::cli::fill_closed_streams();
+  const std::vector<std::string> arguments = tandem::cli::take_arguments(argc, argv);
   tandem::cli::Job job(tandem::cli::stall_timeout_in(arguments));
   try {
     tandem::cli::run(arguments, job);

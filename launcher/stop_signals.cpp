@@ -35,7 +35,7 @@ StopSignals::StopSignals(std::function<void(int)> act) {
 }
 
 StopSignals::~StopSignals() {
-  for (const int signal : kSignals) std::signal(signal, SIG_DFL);
+  for (const int signal : kSignals) std::signal(signal, ignored_afterwards_ ? SIG_IGN : SIG_DFL);
   note(0);
   thread_.join();
 }

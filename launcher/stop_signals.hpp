@@ -14,10 +14,14 @@ class StopSignals {
   StopSignals(const StopSignals&) = delete;
   StopSignals& operator=(const StopSignals&) = delete;
 
+  /// Once this object is gone, the signals are ignored instead of ending the process.
+  void ignore_afterwards() { ignored_afterwards_ = true; }
+
   /// Ends the process as `signal` does by default.
   static void die_of(int signal);
 
  private:
+  bool ignored_afterwards_ = false;
   std::thread thread_;
 };
 

@@ -1,17 +1,21 @@
-"""Runs clang-tidy for scripts/lint, once a source file, and remembers what passed.
+"""Runs clang-tidy for scripts/lint on each batch of the unity build, and remembers what passed.
 
 Usage: tidy.py CLANG_TIDY FILE...
 
 A header is checked through the sources that include it.
 """
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,13 +23,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build"
 PASSED = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tandem" / "clang-tidy"
-JOBS = 2
+JOBS = len(os.sched_getaffinity(0))
 SOURCE_SUFFIXES = (".cpp", ".cu")
 
 
 @dataclass(frozen=True)
 class Unit:
-    source: Path
+    sources: tuple[Path, ...]
     compiler: str
     flags: tuple[str, ...]
 
@@ -34,29 +38,63 @@ def output_of(*command: str) -> str:
     return subprocess.run(command, cwd=BUILD, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def compiled_units() -> dict[Path, Unit]:
+def sources_in(file: Path) -> list[Path]:
+    if file.parent.name != "Unity":
+        return [file]
+    names = re.findall(r'^#include "(.*)"', file.read_text(encoding="utf-8"), re.MULTILINE)
+    return [Path(name).resolve() for name in names]
+
+
+def compiled_units() -> list[Unit]:
     """Leaves out nvcc's entries: kernels are checked as the emulator compiles them, as host C++."""
-    units: dict[Path, Unit] = {}
+    units = []
+    seen: set[Path] = set()
     for entry in json.loads((BUILD / "compile_commands.json").read_text(encoding="utf-8")):
         compiler, *words = shlex.split(entry["command"])
-        source = Path(entry["file"]).resolve()
         # A generated source may not exist yet.
-        if Path(compiler).name != "nvcc" and not source.is_relative_to(BUILD):
-            units.setdefault(source, Unit(source, compiler, tuple(words[: words.index("-o")])))
+        sources = [
+            source
+            for source in sources_in(Path(entry["file"]).resolve())
+            if source not in seen and not source.is_relative_to(BUILD)
+        ]
+        if sources and Path(compiler).name != "nvcc":
+            seen.update(sources)
+            units.append(Unit(tuple(sources), compiler, tuple(words[: words.index("-o")])))
     return units
 
 
-def example_units() -> dict[Path, Unit]:
+def example_units() -> list[Unit]:
     """examples/ is a project of its own, which sees only the public headers and MPI."""
     mpi = [f"-isystem{folder}" for folder in output_of("mpicxx", "--showme:incdirs").split()]
     flags = ("-std=c++20", f"-I{ROOT / 'include'}", "-DOMPI_SKIP_MPICXX", *mpi)
-    return {source: Unit(source, "c++", flags) for source in (ROOT / "examples").glob("*.cpp")}
+    return [Unit((source,), "c++", flags) for source in (ROOT / "examples").glob("*.cpp")]
+
+
+@contextlib.contextmanager
+def joined(unit: Unit) -> Iterator[Path]:
+    """The sources end to end, and not included, as some checks look at the main file alone."""
+    with tempfile.TemporaryDirectory(dir=BUILD) as folder:
+        file = Path(folder) / "joined.cpp"
+        file.write_bytes(b"".join(source.read_bytes() for source in unit.sources))
+        yield file
+
+
+def with_own_names(text: str, file: Path, unit: Unit) -> str:
+    """Turns places in the joined `file` into places in its sources."""
+    places = [
+        f"{source}:{line + 1}:"
+        for source in unit.sources
+        for line in range(source.read_bytes().count(b"\n"))
+    ]
+    return re.sub(rf"{re.escape(str(file))}:(\d+):", lambda at: places[int(at[1]) - 1], text)
 
 
 def inputs_of(unit: Unit) -> list[Path]:
-    """The source and every header that the preprocessor reads for it."""
-    rule = output_of(unit.compiler, *unit.flags, "-M", str(unit.source))
-    return [(BUILD / name).resolve() for name in shlex.split(rule.replace("\\\n", " "))[1:]]
+    """The sources and every header that the preprocessor reads for them."""
+    with joined(unit) as file:
+        rule = output_of(unit.compiler, *unit.flags, "-M", str(file))
+    headers = shlex.split(rule.replace("\\\n", " "))[2:]
+    return [*unit.sources, *((BUILD / name).resolve() for name in headers)]
 
 
 @functools.cache
@@ -66,8 +104,7 @@ def digest(file: Path) -> str:
 
 def fingerprint(version: str, unit: Unit, inputs: list[Path]) -> str:
     """Covers whole files, as comments such as NOLINT matter, but not where the checkout is."""
-    configs = [folder / ".clang-tidy" for folder in unit.source.parents]
-    files = [Path(__file__).resolve(), *filter(Path.exists, configs), *inputs]
+    files = [Path(__file__).resolve(), ROOT / ".clang-tidy", *inputs]
     text = "\n".join([version, *unit.flags, *(f"{file} {digest(file)}" for file in files)])
     return hashlib.sha256(text.replace(str(ROOT), "").encode()).hexdigest()
 
@@ -75,15 +112,23 @@ def fingerprint(version: str, unit: Unit, inputs: list[Path]) -> str:
 def check(clang_tidy: str, unit: Unit, stamp: Path) -> bool:
     # The flags are GCC's, and Clang does not know all of its warnings.
     flags = [*unit.flags, "-Wno-unknown-warning-option"]
-    result = subprocess.run(
-        [clang_tidy, "--quiet", str(unit.source), "--", *flags],
-        cwd=BUILD,
-        capture_output=True,
-        text=True,
-    )
-    name = os.path.relpath(unit.source, ROOT)
+    with joined(unit) as file:
+        result = subprocess.run(
+            [
+                clang_tidy,
+                "--quiet",
+                f"--config-file={ROOT / '.clang-tidy'}",
+                str(file),
+                "--",
+                *flags,
+            ],
+            cwd=BUILD,
+            capture_output=True,
+            text=True,
+        )
+    name = " ".join(os.path.relpath(source, ROOT) for source in unit.sources)
     if result.returncode != 0:
-        print(f"FAILED {name}\n{result.stdout}{result.stderr}", flush=True)
+        print(f"FAILED\n{with_own_names(result.stdout + result.stderr, file, unit)}", flush=True)
         return False
     print(f"ok {name}", flush=True)
     stamp.touch()
@@ -93,9 +138,9 @@ def check(clang_tidy: str, unit: Unit, stamp: Path) -> bool:
 def main() -> int:
     clang_tidy, *names = sys.argv[1:]
     wanted = {Path(name).resolve() for name in names}
-    known = example_units() | compiled_units()
-    only_compiled_sources = wanted <= known.keys()
-    units = [unit for unit in known.values() if unit.source in wanted or not only_compiled_sources]
+    units = example_units() + compiled_units()
+    if wanted <= {source for unit in units for source in unit.sources}:
+        units = [unit for unit in units if wanted.intersection(unit.sources)]
     version = output_of(clang_tidy, "--version").strip().splitlines()[0]
     PASSED.mkdir(parents=True, exist_ok=True)
 

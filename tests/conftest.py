@@ -8,6 +8,14 @@ from tests.support.command import EMULATED  # noqa: E402
 from tests.support.hosts import HostsUnavailable, two_hosts  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A worker takes whole files, for their fixtures. One takes all tests that have deadlines."""
+    for item in items:
+        faults = "faults" in (item.path.parent.name, item.path.stem.removeprefix("test_"))
+        item.add_marker(pytest.mark.xdist_group("faults" if faults else item.path.stem))
+
+
 @pytest.fixture
 def make_hosts():
     """Takes the options of `two_hosts`, and skips the test where they cannot be made."""

@@ -27,9 +27,10 @@ class Meter:
     dummy: bool
     loads: Loads = field(default_factory=dict)
     read_mib: int = 1024
+    options: tuple[str, ...] = ()  # of the engine
 
     def figures(self, setup: Setup) -> Figures:
-        figures = {"read_bytes_s": self._read_rate(setup)}
+        figures = {"read_bytes_s": self._bandwidth(setup)}
         for name, load in self.loads.items():
             report = self.bench(setup, load)
             figures |= headline(name, report)
@@ -64,14 +65,16 @@ class Meter:
 
     def start_s(self, setup: Setup) -> float:
         """From starting the command to the first byte of its answer to a one-token prompt."""
-        words = setup.tandem("generate", self.model, "--raw", "-p", "a", "--max-tokens", 1)
+        words = setup.tandem(
+            "generate", self.model, "--raw", "-p", "a", "--max-tokens", 1, *self.options
+        )
         began = time.perf_counter()
         with started(words, setup.env) as process:
             times = [time.perf_counter() - began for _ in arrivals(process)]
         return times[0]
 
     def json(self, setup: Setup, command: str, *words: object) -> Any:
-        words += ("--json", *(["--load-format", "dummy"] if self.dummy else []))
+        words += ("--json", *self.options, *(["--load-format", "dummy"] if self.dummy else []))
         line = setup.tandem(command, self.model, *words)
         return run(line, env=setup.env, timeout=TIMEOUT_S).json()
 
@@ -82,7 +85,7 @@ class Meter:
             raise RuntimeError(f"{setup.name} ran {threads} threads on {len(setup.cpus)} cores")
         return report
 
-    def _read_rate(self, setup: Setup) -> float:
+    def _bandwidth(self, setup: Setup) -> float:
         if not setup.cpus:
             ranks = self.json(setup, "plan")["cluster"]["ranks"]
             return float(sum(rank["read_bytes_s"] for rank in ranks))

@@ -13,7 +13,7 @@ from tests.support.hosts import ADDRESSES, LINK
 RENDEZVOUS_PORT = 29500
 
 
-def _module(name: str, *words: object) -> Words:
+def peer_command(name: str, *words: object) -> Words:
     return ["env", f"PYTHONPATH={ROOT}", sys.executable, "-m", f"benchmarks.peers.{name}", *words]
 
 
@@ -24,17 +24,29 @@ def _figures(words: Words, loads: Loads, env: dict[str, str] | None = None) -> F
     return {key: value for pair in pairs for key, value in headline(*pair).items()}
 
 
-def llama_cpp(setup: Setup, model: Path, scratch: Path, loads: Loads) -> Figures:
+def gguf_of(model: Path, scratch: Path, kind: str) -> Path:
+    file = scratch / f"{kind}.gguf"
+    if not file.exists():
+        words = (
+            peer_command("to_gguf", model, file)
+            if kind == "BF16"
+            else peer_command("llama_cpp_quantize", gguf_of(model, scratch, "BF16"), file, kind)
+        )
+        run(words, timeout=TIMEOUT_S).output()
+        run(["sync", file], timeout=TIMEOUT_S).output()
+    return file
+
+
+def llama_cpp(
+    setup: Setup, model: Path, scratch: Path, loads: Loads, kind: str = "BF16"
+) -> Figures:
     """PyPI's package builds no RPC server, so this is on one host."""
-    gguf = scratch / "model.gguf"
-    if not gguf.exists():
-        run(_module("to_gguf", model, gguf), timeout=TIMEOUT_S).output()
-        run(["sync", gguf], timeout=TIMEOUT_S).output()
-    return _figures([*setup.prefix, *_module("llama_cpp_speed", gguf)], loads)
+    words = peer_command("llama_cpp_speed", gguf_of(model, scratch, kind))
+    return _figures([*setup.prefix, *words], loads)
 
 
 def transformers(setup: Setup, model: Path, loads: Loads) -> Figures:
-    words = _module("transformers_speed", model)
+    words = peer_command("transformers_speed", model)
     hosts = setup.hosts
     if hosts is None:
         return _figures([*setup.prefix, *words], loads)

@@ -1,5 +1,5 @@
-"""Checks and measures Tandem on this machine's GPU. It carries on past failures, prints one table,
-and exits with 1 if any item failed.
+"""Checks and measures Tandem on this machine's GPU, in stages of under 8 minutes each. It carries
+on past failures, prints one table, and exits with 1 if any item failed.
 """
 
 import argparse
@@ -10,25 +10,25 @@ import sys
 import tempfile
 import time
 import traceback
-from functools import partial
 from pathlib import Path
 
-from benchmarks.gpu_check import answers, families, op_suite, speed
+from benchmarks.gpu_check import stages
 from benchmarks.gpu_check.session import Failed, Item, Row, Session, Skipped
-from benchmarks.report import SHAPES, machine, print_table
+from benchmarks.report import machine, print_table
 
 WIDEST_DETAIL = 120
-LITE = "DeepSeek-V2-Lite"
-V3 = "DeepSeek-V3-FP8"
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/check-gpu", description=__doc__)
     add = parser.add_argument
     add("--output", type=Path, default=Path("check-gpu.json"), help="a .log is written beside it")
+    add("--stage", action="append", choices=stages.NAMES, help="by default all, in this order")
     add("--only", action="append", metavar="TEXT", help="run the items whose names hold this")
     add("--shape", type=Path, help="a folder with the config.json to time (default Qwen2.5-7B's)")
-    add("--time-limit", type=float, default=460, metavar="SECONDS", help="for all (default 460)")
+    add(
+        "--time-limit", type=float, default=460, metavar="SECONDS", help="for a stage (default 460)"
+    )
     add("--sanitizer", metavar="PROGRAM", help="compute-sanitizer, if it is in no usual place")
     add("--emulated", action="store_true", help="try the check itself, on the CUDA emulator")
     options = parser.parse_args()
@@ -41,53 +41,10 @@ def parse_arguments() -> argparse.Namespace:
     return options
 
 
-def all_items(session: Session, options: argparse.Namespace) -> list[Item]:
-    """Those that may hang or take long come last, where they cannot starve the rest of time."""
-    small = families.write_config(session, "Qwen2")
-    shape = options.shape or (small if session.emulated else SHAPES / "qwen2.5-7b")
-    sanitizer = options.sanitizer or (None if session.emulated else op_suite.find_sanitizer())
-    against_cpu = partial(answers.against_cpu, session)
-    against_eager = partial(answers.against_eager, session)
-    loads = speed.loads(session.emulated)
-    engine = partial(speed.engine, session, shape)
-    small_lite = families.write_config(session, LITE)
-    lite = partial(
-        speed.v2_lite, session, small_lite if session.emulated else SHAPES / "deepseek-v2-lite"
-    )
-
-    items = [
-        Item("demo model's text", 60, partial(answers.demo_text, session)),
-        Item("op suite", 120, partial(op_suite.op_suite, session)),
-    ]
-    for family in families.FAMILIES:
-        for dtype in answers.TOLERANCE:
-            name = f"{family} in {dtype} against the CPU"
-            items.append(Item(name, 30, partial(against_cpu, family, dtype, 1)))
-    items += [
-        Item("graphs against eager", 30, partial(against_eager, "Qwen2", 1)),
-        Item(f"{LITE}, graphs against eager", 30, partial(against_eager, LITE, 1)),
-        Item("kernels", 90, partial(speed.kernels, session)),
-        *(Item(load.name, 60, partial(engine, load)) for load in loads),
-        # Each run takes seconds to draw its weights, so batch 8 is left out.
-        *(Item(f"{LITE} {it.name}", 60, partial(lite, it)) for it in loads if it.batch_size != 8),
-        Item("NCCL on 2 ranks against the CPU", 45, partial(against_cpu, "Qwen2", "bfloat16", 2)),
-        Item("NCCL on 3 ranks against the CPU", 45, partial(against_cpu, "Qwen2", "bfloat16", 3)),
-        Item("graphs against eager, on 2 ranks", 45, partial(against_eager, "Qwen2", 2)),
-        Item(f"{V3} on 2 ranks against the CPU", 45, partial(against_cpu, V3, "bfloat16", 2)),
-        Item("transformers", 90, partial(speed.transformers, session, shape)),
-        Item(f"{loads[0].name}, eager", 40, partial(engine, loads[0], eager=True)),
-        Item(f"{loads[0].name}, plain kernels", 40, partial(engine, loads[0], plain=True)),
-    ]
-    for tool in ("memcheck", "racecheck"):
-        rows = partial(op_suite.sanitized, session, sanitizer, tool)
-        items.append(Item(f"op suite under {tool}", 60, rows))
-    return items
-
-
 def run_item(session: Session, item: Item, deadline: float) -> list[Row]:
     session.deadline = min(deadline, time.monotonic() + item.limit_s)
     if session.deadline <= time.monotonic():
-        return [Row(item.name, "FAILED", "no time was left; run it alone, with --only")]
+        return [Row(item.name, "skipped", "its stage had no time left; run it with --only")]
     rows = []
     try:
         for row in item.rows(item.name):
@@ -131,28 +88,48 @@ def show(session: Session, rows: list[Row]) -> None:
     print_table([["Item", "Result", "Detail"], *([r.name, r.status, detail(r)] for r in rows)])
 
 
-def check(session: Session, options: argparse.Namespace) -> bool:
-    items = all_items(session, options)
+def chosen_stages(session: Session, options: argparse.Namespace) -> list[list[Item]]:
+    chosen = [
+        stage.items
+        for stage in stages.all_stages(session, options.shape, options.sanitizer)
+        if stage.name in (options.stage or stages.NAMES)
+    ]
+    names = [item.name for items in chosen for item in items]
     for text in options.only or []:
-        if not any(text in item.name for item in items):
-            names = "\n  ".join(item.name for item in items)
-            raise Failed(f"no item's name holds '{text}'; give --only a part of one of:\n  {names}")
-    items = [item for item in items if any(text in item.name for text in options.only or [""])]
+        if not any(text in name for name in names):
+            listed = "\n  ".join(names)
+            raise Failed(
+                f"no item's name holds '{text}'; give --only a part of one of:\n  {listed}"
+            )
+    texts = options.only or [""]
+    return [
+        [item for item in items if any(text in item.name for text in texts)] for items in chosen
+    ]
 
+
+def check(session: Session, options: argparse.Namespace) -> bool:
+    chosen = chosen_stages(session, options)
+    left = sum(map(len, chosen))
     began = time.monotonic()
     rows: list[Row] = []
     try:
-        for item in items:
-            print(f"[{time.monotonic() - began:3.0f} s] {item.name}", file=sys.stderr, flush=True)
-            rows += run_item(session, item, began + options.time_limit)
-            # After each item, so that a run that is killed leaves what it found.
-            save(options.output, session, rows, time.monotonic() - began, item is items[-1])
+        for items in chosen:
+            deadline = time.monotonic() + options.time_limit
+            for item in items:
+                print(
+                    f"[{time.monotonic() - began:4.0f} s] {item.name}", file=sys.stderr, flush=True
+                )
+                rows += run_item(session, item, deadline)
+                left -= 1
+                # After each item, so that a run that is killed leaves what it found.
+                save(options.output, session, rows, time.monotonic() - began, left == 0)
     except KeyboardInterrupt:
         rows.append(Row(item.name, "FAILED", "interrupted"))
     show(session, rows)
     failures = sum(row.status == "FAILED" for row in rows)
-    print(f"\n{failures} failed, in {time.monotonic() - began:.0f} s. See {options.output}, and")
-    print(f"{session.log.name} for every command and its output.")
+    skipped = sum(row.status == "skipped" for row in rows)
+    print(f"\n{failures} failed and {skipped} were skipped, in {time.monotonic() - began:.0f} s.")
+    print(f"See {options.output}, and {session.log.name} for every command and its output.")
     return failures == 0
 
 

@@ -3,10 +3,11 @@
 import json
 import random
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
-from benchmarks.gpu_check.families import VOCABULARY, write_config
+from benchmarks.gpu_check.families import REAL_WIDTHS, VOCABULARY, write_config
 from benchmarks.gpu_check.session import Failed, Json, Row, Session
-from tests.support.command import DEMO, id_list
+from tests.support.command import DEMO, Environment, id_list
 from tests.support.demo import WHO, answer_to
 
 # In log-probability. The random models' logits have a spread of 1, and that is how far a wrong
@@ -46,32 +47,46 @@ def largest_error(prompt: list[int], steps: list[Json], reference: Continuation)
     return max(errors)
 
 
-def compare(
-    session: Session, name: str, family: str, dtype: str, ranks: int, *, with_eager: bool = False
-) -> Row:
+@dataclass(frozen=True)
+class Case:
     """A random model on the GPU, against the CPU in float32 or against the GPU without graphs."""
+
+    family: str
+    dtype: str = "bfloat16"
+    ranks: int = 1
+    layout: str = ""  # flags; with none, the engine chooses
+    against_eager: bool = False
+    env: Environment | None = None
+
+
+def compare(session: Session, case: Case, name: str) -> Iterator[Row]:
+    dtype, ranks, with_eager = case.dtype, case.ranks, case.against_eager
+    on_gpu = ["--dtype", dtype, "-n", ranks, *case.layout.split()]
     # Against float32, rounding would tip a router's near ties, and another expert changes more
     # than any useful bound allows. The op suite checks the choosing, on exact inputs.
-    model = write_config(session, family, every_expert=not with_eager)
+    model = write_config(session, case.family, every_expert=not with_eager)
     # The prompt takes more than one step, and the answer crosses into a new page.
     length, chunk, count = (30, 20, 4) if session.emulated else (300, 200, 24)
+    if case.family == REAL_WIDTHS and not session.emulated:
+        length, chunk, count = 2110, 2048, 4
     prompt = random.Random(0).choices(range(VOCABULARY), k=length)
 
     def generate(ids: list[int], tokens: int, *options: object, device: str = "cuda") -> Json:
         words = ["generate", model, "--load-format", "dummy", "--prompt-ids", id_list(ids)]
         words += ["--max-tokens", tokens, "--ignore-eos", "--temperature", 0, "--logprobs", TOP]
-        return session.tandem(*words, "--max-num-batched-tokens", chunk, *options, device=device)
+        words += ["--max-num-batched-tokens", chunk, *options]
+        return session.tandem(*words, device=device, env=case.env)
 
     def reference(ids: list[int], tokens: int) -> list[Json]:
         if with_eager:
-            other = generate(ids, tokens, "--dtype", dtype, "-tp", ranks, "--enforce-eager")
+            other = generate(ids, tokens, *on_gpu, "--enforce-eager")
         else:
             other = generate(ids, tokens, "--dtype", "float32", device="cpu")
         if other["graph_replays"]:
             raise Failed("the reference run replayed graphs")
         return list(other["logprobs"])
 
-    answer = generate(prompt, count, "--dtype", dtype, "-tp", ranks)
+    answer = generate(prompt, count, *on_gpu)
     if (len(answer["logprobs"]), len(answer["ranks"])) != (count, ranks):
         raise Failed(f"got {len(answer['logprobs'])} tokens from {len(answer['ranks'])} ranks")
     if with_eager and not answer["graph_replays"]:
@@ -83,15 +98,8 @@ def compare(
     detail += f"; {answer['graph_replays']} replays" if with_eager else ""
     detail += f"; on {gpus} GPU{'s' * (gpus > 1)}" if ranks > 1 else ""
     figures = {"error": error, "bound": bound, "gpus": gpus, "replays": answer["graph_replays"]}
-    return Row(name, "ok" if error <= bound else "FAILED", detail, figures)
-
-
-def against_cpu(session: Session, family: str, dtype: str, ranks: int, name: str) -> Iterator[Row]:
-    yield compare(session, name, family, dtype, ranks)
-
-
-def against_eager(session: Session, family: str, ranks: int, name: str) -> Iterator[Row]:
-    yield compare(session, name, family, "bfloat16", ranks, with_eager=True)
+    figures["layout"] = answer["layout"]
+    yield Row(name, "ok" if error <= bound else "FAILED", detail, figures)
 
 
 def demo_text(session: Session, name: str) -> Iterator[Row]:

@@ -17,6 +17,12 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 64,
 }
 FAMILIES = ("Qwen2", "Qwen3", "Llama", "Qwen3-MoE", "DeepSeek-V2-Lite", "DeepSeek-V3-FP8")
+QUANTIZED: dict[str, Json] = {
+    "AWQ": {"quant_method": "awq", "bits": 4, "group_size": 128},
+    "GPTQ-int8": {"quant_method": "gptq", "bits": 8, "group_size": 64},
+    "NVFP4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
+}
+REAL_WIDTHS = "Qwen2.5-7B"  # two of its layers
 
 
 def _grouped_query(name: str, heads: int, kv_heads: int, head_dim: int) -> Json:
@@ -37,6 +43,14 @@ def small_config(family: str, emulated: bool, every_expert: bool) -> Json:
     """Experts begin in the first layer, as the last one's work on a prompt reaches only one logit
     row. With `every_expert`, a router weighs and orders them, but drops none.
     """
+    base, _, scheme = family.partition(" as ")
+    if scheme:
+        whole_groups = {"hidden_size": 128} if emulated else {}
+        quantized = {"quantization_config": QUANTIZED[scheme]}
+        return small_config(base, emulated, every_expert) | whole_groups | quantized
+    if family == REAL_WIDTHS:
+        real = read_config(SHAPES / "qwen2.5-7b") | {"num_hidden_layers": 2}
+        return small_config("Qwen2", emulated, every_expert) if emulated else real
     experts = {
         "num_experts_per_tok": EXPERTS if every_expert else 3,
         "moe_intermediate_size": 64 if emulated else 384,
@@ -71,7 +85,14 @@ def small_config(family: str, emulated: bool, every_expert: bool) -> Json:
 
 
 def write_config(session: Session, family: str, *, every_expert: bool = False) -> Path:
-    folder = Path(tempfile.mkdtemp(prefix=f"{family}-", dir=session.scratch))
-    config = small_config(family, session.emulated, every_expert)
+    return _write(session, family, small_config(family, session.emulated, every_expert))
+
+
+def write_as_awq(session: Session, shape: Path) -> Path:
+    return _write(session, "AWQ", read_config(shape) | {"quantization_config": QUANTIZED["AWQ"]})
+
+
+def _write(session: Session, name: str, config: Json) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=session.scratch))
     (folder / "config.json").write_text(json.dumps(config))
     return folder

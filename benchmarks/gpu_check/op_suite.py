@@ -4,18 +4,30 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from benchmarks.gpu_check.session import TIMED_OUT, Failed, Row, Session, Skipped, require_success
-from tests.support.command import BUILD, Result, Words
+from tests.support.command import BUILD, Environment, Result, Words
 
 SANITIZER_FOUND_ERRORS = 99
 
 
-def suite(session: Session, subjects: str) -> Words:
-    if session.emulated:  # a sample: the tests run the whole suite there
-        program, tests = "backend_emulated_test", f"Emulated/Ops.Adds*/{subjects}"
-    else:
-        program, tests = "backend_test", f"Cuda/*/{subjects}"
+@dataclass(frozen=True)
+class Part:
+    """Filters for GoogleTest, where {} stands for the subject."""
+
+    on_gpu: str
+    on_emulator: str  # a sample: the tests run the whole suite there
+
+
+OPS = Part("Cuda/*/{}-Cuda/TileEdges.*:Cuda/FarOffsets.*", "Emulated/Ops.AddsTheBias*/{}")
+TILE_EDGES = Part("Cuda/TileEdges.*/{}", "Cuda/TileEdges.Sampling*/{}")
+FAR_OFFSETS = Part("Cuda/FarOffsets.*/{}", "Cuda/FarOffsets.InThePenalty*/{}")
+
+
+def suite(session: Session, part: Part, subjects: str) -> Words:
+    program = "backend_emulated_test" if session.emulated else "backend_test"
+    tests = (part.on_emulator if session.emulated else part.on_gpu).format(subjects)
     return [BUILD / "tests" / "bin" / program, f"--gtest_filter={tests}", "--gtest_color=no"]
 
 
@@ -41,12 +53,18 @@ def verdict(name: str, result: Result) -> Row:
         raise Failed(", in ".join([str(failure), *last])) from None
     if not passed:
         reason = re.search(r"Skipped\n(.+)", result.stdout)
+        if reason and "of GPU memory" in reason[1]:
+            raise Skipped(reason[1])
         raise Failed(f"no test ran: {reason[1]}" if reason else "no test ran")
-    return Row(name, "ok", f"{passed} tests passed", {"passed": passed})
+    skipped = len(tests_marked("SKIPPED", result))
+    detail = f"{passed} tests passed" + (f", {skipped} skipped" if skipped else "")
+    return Row(name, "ok", detail, {"passed": passed, "skipped": skipped})
 
 
-def op_suite(session: Session, name: str) -> Iterator[Row]:
-    yield verdict(name, session.run(suite(session, "*")))
+def op_suite(
+    session: Session, part: Part, name: str, *, env: Environment | None = None
+) -> Iterator[Row]:
+    yield verdict(name, session.run(suite(session, part, "*"), env))
 
 
 def find_sanitizer() -> str | None:
@@ -65,7 +83,7 @@ def sanitized(session: Session, sanitizer: str | None, tool: str, name: str) -> 
     )
     # Shuffled, so that a run whose time ends early has still met all kinds of kernel.
     order = ["--gtest_shuffle", "--gtest_random_seed=1"]
-    result = session.run([sanitizer, *options, *suite(session, "bfloat16*"), *order])
+    result = session.run([sanitizer, *options, *suite(session, OPS, "bfloat16*"), *order])
 
     if "Device not supported" in result.stdout + result.stderr:
         raise Skipped("compute-sanitizer does not support this device or sandbox")

@@ -6,13 +6,26 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.gpu_check.session import Failed, Row, Session, Skipped, json_lines, require_success
+from benchmarks.gpu_check.families import write_config
+from benchmarks.gpu_check.session import (
+    Failed,
+    Json,
+    Row,
+    Session,
+    Skipped,
+    json_lines,
+    require_success,
+)
 from benchmarks.gpu_check.work import has_experts, prefill_flops
 from benchmarks.report import read_config
+from tests.support.command import Environment
 
 PEER = Path(__file__).with_name("transformers_speed.py")
 PEER_UNAVAILABLE = 3
 V2_LITE_CARD_BYTES = 38e9  # its weights take 31.4 GB
+# Of Qwen2.5-7B at -tp 2.
+COLLECTIVES_A_STEP = 58
+STEP_BYTES = 7.07e9
 
 
 class Load(report.Load):
@@ -55,6 +68,28 @@ def kernels(session: Session, name: str) -> Iterator[Row]:
             figures | {"share": least / seconds},
         )
     require_success(result)
+    yield marks_cost(session, json_lines(result))
+
+
+def marks_cost(session: Session, lines: list[Json]) -> Row:
+    """Against a step that only reads its weights, which overstates the share."""
+    bare, marked = (it["seconds"] for it in lines if "all-reduce's" in it.get("kernel", ""))
+    share = COLLECTIVES_A_STEP * (marked - bare) * session.card["copy_bytes_s"] / STEP_BYTES
+    detail = f"{(marked - bare) * 1e6:.2f} us a collective, {share:.2%} of a 7B step at -tp 2"
+    return Row("cost of timing", "measured", detail, {"seconds": marked - bare, "share": share})
+
+
+def step_times(session: Session, name: str) -> Iterator[Row]:
+    """The GPU's own clock must agree with the host's."""
+    words: list[object] = ["bench", write_config(session, "Qwen2"), "--load-format", "dummy"]
+    words += ["--input-len", 2, "--output-len", 8 if session.emulated else 64, "--repeat", 1]
+    bench = session.tandem(*words, "-tp", 2)
+    parts = {part: bench[f"step_{part}_s"] for part in ("compute", "network", "waiting")}
+    share = sum(parts.values()) * bench["decode_tok_s"]
+    sound = parts["compute"] > 0 and parts["network"] > 0 and 0.25 < share < 2
+    detail = ", ".join(f"{part} {seconds * 1e3:.3f} ms" for part, seconds in parts.items())
+    detail += f": {share:.0%} of a step by the host's clock"
+    yield Row(name, "ok" if sound else "FAILED", detail, parts | {"share": share})
 
 
 def engine(
@@ -64,13 +99,13 @@ def engine(
     name: str,
     *,
     eager: bool = False,
-    plain: bool = False,
+    env: Environment | None = None,
 ) -> Iterator[Row]:
     words: list[object] = ["bench", shape, "--load-format", "dummy", "--dtype", "bfloat16"]
     words += ["--batch-size", load.batch_size, "--input-len", load.input_len]
     words += ["--output-len", load.output_len, "--repeat", 1 if session.emulated else 3]
     words += ["--max-model-len", 2 * (load.input_len + load.output_len)]
-    bench = session.tandem(*words, *["--enforce-eager"] * eager, plain=plain)
+    bench = session.tandem(*words, *["--enforce-eager"] * eager, env=env)
 
     config, rate = read_config(shape), bench[load.rate_key]
     detail, figures = f"{rate:.1f} tokens/s", {"tok_s": rate, "bench": bench}

@@ -46,17 +46,20 @@ class Context:
 
         return step
 
-    def _next_tokens(self, tokens: list[list[int]], position: int) -> list[int]:
+    def decode(self, tokens: list[list[int]], position: int, all_logits: bool = False) -> None:
         batch, count = self.batch, len(tokens[0])
         batch.n_tokens = len(tokens) * count
         for row in range(batch.n_tokens):
             sequence, offset = divmod(row, count)
             batch.token[row], batch.pos[row] = tokens[sequence][offset], position + offset
             batch.n_seq_id[row], batch.seq_id[row][0] = 1, sequence
-            batch.logits[row] = offset == count - 1
+            batch.logits[row] = all_logits or offset == count - 1
         if status := llama.llama_decode(self.context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
-        rows = range(count - 1, batch.n_tokens, count)
+
+    def _next_tokens(self, tokens: list[list[int]], position: int) -> list[int]:
+        self.decode(tokens, position)
+        rows = range(len(tokens[0]) - 1, self.batch.n_tokens, len(tokens[0]))
         logits = (llama.llama_get_logits_ith(self.context, row) for row in rows)
         return [int(np.ctypeslib.as_array(row, (self.vocab_size,)).argmax()) for row in logits]
 
@@ -71,11 +74,16 @@ def best_figures(model: Any, load: Load) -> dict[str, float]:
     return max(runs, key=lambda run: run["decode_tok_s"] or run["prefill_tok_s"])
 
 
-def main(file: str, *words: str) -> None:
+def load_model(file: str) -> Any:
     llama.llama_backend_init()
     model = llama.llama_model_load_from_file(file.encode(), llama.llama_model_default_params())
     if not model:
         sys.exit(f"llama.cpp could not load {file}")
+    return model
+
+
+def main(file: str, *words: str) -> None:
+    model = load_model(file)
     print(json.dumps([best_figures(model, load) for load in loads_from(list(words))]))
 
 

@@ -1,4 +1,4 @@
-"""Copies a bfloat16 Qwen2 checkpoint for llama.cpp, with no tokenizer: to_gguf FOLDER FILE"""
+"""Copies a Qwen2 or Llama checkpoint for llama.cpp, with no tokenizer: to_gguf FOLDER FILE"""
 
 import sys
 from pathlib import Path
@@ -12,9 +12,11 @@ from benchmarks.report import read_config
 
 def main(folder: Path, file: Path) -> None:
     config = read_config(folder)
-    if config["model_type"] != "qwen2":
-        sys.exit(f"{folder} holds a {config['model_type']}; llama.cpp is measured on qwen2 only")
-    writer = gguf.GGUFWriter(file, "qwen2")
+    family = config["model_type"]
+    if family not in ("qwen2", "llama"):
+        sys.exit(f"{folder} holds a {family}; llama.cpp is measured on qwen2 and llama only")
+    writer = gguf.GGUFWriter(file, family)
+    head_dim = config["hidden_size"] // config["num_attention_heads"]
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -26,10 +28,13 @@ def main(folder: Path, file: Path) -> None:
     writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("none")
 
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN2, config["num_hidden_layers"])
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config["num_hidden_layers"])
     for shard in sorted(folder.glob("*.safetensors")):
         for name, tensor in load_file(shard).items():
             theirs = names.get_name(name, try_suffixes=(".weight", ".bias"))
+            if family == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
+                # Its RoPE turns neighbours, where transformers' turns a head's halves.
+                tensor = tensor.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).flatten(0, 2)
             if tensor.dim() == 1:
                 writer.add_tensor(theirs, tensor.float().numpy())
             else:

@@ -32,6 +32,8 @@ struct EngineInfo {
   bool has_tokenizer = false;   ///< Without one, prompts are token ids and tokens have no text.
   std::string chat_template{};  ///< Its source, which shows how the model writes tool calls.
   bool has_chat_template = false;
+  std::string folder{};  ///< That holds the model's files: for a hub id, its snapshot in the cache.
+  std::string quantized_on_load{};  ///< The `quantization` option, if it changed the weights.
 };
 
 /// The engine's state after its latest step, and its totals since it started.
@@ -50,7 +52,7 @@ struct EngineMetrics {
   std::uint64_t accepted_draft_tokens = 0;
   std::uint64_t graph_replays = 0;  ///< Steps that ran as one CUDA graph.
 
-  /// Rank 0's time in steps. On GPUs collectives run on the device, and count as compute.
+  /// Rank 0's time in steps. A GPU measures it with its own clock.
   double compute_seconds = 0;
   double network_seconds = 0;
   double waiting_seconds = 0;  ///< For a rank that was slower to compute its part.

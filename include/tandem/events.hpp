@@ -28,6 +28,8 @@ struct Token {
   float logprob = 0;
   std::vector<TokenLogprob> top{};  ///< The `Request::top_logprobs` likeliest, best first.
   std::optional<FinishReason> finish_reason{};  ///< Set on the last token.
+  bool skipped =
+      false;  ///< A special token, which `Request::skip_special_tokens` keeps out of `text`.
 };
 
 enum class LogLevel { kDebug, kInfo, kWarning, kError };

@@ -85,6 +85,9 @@ struct EngineOptions {
   std::function<void(const Progress&)> on_progress{};
   /// Called once if a rank or a device fails, even while no call is waiting that could throw it.
   std::function<void(const Error&)> on_fault{};
+
+  /// "int4", "int8" or "fp8" quantises a 16-bit model while it loads. A quantised one needs none.
+  std::string quantization{};
 };
 
 }  // namespace tandem

@@ -59,6 +59,11 @@ struct Request {
   std::vector<TokenId> stop_token_ids{};
   /// Whether special tokens, such as <|im_start|>, are left out of the text.
   bool skip_special_tokens = true;
+
+  /// Whether to sample if generation_config.json has no `do_sample`. If not, the answer is greedy.
+  bool sample_by_default = false;
+  /// Only requests with the same salt share cached prefixes.
+  std::string cache_salt{};
 };
 
 /// A request's prompt as the model sees it.

@@ -5,8 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "base/batch.hpp"
-#include "base/dtype.hpp"
+#include "core/batch.hpp"
+#include "core/dtype.hpp"
 
 namespace tandem {
 
@@ -35,8 +35,8 @@ struct Rotation {
   float norm_epsilon;
 };
 
-/// Latent attention's turn of a key's rotary part and of each query's, and the latent's RMSNorm.
-struct LatentRotation {
+/// MLA's turn of a key's rotary part and of each query's, and the latent's RMSNorm.
+struct MlaRotation {
   const float* frequencies;  // [rotary / 2]
   float amplitude;
   bool neighbours;           // element 2i turns with 2i + 1, and not i with i + rotary / 2

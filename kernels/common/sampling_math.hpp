@@ -28,6 +28,27 @@ TANDEM_HOST_DEVICE inline float score_of(float logit, uint32_t history,
   return settings.greedy() ? logit : logit / settings.temperature;
 }
 
+/// The score of a token that may not be drawn: below kBanned under any temperature and penalty.
+inline constexpr float kMasked = -1e37F;
+
+/// The tokens that a logit row may give. Scoring is a draw with one allowed, as log-probabilities
+/// are the model's own.
+struct AllowedTokens {
+  int32_t only = kSampled;
+  const uint32_t* mask = nullptr;
+
+  TANDEM_HOST_DEVICE static AllowedTokens of(const Batch& batch, int logit_row, int vocab_size) {
+    const int32_t target = batch.targets != nullptr ? batch.targets[logit_row] : kSampled;
+    if (target > kFirstMask) return {target};
+    return {kSampled, batch.masks + (kFirstMask - target) * mask_words(vocab_size)};
+  }
+
+  TANDEM_HOST_DEVICE bool all() const { return only == kSampled && mask == nullptr; }
+  TANDEM_HOST_DEVICE bool has(int32_t id) const {
+    return mask != nullptr ? (mask[id / 32] >> id % 32 & 1) != 0 : only == kSampled || id == only;
+  }
+};
+
 /// SplitMix64's output function.
 TANDEM_HOST_DEVICE inline uint64_t scramble(uint64_t x) {
   x += 0x9e37'79b9'7f4a'7c15;

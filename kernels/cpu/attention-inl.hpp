@@ -1,7 +1,7 @@
 // Part of vector_kernels.cpp: paged attention with an online softmax.
 // NOLINTBEGIN(misc-definitions-in-headers)
 
-/// Queries that share each load of a key or value, as many as the registers hold sums for.
+/// Queries that share each load of a key or value, as many as the registers hold accumulators for.
 constexpr int kQueriesAtOnce = kLanes >= 16 ? 8 : 4;
 constexpr int kLatentQueriesAtOnce = 4;
 
@@ -11,36 +11,36 @@ HWY_INLINE void score_page(const Query* queries, const T* keys, const T* later, 
                            float (*scores)[kChunkTokens], int first) {
   constexpr int kVectors = kPageTokens / kLanes;
   const Wide tag;
-  Vector sums[Queries * kVectors];
+  Vector acc[Queries * kVectors];
 #pragma GCC unroll 16
-  for (Vector& sum : sums) sum = hn::Zero(tag);
+  for (Vector& sum : acc) sum = hn::Zero(tag);
   for (int i = 0; i < head_dim; ++i) {
     __builtin_prefetch(later + i * kPageTokens);
 #pragma GCC unroll 16
     for (int k = 0; k < Queries * kVectors; ++k) {
-      const Vector key = load_widened(tag, keys + i * kPageTokens + k % kVectors * kLanes);
-      sums[k] = hn::MulAdd(hn::Set(tag, queries[k / kVectors].vector[i]), key, sums[k]);
+      const Vector key = load_as_float(tag, keys + i * kPageTokens + k % kVectors * kLanes);
+      acc[k] = hn::MulAdd(hn::Set(tag, queries[k / kVectors].vector[i]), key, acc[k]);
     }
   }
 #pragma GCC unroll 16
   for (int k = 0; k < Queries * kVectors; ++k) {
-    hn::StoreU(sums[k], tag, scores[k / kVectors] + first + k % kVectors * kLanes);
+    hn::StoreU(acc[k], tag, scores[k / kVectors] + first + k % kVectors * kLanes);
   }
 }
 
 /// Adds the products of these elements, for each query with each of two consecutive keys.
 template <int Queries, typename Tag, typename T>
 HWY_INLINE void add_dots(Tag tag, const float* const (&vectors)[Queries], const T* keys,
-                         int key_dim, Range elements, hn::Vec<Tag> (&sums)[Queries][2]) {
+                         int key_dim, Range elements, hn::Vec<Tag> (&acc)[Queries][2]) {
   for (int64_t i = elements.begin; i < elements.end; i += hn::MaxLanes(Tag())) {
-    const auto first = load_widened(tag, keys + i);
-    const auto second = load_widened(tag, keys + key_dim + i);
+    const auto first = load_as_float(tag, keys + i);
+    const auto second = load_as_float(tag, keys + key_dim + i);
 #pragma GCC unroll 4
     for (int q = 0; q < Queries; ++q) {
       auto query = hn::LoadU(tag, vectors[q] + i);
       pin(query);
-      sums[q][0] = hn::MulAdd(query, first, sums[q][0]);
-      sums[q][1] = hn::MulAdd(query, second, sums[q][1]);
+      acc[q][0] = hn::MulAdd(query, first, acc[q][0]);
+      acc[q][1] = hn::MulAdd(query, second, acc[q][1]);
     }
   }
 }
@@ -61,15 +61,15 @@ HWY_INLINE void score_latents(const Query* queries, const T* keys, const HeadPag
     turned[q] = queries[q].rotary;
   }
   for (int64_t t = tokens.begin; t < tokens.end; t += 2, keys += 2 * head.key_dim) {
-    Vector sums[Queries][2];
+    Vector acc[Queries][2];
     hn::Vec<Single> rests[Queries][2];
 #pragma GCC unroll 8
-    for (int k = 0; k < Queries * 2; ++k) sums[k / 2][k % 2] = hn::Zero(Wide());
-    add_dots(Wide(), absorbed, keys, head.key_dim, {0, whole_latent}, sums);
-    add_dots(Wide(), turned, keys + latent, head.key_dim, {0, whole_rotary}, sums);
+    for (int k = 0; k < Queries * 2; ++k) acc[k / 2][k % 2] = hn::Zero(Wide());
+    add_dots(Wide(), absorbed, keys, head.key_dim, {0, whole_latent}, acc);
+    add_dots(Wide(), turned, keys + latent, head.key_dim, {0, whole_rotary}, acc);
 #pragma GCC unroll 8
     for (int k = 0; k < Queries * 2; ++k) {
-      rests[k / 2][k % 2] = hn::Set(Single(), sum_of(sums[k / 2][k % 2]));
+      rests[k / 2][k % 2] = hn::Set(Single(), sum_of(acc[k / 2][k % 2]));
     }
     add_dots(Single(), absorbed, keys, head.key_dim, {whole_latent, latent}, rests);
     add_dots(Single(), turned, keys + latent, head.key_dim, {whole_rotary, rotary}, rests);
@@ -109,11 +109,11 @@ HWY_INLINE void add_values(Tag tag, const Query* queries, const T* const* pages,
                            int stride, int col, const float (*weights)[kChunkTokens],
                            const float* shrink) {
   constexpr int kWidth = hn::MaxLanes(Tag());
-  hn::Vec<Tag> sums[Queries * Vectors];
+  hn::Vec<Tag> acc[Queries * Vectors];
 #pragma GCC unroll 16
   for (int k = 0; k < Queries * Vectors; ++k) {
     const float* out = queries[k / Vectors].out + col + k % Vectors * kWidth;
-    sums[k] = hn::Mul(hn::LoadU(tag, out), hn::Set(tag, shrink[k / Vectors]));
+    acc[k] = hn::Mul(hn::LoadU(tag, out), hn::Set(tag, shrink[k / Vectors]));
   }
   for (int first = 0; first < tokens; first += kPageTokens) {
     const T* row = pages[first / kPageTokens] + col;
@@ -122,14 +122,14 @@ HWY_INLINE void add_values(Tag tag, const Query* queries, const T* const* pages,
       __builtin_prefetch(row + later);
 #pragma GCC unroll 16
       for (int k = 0; k < Queries * Vectors; ++k) {
-        const auto value = load_widened(tag, row + k % Vectors * kWidth);
-        sums[k] = hn::MulAdd(hn::Set(tag, weights[k / Vectors][t]), value, sums[k]);
+        const auto value = load_as_float(tag, row + k % Vectors * kWidth);
+        acc[k] = hn::MulAdd(hn::Set(tag, weights[k / Vectors][t]), value, acc[k]);
       }
     }
   }
 #pragma GCC unroll 16
   for (int k = 0; k < Queries * Vectors; ++k) {
-    hn::StoreU(sums[k], tag, queries[k / Vectors].out + col + k % Vectors * kWidth);
+    hn::StoreU(acc[k], tag, queries[k / Vectors].out + col + k % Vectors * kWidth);
   }
 }
 

@@ -1,4 +1,4 @@
-// Part of vector_kernels.cpp: how the product reads FP8 weights and their scales.
+// Part of vector_kernels.cpp: how the GEMM reads FP8 weights and their scales.
 // NOLINTBEGIN(misc-definitions-in-headers)
 
 /// An e4m3fn code.
@@ -13,7 +13,7 @@ template <typename T>
 constexpr bool kHasScales = std::is_same_v<T, Float8> || std::is_same_v<T, Unscaled>;
 
 /// A code's exponent and fraction, moved below a float16's top exponent bit, make a float16 with
-/// the same subnormal range, which the processor widens at full speed.
+/// the same subnormal range, which the processor dequantises at full speed.
 template <typename Tag>
 HWY_INLINE auto float8_as_float16(Tag tag, const Float8* from) {
   const auto codes = hn::LoadU(hn::Rebind<int8_t, Tag>(), reinterpret_cast<const int8_t*>(from));
@@ -32,8 +32,8 @@ HWY_INLINE Vector load_float8(const Float8* from, int half) {
   return hn::PromoteTo(Wide(), hn::BitCast(hn::Rebind<hwy::float16_t, Wide>(), bits));
 }
 
-/// Widens `cols` of a block, and prefetches the same part of the next block.
-void widen_slab(const PackedMatrix& weight, int64_t block, Range cols, Unscaled* slab) {
+/// Dequantises `cols` of a block, and prefetches the same part of the next block.
+void dequantize_slab(const PackedMatrix& weight, int64_t block, Range cols, Unscaled* slab) {
   const auto* from = reinterpret_cast<Float8*>(weight.block(block)) + cols.begin * kBlockRows;
   const size_t ahead = weight.block_bytes();
   for (int64_t i = 0; i < cols.size() * kBlockRows; i += kBlockRows) {
@@ -49,7 +49,7 @@ void widen_slab(const PackedMatrix& weight, int64_t block, Range cols, Unscaled*
 HWY_INLINE void load_scales(const PackedMatrix& weight, int64_t block, int64_t col,
                             Vector (&scales)[2]) {
   const int64_t first = block * kBlockRows;
-  if (weight.scale_rows >= kBlockRows) {
+  if (weight.format.scale_rows >= kBlockRows) {
     scales[0] = scales[1] = hn::Set(Wide(), weight.scale(first, col) * kFloat8Gain);
     return;
   }

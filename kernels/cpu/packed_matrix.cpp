@@ -15,7 +15,7 @@ constexpr int kSquare = 8;
 std::byte* address_of(const PackedMatrix& matrix, int64_t row, int64_t col) {
   const int64_t in_run = col % matrix.run();
   return matrix.block(row / matrix.block_rows) + (col - in_run) * matrix.column_bytes() +
-         (row % matrix.block_rows * matrix.run() + in_run) * size_of(matrix.type);
+         (row % matrix.block_rows * matrix.run() + in_run) * size_of(matrix.type());
 }
 
 template <size_t RunBytes>
@@ -79,21 +79,21 @@ void pack_float8_strip(TensorView strip, std::byte* to, const PackedMatrix& matr
 }
 
 void pack_strip(TensorView strip, int64_t row, int64_t col, const PackedMatrix& matrix) {
-  if (matrix.type == DType::kFloat8) {
+  if (matrix.type() == DType::kFloat8) {
     return pack_float8_strip(strip, address_of(matrix, row, col), matrix);
   }
-  const size_t bytes = strip.cols * size_of(matrix.type);
+  const size_t bytes = strip.cols * size_of(matrix.type());
   const size_t step = matrix.run() * matrix.column_bytes();
   for (int64_t i = 0; i < strip.rows; ++i) {
     std::byte converted[kStripCols * sizeof(float)];
     const std::byte* from = strip.row(i);
-    if (strip.type != matrix.type) {
-      convert(from, strip.type, converted, matrix.type, strip.cols);
+    if (strip.type != matrix.type()) {
+      convert(from, strip.type, converted, matrix.type(), strip.cols);
       from = converted;
     }
     std::byte* to = address_of(matrix, row + i, col);
-    matrix.type == DType::kFloat16 ? scatter<2>(from, bytes, to, step)
-                                   : scatter<4>(from, bytes, to, step);
+    matrix.type() == DType::kFloat16 ? scatter<2>(from, bytes, to, step)
+                                     : scatter<4>(from, bytes, to, step);
   }
 }
 
@@ -114,7 +114,7 @@ void pack_rows(TensorView rows, int64_t first_row, const PackedMatrix& matrix) {
 void unpack_row(const PackedMatrix& matrix, int64_t row, float* out) {
   const std::byte* from = address_of(matrix, row, 0);
   for (int64_t col = 0; col < matrix.cols; col += matrix.run()) {
-    convert(from + col * matrix.column_bytes(), matrix.type, out + col, DType::kFloat32,
+    convert(from + col * matrix.column_bytes(), matrix.type(), out + col, DType::kFloat32,
             std::min(matrix.run(), matrix.cols - col));
   }
 }
@@ -125,8 +125,9 @@ void transpose(const PackedMatrix& from, const PackedMatrix& to) {
     const int64_t height = std::min(from.block_rows, from.rows - top);
     for (int64_t left = 0; left < from.cols; left += run) {
       float wide[2 * kMaxBlockRows];
-      convert(address_of(from, top, left), from.type, wide, DType::kFloat32, from.block_rows * run);
-      for (int64_t i = 0; i < height && from.type == DType::kFloat8; ++i) {
+      convert(address_of(from, top, left), from.type(), wide, DType::kFloat32,
+              from.block_rows * run);
+      for (int64_t i = 0; i < height && from.type() == DType::kFloat8; ++i) {
         wide[i] *= from.scale(top + i, left);
       }
       for (int64_t col = left; col < std::min(left + run, from.cols); ++col) {

@@ -1,4 +1,4 @@
-#include "kernels/cpu/rotary.hpp"
+#include "kernels/cpu/scalar_kernels.hpp"
 
 #include <cmath>
 
@@ -69,7 +69,7 @@ void rotate_and_store(const VectorKernels& kernels, std::span<float> qkv, int32_
 
 void rotate_and_store_latent(const VectorKernels& kernels, std::span<float> queries, int32_t heads,
                              float* key, int32_t position, int32_t page,
-                             const LatentRotation& rotation, const KvCache& cache) {
+                             const MlaRotation& rotation, const KvCache& cache) {
   const int rotary = cache.head_dim - cache.latent_dim;
   const Turn turn(position, rotation.frequencies, rotary / 2, rotation.amplitude);
   const auto turn_before = [&](float* end) {

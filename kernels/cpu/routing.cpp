@@ -1,13 +1,10 @@
-#include "kernels/cpu/routing.hpp"
+#include "kernels/cpu/scalar_kernels.hpp"
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 namespace tandem::cpu {
 namespace {
-
-constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 /// Returns their sum, which is NaN if any is.
 float write_scores(std::span<const float> logits, bool sigmoid, float* scores) {
@@ -32,8 +29,8 @@ int take_best(const float* merits, bool* open, int count) {
 }
 
 float group_merit(std::span<const float> merits, int leaders) {
-  float first = kMinusInfinity;
-  float second = kMinusInfinity;
+  float first = -INFINITY;
+  float second = -INFINITY;
   for (const float merit : merits) {
     second = std::max(second, std::min(first, merit));
     first = std::max(first, merit);

@@ -7,8 +7,6 @@
 #include <limits>
 #include <numbers>
 
-#include "kernels/common/sampling_math.hpp"
-
 namespace tandem::cpu {
 namespace {
 
@@ -96,11 +94,13 @@ void Sampler::propose(const VectorKernels& kernels, const LogitShard& shard, con
               .finite = std::isfinite(summary.exp_sum) ? 1 : 0};
   if (count == 0 || proposal.finite == 0) return;
 
-  proposal.top_count = select_best(shard.logits, std::span(proposal.top, settings.top_logprobs));
+  const int wanted = std::min(settings.top_logprobs, kMaxTopLogprobs);
+  proposal.top_count = select_best(shard.logits, std::span(proposal.top, wanted));
   for (int i = 0; i < proposal.top_count; ++i) proposal.top[i].id += shard.first_id;
 
   std::span<const float> scored = shard.logits;
-  if (shard.history != nullptr || !settings.greedy() || !draw.biases.empty()) {
+  if (shard.history != nullptr || !settings.greedy() || !draw.biases.empty() ||
+      !draw.allowed.all()) {
     const auto score = [&](size_t i, float bias) {
       scores[i] = score_of(scored[i] + bias, shard.history ? shard.history[i] : 0, settings);
     };
@@ -108,6 +108,9 @@ void Sampler::propose(const VectorKernels& kernels, const LogitShard& shard, con
     for (const RankedToken& bias : draw.biases) {
       const size_t i = int64_t{bias.id} - shard.first_id;
       if (i < count) score(i, bias.value);
+    }
+    for (size_t i = 0; !draw.allowed.all() && i < count; ++i) {
+      if (!draw.allowed.has(shard.first_id + static_cast<int32_t>(i))) scores[i] = kMasked;
     }
     scored = {scores, count};
   }
@@ -155,7 +158,8 @@ SampledToken Sampler::decide(const Proposal* proposals, int shards, int64_t stri
   std::ranges::sort(top_, [](RankedToken a, RankedToken b) {
     return a.value != b.value ? a.value > b.value : a.id < b.id;
   });
-  token.top_count = std::min(draw.settings.top_logprobs, static_cast<int>(top_.size()));
+  token.top_count =
+      std::min({draw.settings.top_logprobs, kMaxTopLogprobs, static_cast<int>(top_.size())});
   for (int i = 0; i < token.top_count; ++i) token.top[i] = {top_[i].id, logprob_of(top_[i].value)};
   return token;
 }

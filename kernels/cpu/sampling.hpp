@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "kernels/common/op_arguments.hpp"
+#include "kernels/common/sampling_math.hpp"
 #include "kernels/cpu/vector_kernels.hpp"
 
 namespace tandem::cpu {
@@ -14,6 +14,7 @@ struct Draw {
   SamplingSettings settings;
   int32_t position;
   std::span<const RankedToken> biases;
+  AllowedTokens allowed;
 };
 
 /// One rank's part of a logit row.

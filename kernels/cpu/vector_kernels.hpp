@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-#include "base/tensor_view.hpp"
+#include "core/tensor_view.hpp"
 #include "kernels/common/op_arguments.hpp"
 #include "kernels/cpu/kv_page.hpp"
 #include "kernels/cpu/packed_matrix.hpp"
@@ -53,10 +53,15 @@ struct LogitSummary {
 struct VectorKernels {
   const char* instruction_set;
   int64_t block_rows;  // of the PackedMatrix that `multiply` takes
+  /// Whether it multiplies a bfloat16 weight faster by an x of that type, which it then takes.
+  bool takes_bfloat16;
 
   /// The columns of out = x · weightᵀ + bias that `blocks` of the weight produce.
   void (*multiply)(TensorView x, const PackedMatrix& weight, Range blocks, const float* bias,
                    TensorView out);
+  /// Rounds a row of x for a grouped weight, which `multiply` then takes in a view of kInt8. Null
+  /// where the instruction set has no integer dot products.
+  void (*round_row)(const float* x, const PackedMatrix& weight, std::byte* out);
   void (*attend)(const AttentionTile& tile, const HeadPages& head);
   void (*add)(const float* addend, float* total, int64_t count);
   void (*add_weighted)(const float* addend, float weight, float* total, int64_t count);

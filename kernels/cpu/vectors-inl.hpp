@@ -14,7 +14,7 @@ constexpr int64_t kCacheLine = 64;
 constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
 template <typename Tag, typename T>
-HWY_INLINE hn::Vec<Tag> load_widened(Tag tag, const T* from) {
+HWY_INLINE hn::Vec<Tag> load_as_float(Tag tag, const T* from) {
   if constexpr (std::is_same_v<T, float>) {
     return hn::LoadU(tag, from);
   } else {
@@ -28,8 +28,8 @@ HWY_INLINE hn::Vec<Tag> load_widened(Tag tag, const T* from) {
   }
 }
 
-/// Settles `value` in its register here. GCC otherwise reorders a full tile's sums and spills them,
-/// or loads a value again for each use.
+/// Settles `value` in its register here. GCC otherwise reorders a full tile's accumulators and
+/// spills them, or loads a value again for each use.
 template <typename AnyVector>
 HWY_INLINE void pin([[maybe_unused]] AnyVector& value) {
 #if HWY_ARCH_X86 && HWY_TARGET <= HWY_SSE4 && !defined(__clang__)

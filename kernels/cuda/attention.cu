@@ -37,7 +37,7 @@ template <int kMaxDim>
 struct Partial {
   float max_score[kHeads];
   float weight_sum[kHeads];
-  float sums[kHeads][kMaxDim];
+  float acc[kHeads][kMaxDim];
 };
 
 template <int kMaxDim>
@@ -69,7 +69,7 @@ __device__ void score_token(const Context<T>& context, int position, const PerHe
 /// sums += weights · values, over the tokens of the tile that begins at `first`.
 template <typename T, int kSweeps>
 __device__ void add_values(const Context<T>& context, int first, int lane, const PerHead* weights,
-                           float (&sums)[kHeads][kSweeps][2]) {
+                           float (&acc)[kHeads][kSweeps][2]) {
   const int count = min(context.length - first, kWarpSize);
 #pragma unroll 8
   for (int token = 0; token < count; ++token) {
@@ -84,8 +84,8 @@ __device__ void add_values(const Context<T>& context, int first, int lane, const
       const auto pair = *reinterpret_cast<const Packed<T, 2>*>(value + col);
 #pragma unroll
       for (int h = 0; h < kHeads; ++h) {
-        sums[h][sweep][0] += weight.values[h] * widen(pair.values[0]);
-        sums[h][sweep][1] += weight.values[h] * widen(pair.values[1]);
+        acc[h][sweep][0] += weight.values[h] * widen(pair.values[0]);
+        acc[h][sweep][1] += weight.values[h] * widen(pair.values[1]);
       }
     }
   }
@@ -98,7 +98,7 @@ __device__ void attend_tiles(const Context<T>& context, int warp, int lane,
   constexpr int kSweeps = kMaxDim / kSweep;
   float max_score[kHeads];
   float weight_sum[kHeads] = {};  // of this lane's tokens
-  float sums[kHeads][kSweeps][2] = {};
+  float acc[kHeads][kSweeps][2] = {};
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) max_score[h] = -INFINITY;
 
@@ -117,12 +117,12 @@ __device__ void attend_tiles(const Context<T>& context, int warp, int lane,
       shared.weights[warp][lane].values[h] = weight;
 #pragma unroll
       for (int sweep = 0; sweep < kSweeps; ++sweep) {
-        sums[h][sweep][0] *= shrink;
-        sums[h][sweep][1] *= shrink;
+        acc[h][sweep][0] *= shrink;
+        acc[h][sweep][1] *= shrink;
       }
     }
     __syncwarp();
-    add_values(context, first, lane, shared.weights[warp], sums);
+    add_values(context, first, lane, shared.weights[warp], acc);
     __syncwarp();
   }
 
@@ -136,8 +136,8 @@ __device__ void attend_tiles(const Context<T>& context, int warp, int lane,
     }
 #pragma unroll
     for (int sweep = 0; sweep < kSweeps; ++sweep) {
-      partial.sums[h][sweep * kSweep + 2 * lane] = sums[h][sweep][0];
-      partial.sums[h][sweep * kSweep + 2 * lane + 1] = sums[h][sweep][1];
+      partial.acc[h][sweep * kSweep + 2 * lane] = acc[h][sweep][0];
+      partial.acc[h][sweep * kSweep + 2 * lane + 1] = acc[h][sweep][1];
     }
   }
 }
@@ -150,7 +150,7 @@ __device__ float merge(const Partial<kMaxDim>* partials, int count, int h, int c
   float weight_sum = 0;
   for (int i = 0; i < count; ++i) {
     const float shrink = expf(partials[i].max_score[h] - max_score);
-    sum += partials[i].sums[h][col] * shrink;
+    sum += partials[i].acc[h][col] * shrink;
     weight_sum += partials[i].weight_sum[h] * shrink;
   }
   return sum / weight_sum;
@@ -159,9 +159,9 @@ __device__ float merge(const Partial<kMaxDim>* partials, int count, int h, int c
 /// The grid is [rows, KV heads, the largest group's query heads / kHeads].
 template <typename T, int kMaxDim>
 __global__ void __launch_bounds__(kThreads, 2)
-    attention_kernel(Batch batch, Rows<const T> queries, const int32_t* first_query,
+    attention_kernel(Turn turn, Batch batch, Rows<const T> queries, const int32_t* first_query,
                      KvPages<T> cache, float scale, Rows<T> out) {
-  take_turn();
+  turn.take();
   static_assert(sizeof(Workspace<kMaxDim>) <= 48 * 1024, "more needs an opt-in");
   Workspace<kMaxDim>& shared = *dynamic_shared<Workspace<kMaxDim>>();
   const auto row = static_cast<int>(blockIdx.x);

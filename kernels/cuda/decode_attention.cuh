@@ -3,7 +3,7 @@
 // Split-KV attention for the sequences that have one row in a step.
 //
 // A block takes one split of a context and up to 16 query heads of one KV head, as the rows of its
-// products. Its warps take the pages in turn, each through a ring of its own, and meet only to
+// GEMMs. Its warps take the pages in turn, each through a ring of its own, and meet only to
 // merge. A second kernel merges the splits, always in the same order.
 
 #include "kernels/cuda/decode_splits.cuh"
@@ -27,10 +27,15 @@ struct Workspace {
   int query_heads;
 };
 
-/// 64 KiB a block, so that three fit on an SM of an H100. Half or more is always in flight.
+/// At most 64 KiB a block, so that three fit on an SM of an H100.
 template <typename T, int kDim>
 union WarpShared {
   static constexpr int kStages = 256 / kDim;
+
+  /// A warp's part of the block's shared memory, with room for only the first `count` stages.
+  static constexpr size_t bytes_with(int count) {
+    return std::max(count * sizeof(PageTile<T, kDim>), kSquare * sizeof(PartialRow<kDim>));
+  }
 
   PageTile<T, kDim> stages[kStages];
   PartialRow<kDim> partials[kSquare];
@@ -62,9 +67,8 @@ __device__ void load_queries(const T* heads, int count, LeftSquare (&queries)[kD
 /// Every kWarps-th page from `first_page` on, which is before `end_page`.
 template <typename T, int kDim>
 __device__ void attend_pages(const AttentionArguments<T>& arguments, const BatchSequence& sequence,
-                             const Heads& heads, int first_page, int end_page,
+                             const Heads& heads, int first_page, int end_page, int stages,
                              WarpShared<T, kDim>& shared, OnlineSoftmax<kDim> (&softmax)[1]) {
-  constexpr int kStages = WarpShared<T, kDim>::kStages;
   const int length = sequence.start + 1;
   const int steps = (end_page - first_page + kWarps - 1) / kWarps;
   const T* query_row = arguments.queries[sequence.first_row];
@@ -72,36 +76,39 @@ __device__ void attend_pages(const AttentionArguments<T>& arguments, const Batch
                                                   arguments.batch.pages + sequence.first_page,
                                                   length, first_page);
   const auto fetch = [&](int step) {
-    if (step < steps) fetcher.fetch(shared.stages[step % kStages]);
+    if (step < steps) fetcher.fetch(shared.stages[stage_of(step, stages)]);
     ptx::commit_copies();
   };
   LeftSquare queries[kDim / kSquare];
   load_queries<T, kDim>(query_row + heads.first * kDim, heads.count, queries);
-#pragma unroll
-  for (int step = 0; step < kStages; ++step) fetch(step);
+#pragma unroll 1
+  for (int step = 0; step < stages; ++step) fetch(step);
 
   for (int step = 0; step < steps; ++step) {
-    ptx::wait_for_copies<kStages - 1>();
+    wait_for_copies(stages - 1);
     __syncwarp();
-    PageTile<T, kDim>* page = &shared.stages[step % kStages];
-    SumSquare scores[1][1] = {};
+    PageTile<T, kDim>* page = &shared.stages[stage_of(step, stages)];
+    AccSquare scores[1][1] = {};
     score_pages([&](int /*band*/, int k) { return queries[k / kSquare]; }, page, scores);
     scale_scores(scores[0][0], arguments.scale);
     const int tokens = length - (first_page + step * kWarps) * kPageTokens;
     mask_scores(scores[0][0], tokens, tokens);
     absorb_pages(scores, page, softmax);
     __syncwarp();
-    fetch(step + kStages);
+    fetch(step + stages);
   }
 }
 
 /// The grid is [KV heads * `bands`, most_splits], where a band is 16 query heads.
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kThreads, 3)
-    split_kernel(AttentionArguments<T> arguments, int bands, int target_splits,
-                 Workspace<kDim> workspace) {
-  take_turn();
-  WarpShared<T, kDim>* shared = dynamic_shared<WarpShared<T, kDim>>();
+    split_kernel(Turn turn, AttentionArguments<T> arguments, int stages, int bands,
+                 int target_splits, Workspace<kDim> workspace) {
+  turn.take();
+  using Shared = WarpShared<T, kDim>;
+  const auto shared = [&](int warp) -> Shared& {
+    return *reinterpret_cast<Shared*>(dynamic_shared<char>() + warp * Shared::bytes_with(stages));
+  };
   const int kv_head = static_cast<int>(blockIdx.x) / bands;
   const int first_head =
       arguments.first_query[kv_head] + static_cast<int>(blockIdx.x) % bands * kSquare;
@@ -121,9 +128,10 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int end_page = pages * (split.index + 1) / split.all.count;
   OnlineSoftmax<kDim> softmax[1];
   if (first_page < end_page) {
-    attend_pages(arguments, sequence, heads, first_page, end_page, shared[this_warp()], softmax);
+    attend_pages(arguments, sequence, heads, first_page, end_page, stages, shared(this_warp()),
+                 softmax);
   }
-  store_partial_rows(softmax[0], heads.count, shared[this_warp()].partials);
+  store_partial_rows(softmax[0], heads.count, shared(this_warp()).partials);
   __syncthreads();
 
   constexpr int kRowThreads = kDim / kMergeCols;
@@ -131,7 +139,7 @@ __global__ void __launch_bounds__(kThreads, 3)
   for (int row = thread / kRowThreads; row < heads.count; row += kThreads / kRowThreads) {
     MergedCols merged(thread % kRowThreads);
 #pragma unroll
-    for (int warp = 0; warp < kWarps; ++warp) merged.add(shared[warp].partials[row]);
+    for (int warp = 0; warp < kWarps; ++warp) merged.add(shared(warp).partials[row]);
     const int head = heads.first + row;
     if (split.all.count == 1) {
       merged.store_result(arguments.out[sequence.first_row] + head * kDim);
@@ -144,8 +152,9 @@ __global__ void __launch_bounds__(kThreads, 3)
 /// The grid is [sequences, query heads]. Teams of threads take the splits in turn.
 template <typename T, int kDim>
 __global__ void __launch_bounds__(kMergeThreads)
-    merge_kernel(const BatchSequence* sequences, Workspace<kDim> workspace, Rows<T> out) {
-  take_turn();
+    merge_kernel(Turn turn, const BatchSequence* sequences, Workspace<kDim> workspace,
+                 Rows<T> out) {
+  turn.take();
   constexpr int kRowThreads = kDim / kMergeCols;
   constexpr int kTeams = kMergeThreads / kRowThreads;
   __shared__ PartialRow<kDim> of_team[kTeams];

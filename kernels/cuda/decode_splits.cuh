@@ -4,12 +4,10 @@
 // this out from the lengths in device memory, so one grid suits any batch, and a long context
 // among short ones gets the blocks that it needs.
 
+#include "kernels/cuda/multiprocessors.hpp"
 #include "kernels/cuda/tiles.cuh"
 
 namespace tandem::cuda::decode {
-
-/// The decode blocks to aim at, for each SM. Uneven lengths add up to one for each sequence.
-inline constexpr int kBlocksPerSm = 2;
 
 /// The splits of one sequence. One that is not cut, or is no decode, counts one.
 struct Splits {

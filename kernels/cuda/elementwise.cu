@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/grouped_codes.cuh"
 #include "kernels/cuda/kernels.hpp"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/runs.cuh"
@@ -10,10 +11,10 @@ namespace tandem::cuda {
 namespace {
 
 template <typename Op>
-__global__ void elementwise_kernel(int64_t cols, Op op) {
-  take_turn();
-  const int64_t step = int64_t{gridDim.y} * blockDim.x;
-  for (int64_t col = int64_t{blockIdx.y} * blockDim.x + threadIdx.x; col < cols; col += step) {
+__global__ void elementwise_kernel(Turn turn, int64_t cols, Op op) {
+  turn.take();
+  const unsigned step = gridDim.y * blockDim.x;
+  for (int64_t col = blockIdx.y * blockDim.x + threadIdx.x; col < cols; col += step) {
     op(static_cast<int>(blockIdx.x), col);
   }
 }
@@ -55,17 +56,27 @@ struct Fill {
   }
 };
 
-template <typename T, typename S>
+template <typename W, typename S>
 struct Embed {
   Batch batch;
   SamplerState state;
-  Rows<const T> table;
+  WeightStack table;
   Range ids;
-  Rows<S> sum;
+  Rows<S> partial;
+
+  __device__ float value(int row, int col) const {
+    if constexpr (kIsGrouped<W>) {
+      return grouped_value<W>(table, row, col);
+    } else {
+      return widen(static_cast<const W*>(table.data)[table.offset_of(0, row) + col]);
+    }
+  }
 
   __device__ void operator()(int row, int64_t col) const {
     const int32_t token = token_of(batch, state, row);
-    store(ids.contains(token) ? widen(table[token - ids.begin][col]) : 0.0F, sum[row][col]);
+    store(ids.contains(token) ? value(static_cast<int>(token - ids.begin), static_cast<int>(col))
+                              : 0.0F,
+          partial[row][col]);
   }
 };
 
@@ -149,13 +160,17 @@ cudaError_t fill_rows(cudaStream_t stream, const float* values, TensorView to) {
 }
 
 cudaError_t embed(cudaStream_t stream, const Batch& batch, const SamplerState& state,
-                  TensorView table, int64_t first_id, TensorView sum) {
+                  const WeightStack& table, DType activation, int64_t first_id,
+                  TensorView partial) {
   const Range ids{first_id, first_id + table.rows};
-  return with_sum_type(table.type, sum.type, [&](auto value, auto sum_value) {
-    using T = decltype(value);
+  return with_output_type(activation, partial.type, [&](auto value, auto sum_value) {
     using S = decltype(sum_value);
-    return for_each(stream, batch.row_count, sum.cols,
-                    Embed<T, S>{batch, state, Rows<const T>(table), ids, Rows<S>(sum)});
+    const auto look_up = [&](auto /*value*/, auto weight) {
+      return for_each(stream, batch.row_count, partial.cols,
+                      Embed<decltype(weight), S>{batch, state, table, ids, Rows<S>(partial)});
+    };
+    return table.type == activation ? look_up(value, value)
+                                    : with_grouped_type(activation, table.type, look_up);
   });
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Routing and the experts' products. No launch shape depends on the routing, so a graph can replay
+// Routing and the experts' GEMMs. No launch shape depends on the routing, so a graph can replay
 // them on any other.
 
 #include <cuda_runtime_api.h>
@@ -9,7 +9,9 @@
 #include <span>
 
 #include "kernels/common/op_arguments.hpp"
+#include "kernels/cuda/multiprocessors.hpp"
 #include "kernels/cuda/weight_stack.hpp"
+#include "kernels/cuda/workspaces.hpp"
 
 namespace tandem::cuda {
 
@@ -37,18 +39,13 @@ struct ExpertStep {
   Slots slots;
   WeightStack gate_up;
   WeightStack down;
-  TensorView sum;
+  TensorView partial;
 };
 
-/// The workspace of either form below. At most `slab_bytes` of it hold the experts' results, unless
-/// the narrowest slab needs more.
-size_t experts_workspace_bytes(int64_t slots, int64_t experts, int64_t width, int64_t hidden,
-                               size_t slab_bytes);
-
-/// Sorts the slots by expert and runs grouped products, on tensor cores if `fast`. It takes four
+/// Sorts the slots by expert and runs grouped GEMMs, on tensor cores if `fast`. It takes four
 /// launches, and two more for each further slab of the hidden columns that `workspace` calls for.
 cudaError_t add_sorted_experts(cudaStream_t stream, const ExpertStep& step,
-                               std::span<std::byte> workspace, bool fast);
+                               std::span<std::byte> workspace, bool fast, Multiprocessors sms);
 
 bool streamed_experts_serve(const ExpertStep& step);
 

@@ -5,26 +5,26 @@
 
 #include <cuda_runtime_api.h>
 
-#include "base/tensor_view.hpp"
+#include "core/tensor_view.hpp"
 #include "kernels/cuda/weight_stack.hpp"
 
 namespace tandem::cuda {
 
-/// Up to here a product is bound by reading its weights, and costs the same for any row count.
-inline constexpr int kFastProductRows = 8;
+/// Up to here a GEMV is bound by reading its weights, and costs the same for any row count.
+inline constexpr int kGemvRows = 8;
 
-bool fast_product_serves(TensorView activation, const WeightStack& weights);
+bool gemv_serves(TensorView activation, const WeightStack& weights);
 
 /// Backend::linear, gated_linear or per_head_linear, in one launch and with one rounding. It passes
-/// over the weights once for each kFastProductRows rows.
-cudaError_t fast_product(cudaStream_t stream, TensorView activation, const WeightStack& weights,
-                         const float* bias, bool gated, TensorView out, int sm_count);
+/// over the weights once for each kGemvRows rows.
+cudaError_t gemv(cudaStream_t stream, TensorView activation, const WeightStack& weights,
+                 const float* bias, bool gated, TensorView out, int sm_count);
 
-bool fast_norm_serves(TensorView sum, const float* bias, TensorView residual, const float* weight,
-                      TensorView activation);
+bool fast_norm_serves(TensorView partial, const float* bias, TensorView residual,
+                      const float* weight, TensorView activation);
 
 /// Backend::add_and_norm, with one trip to memory.
-cudaError_t fast_add_and_norm(cudaStream_t stream, TensorView sum, const float* bias,
+cudaError_t fast_add_and_norm(cudaStream_t stream, TensorView partial, const float* bias,
                               TensorView residual, const float* weight, float epsilon,
                               TensorView activation);
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Exact widening of e4m3, with no FP8 hardware. A code's exponent and mantissa move to the same
+// Exact dequantising of e4m3, with no FP8 hardware. A code's exponent and mantissa move to the same
 // place in the wider type, and a multiplication makes up for the bias, also of subnormal codes.
 // The two NaN codes become ±480.
 
@@ -25,7 +25,7 @@ __device__ inline float widen(Float8 value) {
 
 /// The first or second `pair` of four codes as two values of T, in four instructions.
 template <typename T>
-__device__ uint32_t widen_pair(uint32_t codes, int pair) {
+__device__ uint32_t dequantize_pair(uint32_t codes, int pair) {
   constexpr bool kHalf = std::is_same_v<T, __half>;
   const uint32_t sign_extended = ptx::permute_bytes(codes, pair == 0 ? 0x9180 : 0xb3a2);
   const uint32_t small =
@@ -33,28 +33,19 @@ __device__ uint32_t widen_pair(uint32_t codes, int pair) {
   return ptx::multiply_pairs<T>(small, kHalf ? 0x5c00'5c00 : 0x7b80'7b80);  // 2^8, 2^120
 }
 
-/// The left operand of a product from four codes of each of a lane's two rows. The right operand
+/// The left operand of a GEMM from four codes of each of a lane's two rows. The right operand
 /// must hold the same four neighbouring columns, in place of the usual two pairs.
 template <typename T>
-__device__ void widen_operand(uint32_t upper, uint32_t lower, uint32_t (&operand)[4]) {
+__device__ void dequantize_operand(uint32_t upper, uint32_t lower, uint32_t (&operand)[4]) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) operand[i] = widen_pair<T>(i % 2 == 0 ? upper : lower, i / 2);
+  for (int i = 0; i < 4; ++i) operand[i] = dequantize_pair<T>(i % 2 == 0 ? upper : lower, i / 2);
 }
 
 /// sums += part, with the scale of each of a lane's two rows.
 __device__ inline void add_scaled(const float (&part)[4], float upper, float lower,
-                                  float (&sums)[4]) {
+                                  float (&acc)[4]) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) sums[i] += part[i] * (i < 2 ? upper : lower);
-}
-
-/// Calls `run` with values of the activation's type and of the weight's, which is that or Float8.
-template <typename Run>
-cudaError_t with_weight_type(DType activation, DType weight, Run run) {
-  if (weight != activation && weight != DType::kFloat8) return cudaErrorInvalidValue;
-  return with_activation_type(activation, [&](auto value) {
-    return weight == activation ? run(value, value) : run(value, Float8{});
-  });
+  for (int i = 0; i < 4; ++i) acc[i] += part[i] * (i < 2 ? upper : lower);
 }
 
 }  // namespace tandem::cuda

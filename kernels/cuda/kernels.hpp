@@ -7,10 +7,11 @@
 
 #include <cstdint>
 
-#include "base/batch.hpp"
-#include "base/tensor_view.hpp"
+#include "core/batch.hpp"
+#include "core/tensor_view.hpp"
 #include "kernels/common/op_arguments.hpp"
 #include "kernels/cuda/weight_stack.hpp"
+#include "kernels/cuda/workspaces.hpp"
 
 namespace tandem::cuda {
 
@@ -24,19 +25,19 @@ cudaError_t copy_rows(cudaStream_t stream, TensorView from, const int32_t* rows,
 /// Sets every row of `to` to `values`, or to zero if that is null.
 cudaError_t fill_rows(cudaStream_t stream, const float* values, TensorView to);
 
-/// to = rows of an FP8 weight times their scales, from `first_row` on.
-cudaError_t widen_rows(cudaStream_t stream, const WeightStack& weight, int64_t first_row,
-                       TensorView to);
+/// to = rows of a quantised weight, from `first_row` on. For a grouped one, `to` is in whole runs.
+cudaError_t dequantize_rows(cudaStream_t stream, const WeightStack& weight, int64_t first_row,
+                            TensorView to);
 
 cudaError_t embed(cudaStream_t stream, const Batch& batch, const SamplerState& state,
-                  TensorView table, int64_t first_id, TensorView sum);
+                  const WeightStack& table, DType activation, int64_t first_id, TensorView partial);
 
 cudaError_t swiglu(cudaStream_t stream, TensorView gate, TensorView up, TensorView out);
 
 cudaError_t rms_norm(cudaStream_t stream, TensorView activation, const float* weight,
                      float epsilon);
 
-cudaError_t add_and_norm(cudaStream_t stream, TensorView sum, const float* bias,
+cudaError_t add_and_norm(cudaStream_t stream, TensorView partial, const float* bias,
                          TensorView residual, const float* weight, float epsilon,
                          TensorView activation);
 
@@ -47,8 +48,6 @@ cudaError_t attend(cudaStream_t stream, const Batch& batch, TensorView queries,
                    const HeadGroups& groups, const KvCache& cache, float scale, TensorView out);
 
 cudaError_t record_history(cudaStream_t stream, const Batch& batch, const SamplerState& state);
-
-size_t propose_workspace_bytes(int64_t max_rows);
 
 cudaError_t propose(cudaStream_t stream, const Batch& batch, const SamplerState& state,
                     TensorView logits, int64_t first_id, TensorView scores, Proposal* proposals,

@@ -43,8 +43,8 @@ struct KvPages {
 
 /// A page of a latent cache holds only the keys of one head, arranged as above.
 template <typename T>
-struct LatentPages {
-  explicit LatentPages(const KvCache& cache)
+struct MlaPages {
+  explicit MlaPages(const KvCache& cache)
       : data(static_cast<T*>(cache.data)), head_dim(cache.head_dim), latent_dim(cache.latent_dim) {}
 
   __device__ T* key(int32_t page, int position) const {

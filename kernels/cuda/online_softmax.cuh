@@ -14,7 +14,7 @@ __device__ inline float offset_for(float max_score) {
 }
 
 /// Scales a square of products into scores.
-__device__ inline void scale_scores(SumSquare& scores, float scale) {
+__device__ inline void scale_scores(AccSquare& scores, float scale) {
 #pragma unroll
   for (int pair = 0; pair < kPairs; ++pair) {
     // Never fused with the later subtraction, so that the best score's weight is exactly 1.
@@ -24,7 +24,7 @@ __device__ inline void scale_scores(SumSquare& scores, float scale) {
 }
 
 /// Keeps the first `upper` columns of this lane's upper row, and `lower` of its lower one.
-__device__ inline void mask_scores(SumSquare& scores, int upper, int lower) {
+__device__ inline void mask_scores(AccSquare& scores, int upper, int lower) {
 #pragma unroll
   for (int pair = 0; pair < kPairs; ++pair) {
 #pragma unroll
@@ -39,9 +39,9 @@ template <int kValueDim>
 struct OnlineSoftmax {
   static constexpr int kSquares = kValueDim / kSquare;
 
-  /// Turns scores into weights, whose products with the values the caller then adds to `sums`.
+  /// Turns scores into weights, whose products with the values the caller then adds to `acc`.
   template <int kCount>
-  __device__ void weigh(SumSquare (&scores)[kCount]) {
+  __device__ void weigh(AccSquare (&scores)[kCount]) {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float best = max_score[row];
@@ -51,7 +51,7 @@ struct OnlineSoftmax {
       const float shrink = ptx::exp2(max_score[row] - offset);
       max_score[row] = best;
       lane_weight[row] *= shrink;
-      for_row(sums, row, [&](float& sum) { sum *= shrink; });
+      for_row(acc, row, [&](float& sum) { sum *= shrink; });
       for_row(scores, row, [&](float& score) {
         score = ptx::exp2(score - offset);
         lane_weight[row] += score;
@@ -61,22 +61,22 @@ struct OnlineSoftmax {
 
   __device__ float total_weight(int row) const { return row_reduce(lane_weight[row], Sum{}); }
 
-  /// Turns `sums` into the result. Every row must have had a score.
+  /// Turns `acc` into the result. Every row must have had a score.
   __device__ void normalise() {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float inverse = __fdividef(1.0F, total_weight(row));
-      for_row(sums, row, [&](float& sum) { sum *= inverse; });
+      for_row(acc, row, [&](float& sum) { sum *= inverse; });
     }
   }
 
-  SumSquare sums[kSquares] = {};
+  AccSquare acc[kSquares] = {};
   float max_score[2] = {-INFINITY, -INFINITY};
   float lane_weight[2] = {};
 
  private:
   template <int kCount, typename Visit>
-  __device__ static void for_row(SumSquare (&squares)[kCount], int row, Visit visit) {
+  __device__ static void for_row(AccSquare (&squares)[kCount], int row, Visit visit) {
 #pragma unroll
     for (int square = 0; square < kCount; ++square) {
 #pragma unroll
@@ -92,7 +92,7 @@ using MergeCols = Packed<float, kMergeCols>;
 /// One row's state over a part of its context, in memory.
 template <int kValueDim>
 struct PartialRow {
-  MergeCols sums[kValueDim / kMergeCols];
+  MergeCols acc[kValueDim / kMergeCols];
   float max_score;
   float weight;
 };
@@ -114,8 +114,8 @@ __device__ void store_partial_rows(OnlineSoftmax<kValueDim>& softmax, int count,
     for (int square = 0; square < kValueDim / kSquare; ++square) {
 #pragma unroll
       for (int pair = row; pair < kPairs; pair += 2) {
-        reinterpret_cast<Packed<float, 2>*>(to.sums)[(square * kSquare + col_of_pair(pair)) / 2] = {
-            {softmax.sums[square].at(pair, 0), softmax.sums[square].at(pair, 1)}};
+        reinterpret_cast<Packed<float, 2>*>(to.acc)[(square * kSquare + col_of_pair(pair)) / 2] = {
+            {softmax.acc[square].at(pair, 0), softmax.acc[square].at(pair, 1)}};
       }
     }
   }
@@ -124,12 +124,12 @@ __device__ void store_partial_rows(OnlineSoftmax<kValueDim>& softmax, int count,
 /// One thread's columns of the merger of several PartialRows, of which any may be empty.
 class MergedCols {
  public:
-  /// The columns are those of `PartialRow::sums[index]`.
+  /// The columns are those of `PartialRow::acc[index]`.
   __device__ explicit MergedCols(int index) : index_(index) {}
 
   template <int kValueDim>
   __device__ void add(const PartialRow<kValueDim>& row) {
-    const MergeCols sums = row.sums[index_];
+    const MergeCols acc = row.acc[index_];
     const float best = fmaxf(max_score_, row.max_score);
     const float ours = ptx::exp2(max_score_ - offset_for(best));
     const float theirs = ptx::exp2(row.max_score - offset_for(best));
@@ -137,13 +137,13 @@ class MergedCols {
     weight_ = weight_ * ours + row.weight * theirs;
 #pragma unroll
     for (int i = 0; i < kMergeCols; ++i) {
-      sums_.values[i] = sums_.values[i] * ours + sums.values[i] * theirs;
+      acc_.values[i] = acc_.values[i] * ours + acc.values[i] * theirs;
     }
   }
 
   template <int kValueDim>
   __device__ void store_partial(PartialRow<kValueDim>& row) const {
-    row.sums[index_] = sums_;
+    row.acc[index_] = acc_;
     if (index_ == 0) {
       row.max_score = max_score_;
       row.weight = weight_;
@@ -154,15 +154,15 @@ class MergedCols {
   template <typename T>
   __device__ void store_result(T* row) const {
     const float inverse = weight_ == 0 ? 0.0F : __fdividef(1.0F, weight_);
-    const float* sums = sums_.values;
+    const float* acc = acc_.values;
     reinterpret_cast<Packed<uint32_t, 2>*>(row)[index_] = {
-        {round_pair<T>(sums[0] * inverse, sums[1] * inverse),
-         round_pair<T>(sums[2] * inverse, sums[3] * inverse)}};
+        {round_pair<T>(acc[0] * inverse, acc[1] * inverse),
+         round_pair<T>(acc[2] * inverse, acc[3] * inverse)}};
   }
 
  private:
   int index_;
-  MergeCols sums_ = {};
+  MergeCols acc_ = {};
   float max_score_ = -INFINITY;
   float weight_ = 0;
 };

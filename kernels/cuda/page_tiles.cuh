@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/kv_pages.cuh"
 #include "kernels/cuda/online_softmax.cuh"
+#include "kernels/cuda/ring.cuh"
 #include "kernels/cuda/tiles.cuh"
 
 namespace tandem::cuda {
@@ -83,7 +84,7 @@ class PageFetcher {
 /// `query(band, k)` gives the LeftSquare that starts at column k.
 template <typename T, int kDim, int kBands, int kPages, typename Query>
 __device__ void score_pages(Query query, PageTile<T, kDim>* pages,
-                            SumSquare (&scores)[kBands][kPages]) {
+                            AccSquare (&scores)[kBands][kPages]) {
 #pragma unroll
   for (int k = 0; k < kDim; k += kSquare) {
     LeftSquare queries[kBands];
@@ -102,7 +103,7 @@ __device__ void score_pages(Query query, PageTile<T, kDim>* pages,
 
 /// Takes masked scores into each band's softmax, and adds the values that they weigh.
 template <typename T, int kDim, int kBands, int kPages>
-__device__ void absorb_pages(SumSquare (&scores)[kBands][kPages], PageTile<T, kDim>* pages,
+__device__ void absorb_pages(AccSquare (&scores)[kBands][kPages], PageTile<T, kDim>* pages,
                              OnlineSoftmax<kDim> (&softmax)[kBands]) {
 #pragma unroll
   for (int band = 0; band < kBands; ++band) softmax[band].weigh(scores[band]);
@@ -116,7 +117,7 @@ __device__ void absorb_pages(SumSquare (&scores)[kBands][kPages], PageTile<T, kD
       const RightSquare values = load_right_transposed(pages[page].values, 0, n);
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
-        multiply_add<T>(weights[band], values, softmax[band].sums[n / kSquare]);
+        multiply_add<T>(weights[band], values, softmax[band].acc[n / kSquare]);
       }
     }
   }

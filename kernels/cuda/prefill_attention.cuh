@@ -10,17 +10,17 @@ namespace tandem::cuda::prefill {
 
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = kWarps * kWarpSize;
-/// With one band of 16 queries a warp, loads from shared memory would outlast the products.
+/// With one band of 16 queries a warp, loads from shared memory would outlast the GEMMs.
 inline constexpr int kBands = 2;
 inline constexpr int kWarpQueries = kBands * kSquare;
 inline constexpr int kTileQueries = kWarps * kWarpQueries;
-inline constexpr int kStages = 3;
 
 using Tile = QueryTile<kTileQueries>;
 
-/// At most 80 KiB, so that two blocks fit on an SM of an A100.
+/// At most 80 KiB. A launch may have room for only the first stages.
 template <typename T, int kDim>
 struct Shared {
+  static constexpr int kStages = 3;
   static constexpr int kStagePages = 256 / kDim;
 
   ColumnTile<T, kTileQueries, kDim> queries;  // and in the end the results
@@ -42,7 +42,7 @@ __device__ void for_warp_runs(Visit visit) {
 
 template <typename T, int kDim>
 __device__ void attend_context(const AttentionArguments<T>& arguments, const Tile& tile,
-                               int kv_head, Shared<T, kDim>& shared,
+                               int kv_head, int stages, Shared<T, kDim>& shared,
                                OnlineSoftmax<kDim> (&softmax)[kBands]) {
   constexpr int kPages = Shared<T, kDim>::kStagePages;
   constexpr int kStageTokens = kPages * kPageTokens;
@@ -51,11 +51,11 @@ __device__ void attend_context(const AttentionArguments<T>& arguments, const Til
   const auto team = static_cast<int>(threadIdx.x / kTeam);
   PageFetcher<T, kDim, kTeam, kPages> fetcher(arguments.cache, kv_head, tile.pages, length, team);
   const auto fetch = [&](int step) {
-    if (step * kStageTokens < length) fetcher.fetch(shared.stages[step % kStages][team]);
+    if (step * kStageTokens < length) fetcher.fetch(shared.stages[stage_of(step, stages)][team]);
     ptx::commit_copies();
   };
-#pragma unroll
-  for (int step = 0; step < kStages - 1; ++step) fetch(step);
+#pragma unroll 1
+  for (int step = 0; step < stages - 1; ++step) fetch(step);
 
   const int first_query = this_warp() * kWarpQueries;
   const int seen_by_all = tile.length_of(first_query);
@@ -68,14 +68,18 @@ __device__ void attend_context(const AttentionArguments<T>& arguments, const Til
   }
 
   for (int step = 0; step * kStageTokens < length; ++step) {
-    ptx::wait_for_copies<kStages - 2>();
+    if (stages != 1) wait_for_copies(stages - 2);
     __syncthreads();  // this step's stage is whole, and the last one's is free
-    fetch(step + kStages - 1);
+    fetch(step + stages - 1);
+    if (stages == 1) {  // the SM's other block multiplies meanwhile
+      wait_for_copies(0);
+      __syncthreads();
+    }
     const int first_token = step * kStageTokens;
     if (first_token >= seen_by_any) continue;
 
-    PageTile<T, kDim>* pages = shared.stages[step % kStages];
-    SumSquare scores[kBands][kPages] = {};
+    PageTile<T, kDim>* pages = shared.stages[stage_of(step, stages)];
+    AccSquare scores[kBands][kPages] = {};
     const auto query = [&](int band, int k) {
       return load_left(shared.queries, first_query + band * kSquare, k);
     };
@@ -98,8 +102,9 @@ __device__ void attend_context(const AttentionArguments<T>& arguments, const Til
 
 /// The grid is [KV heads, tiles]. The last tiles, whose contexts are the longest, start first.
 template <typename T, int kDim>
-__global__ void __launch_bounds__(kThreads) attention_kernel(AttentionArguments<T> arguments) {
-  take_turn();
+__global__ void __launch_bounds__(kThreads)
+    attention_kernel(Turn turn, AttentionArguments<T> arguments, int stages) {
+  turn.take();
   Shared<T, kDim>& shared = *dynamic_shared<Shared<T, kDim>>();
   const auto kv_head = static_cast<int>(blockIdx.x);
   const int first_head = arguments.first_query[kv_head];
@@ -113,7 +118,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(AttentionArguments<
                     tile.head_in(arguments.queries, kDim, query) + run * kRunValues, true);
   });
   OnlineSoftmax<kDim> softmax[kBands];
-  attend_context(arguments, tile, kv_head, shared, softmax);
+  attend_context(arguments, tile, kv_head, stages, shared, softmax);
   if (this_warp() * kWarpQueries >= tile.count) return;
 
   // By way of the warp's own queries, so that whole runs go to global memory.
@@ -123,7 +128,7 @@ __global__ void __launch_bounds__(kThreads) attention_kernel(AttentionArguments<
     softmax[band].normalise();
 #pragma unroll
     for (int n = 0; n < kDim; n += kSquare) {
-      store_square(round_square<T>(softmax[band].sums[n / kSquare]), shared.queries,
+      store_square(round_square<T>(softmax[band].acc[n / kSquare]), shared.queries,
                    this_warp() * kWarpQueries + band * kSquare, n);
     }
   }

@@ -19,19 +19,19 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 
 /// sum (16 x 8) += a (16 x 16) · b (16 x 8), by a whole warp. tiles.cuh gives the layouts.
 template <typename T>
-__device__ void mma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+__device__ void mma(float (&acc)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   if constexpr (std::is_same_v<T, __half>) {
     asm volatile(
         "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   } else {
     static_assert(std::is_same_v<T, __nv_bfloat16>);
     asm volatile(
         "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
         "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
   }
 }
@@ -107,11 +107,18 @@ __device__ inline void wait_for_earlier_kernels() {
 #endif
 }
 
-/// Hex digit i of `selector` names the byte of `bytes` that becomes byte i. With 8 added, it stands
-/// for that byte's top bit, eight times.
-__device__ inline uint32_t permute_bytes(uint32_t bytes, uint32_t selector) {
+/// Nanoseconds on a clock that all SMs share. Before sm_90 it ticks about once a microsecond.
+__device__ inline uint64_t global_time() {
+  uint64_t time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
+/// Hex digit i of `selector` names the byte of `bytes`, or from 4 on of `more`, that becomes byte
+/// i. With 8 added, it stands for that byte's top bit, eight times.
+__device__ inline uint32_t permute_bytes(uint32_t bytes, uint32_t selector, uint32_t more = 0) {
   uint32_t permuted;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(permuted) : "r"(bytes), "r"(selector));
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(permuted) : "r"(bytes), "r"(more), "r"(selector));
   return permuted;
 }
 

@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "base/range.hpp"
+#include "core/range.hpp"
 #include "kernels/cuda/launch.cuh"
 
 namespace tandem::cuda {

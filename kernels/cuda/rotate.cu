@@ -10,8 +10,9 @@ constexpr int kWarps = 4;
 /// A warp per head of a row. A lane turns the pairs (i, i + half) that it alone reads and writes.
 template <typename T>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
-    rotate_kernel(Batch batch, Rows<T> qkv, int query_heads, Rotation rotation, KvPages<T> cache) {
-  take_turn();
+    rotate_kernel(Turn turn, Batch batch, Rows<T> qkv, int query_heads, Rotation rotation,
+                  KvPages<T> cache) {
+  turn.take();
   const auto row = static_cast<int>(blockIdx.x);
   const auto head = static_cast<int>(blockIdx.y * kWarps + threadIdx.x / kWarpSize);
   const auto lane = static_cast<int>(threadIdx.x % kWarpSize);

@@ -62,9 +62,9 @@ __device__ void drop_groups(const Router& router, int experts, const float* rank
   }
 }
 
-__global__ void route_kernel(Batch batch, Rows<const float> logits, int experts, Router router,
-                             ExpertChoice* choices) {
-  take_turn();
+__global__ void route_kernel(Turn turn, Batch batch, Rows<const float> logits, int experts,
+                             Router router, ExpertChoice* choices) {
+  turn.take();
   Key* keys = dynamic_shared<Key>();
   Key* group_keys = keys + experts;
   auto* scores = reinterpret_cast<float*>(group_keys + router.groups);

@@ -15,8 +15,6 @@ namespace {
 
 constexpr int64_t kMaxSlices = 32;
 constexpr int64_t kMinSliceTokens = 256;
-/// With this many blocks, more rows get fewer slices.
-constexpr int64_t kEnoughSlices = 1024;
 
 /// This rank's part of every logit row.
 struct Shard {
@@ -34,8 +32,8 @@ __device__ bool keeps_few(const SamplingSettings& settings) {
 /// The grid is [logit rows, slices], and `reports` is [slices, logit rows]. The candidates are the
 /// slice's top-k if the row keeps few, and else the winner of a draw without filters.
 __global__ void __launch_bounds__(kMaxSelectThreads, 1)
-    slice_kernel(Batch batch, SamplerState state, Shard shard, Proposal* reports) {
-  take_turn();
+    slice_kernel(Turn turn, Batch batch, SamplerState state, Shard shard, Proposal* reports) {
+  turn.take();
   SelectWorkspace& shared = *dynamic_shared<SelectWorkspace>();
   const int row = batch.logit_rows[blockIdx.x];
   const BatchSequence& sequence = sequence_of(batch, row);
@@ -59,9 +57,13 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
   const auto token_at = [&](int i) {
     return Token{logits[i], history != nullptr ? history[i] : 0};
   };
+  const auto allowed = AllowedTokens::of(batch, static_cast<int>(blockIdx.x), state.vocab_size);
+  const auto set_score = [&](int i, float logit, uint32_t seen) {
+    scores[i] = allowed.has(first_id + i) ? score_of(logit, seen, settings) : kMasked;
+  };
   for_my_share(count, token_at, [&](int i, Token token) {
     max_logit = fabsf(token.logit) < INFINITY ? fmaxf(max_logit, token.logit) : INFINITY;
-    scores[i] = score_of(token.logit, token.history, settings);
+    set_score(i, token.logit, token.history);
   });
   max_logit = block_reduce(max_logit, Max{});
   const bool finite = max_logit != INFINITY;
@@ -70,10 +72,9 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
   for (auto at = static_cast<int>(threadIdx.x); at < sequence.bias_count; at += threads) {
     const RankedToken bias = batch.biases[sequence.first_bias + at];
     if (const int i = bias.id - first_id; i >= 0 && i < count) {
-      scores[i] = score_of(logits[i] + bias.value, token_at(i).history, settings);
+      set_score(i, logits[i] + bias.value, token_at(i).history);
     }
   }
-  if (sequence.bias_count > 0) __syncthreads();
 
   float exp_sum = 0;
   int top_count = 0;
@@ -82,7 +83,8 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
     for_my_share(
         count, [&](int i) { return logits[i]; },
         [&](int, float logit) { exp_sum += expf(logit - max_logit); });
-    exp_sum = block_reduce(exp_sum, Sum{});
+    exp_sum =
+        block_reduce(exp_sum, Sum{});  // also the barrier between the biases and their readers
 
     if (const int wanted = min(settings.top_logprobs, kMaxTopLogprobs); wanted > 0) {
       top_count = select_best(shared, ShardEntries{logits, first_id, count}, wanted, wanted,
@@ -191,9 +193,9 @@ __device__ int32_t draw_from_slices(SelectWorkspace& shared, const CandidateEntr
 
 /// A block per logit row.
 __global__ void __launch_bounds__(kMaxSelectThreads, 1)
-    merge_slices_kernel(Batch batch, int vocab_size, Shard shard, const Proposal* reports,
-                        int slice_count, Proposal* proposals) {
-  take_turn();
+    merge_slices_kernel(Turn turn, Batch batch, int vocab_size, Shard shard,
+                        const Proposal* reports, int slice_count, Proposal* proposals) {
+  turn.take();
   SelectWorkspace& shared = *dynamic_shared<SelectWorkspace>();
   const int row = batch.logit_rows[blockIdx.x];
   const BatchSequence& sequence = sequence_of(batch, row);
@@ -235,9 +237,9 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
 }
 
 __global__ void __launch_bounds__(kMaxSelectThreads, 1)
-    decide_kernel(Batch batch, SamplerState state, const Proposal* proposals, int shards,
+    decide_kernel(Turn turn, Batch batch, SamplerState state, const Proposal* proposals, int shards,
                   SampledToken* tokens) {
-  take_turn();
+  turn.take();
   SelectWorkspace& shared = *dynamic_shared<SelectWorkspace>();
   const int row = batch.logit_rows[blockIdx.x];
   const BatchSequence& sequence = sequence_of(batch, row);
@@ -279,10 +281,6 @@ LaunchShape shape_for(dim3 grid, int64_t entries) {
 }
 
 }  // namespace
-
-size_t propose_workspace_bytes(int64_t max_rows) {
-  return std::max(max_rows, kEnoughSlices) * sizeof(Proposal);
-}
 
 cudaError_t propose(cudaStream_t stream, const Batch& batch, const SamplerState& state,
                     TensorView logits, int64_t first_id, TensorView scores, Proposal* proposals,

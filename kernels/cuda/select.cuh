@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "base/sampling.hpp"
+#include "core/sampling.hpp"
 #include "kernels/cuda/reduce.cuh"
 #include "kernels/cuda/values.cuh"
 

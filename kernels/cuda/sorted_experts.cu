@@ -1,11 +1,10 @@
-// Experts for any number of rows: a sort, two grouped products, and a sum in the order of choice.
+// Experts for any number of rows: a sort, two grouped GEMMs, and a sum in the order of choice.
 
 #include <algorithm>
 
-#include "base/arena.hpp"
 #include "kernels/cuda/experts.hpp"
-#include "kernels/cuda/grouped_product.hpp"
-#include "kernels/cuda/stack_product.cuh"
+#include "kernels/cuda/grouped_gemm.hpp"
+#include "kernels/cuda/stack_gemm.cuh"
 
 namespace tandem::cuda {
 namespace {
@@ -14,39 +13,13 @@ constexpr int kSortThreads = 1024;
 constexpr int kCombineThreads = 256;
 constexpr int kColumnsPerThread = 4;
 
-struct Workspace {
-  Workspace(std::byte* memory, DType type, int64_t slots, int64_t experts, int64_t width)
-      // Each expert may leave one band short.
-      : band_count(std::min(slots, slots / kBandRows + experts)) {
-    Arena arena(memory);
-    gated = arena.take(type, slots, width);
-    order = arena.take<int32_t>(slots);
-    bands = arena.take<Band>(band_count);
-    results = arena.take<float>(0);
-    bytes_before_results = arena.used();
-  }
-
-  int64_t band_count;
-  TensorView gated;
-  int32_t* order;
-  Band* bands;
-  float* results;  // [slots, a slab of the hidden columns]
-  size_t bytes_before_results;
-};
-
-/// The widest slab of results that `bytes` hold: all columns, or whole tiles.
-int64_t widest_slab(size_t bytes, int64_t slots, int64_t hidden) {
-  const auto cols = static_cast<int64_t>(bytes / sizeof(float) / slots);
-  return cols >= hidden ? hidden : cols / kGroupedTileRows * kGroupedTileRows;
-}
-
 /// The sum of `value` over the lanes before this one.
 __device__ int sum_before(int value) { return warp_prefix_sum(value) - value; }
 
 /// A counting sort by one block. The order within an expert varies, but changes no result.
 __global__ void __launch_bounds__(kSortThreads)
-    sort_kernel(Slots slots, int32_t* order, Band* bands, int band_count) {
-  take_turn();
+    sort_kernel(Turn turn, Slots slots, int32_t* order, Band* bands, int band_count) {
+  turn.take();
   __shared__ int counts[kMaxExperts];
   __shared__ int next_place[kMaxExperts];
   __shared__ int first_band[kMaxExperts];
@@ -96,8 +69,9 @@ __global__ void __launch_bounds__(kSortThreads)
 
 /// The grid is [rows, pieces of the columns].
 template <typename T>
-__global__ void combine_kernel(Slots slots, Rows<const float> results, int cols, SumRows<T> sum) {
-  take_turn();
+__global__ void combine_kernel(Turn turn, Slots slots, Rows<const float> results, int cols,
+                               AccRows<T> partial) {
+  turn.take();
   const auto row = static_cast<int>(blockIdx.x);
   const auto first = static_cast<int>(blockIdx.y * blockDim.x * kColumnsPerThread + threadIdx.x);
   const auto col_of = [&](int i) { return first + i * static_cast<int>(blockDim.x); };
@@ -112,38 +86,29 @@ __global__ void combine_kernel(Slots slots, Rows<const float> results, int cols,
   }
 #pragma unroll
   for (int i = 0; i < kColumnsPerThread; ++i) {
-    if (col_of(i) < cols) sum.set(row, col_of(i), sum.get(row, col_of(i)) + totals[i]);
+    if (col_of(i) < cols) partial.set(row, col_of(i), partial.get(row, col_of(i)) + totals[i]);
   }
 }
 
 cudaError_t combine(cudaStream_t stream, const ExpertStep& step, TensorView results,
-                    TensorView sum) {
-  const unsigned threads = block_size_for(sum.cols, kColumnsPerThread, kCombineThreads);
-  const dim3 grid(sum.rows, ceil_div(sum.cols, threads * kColumnsPerThread));
+                    TensorView partial) {
+  const unsigned threads = block_size_for(partial.cols, kColumnsPerThread, kCombineThreads);
+  const dim3 grid(partial.rows, ceil_div(partial.cols, threads * kColumnsPerThread));
   return with_activation_type(step.activation.type, [&](auto value) {
     using T = decltype(value);
     return launch(combine_kernel<T>, {grid, dim3(threads)}, stream, step.slots,
-                  Rows<const float>(results), static_cast<int>(sum.cols), SumRows<T>(sum));
+                  Rows<const float>(results), static_cast<int>(partial.cols), AccRows<T>(partial));
   });
 }
 
 }  // namespace
 
-size_t experts_workspace_bytes(int64_t slots, int64_t experts, int64_t width, int64_t hidden,
-                               size_t slab_bytes) {
-  if (slots == 0 || experts == 0 || width == 0) return 0;
-  const int64_t slab =
-      std::max(widest_slab(slab_bytes, slots, hidden), std::min<int64_t>(hidden, kGroupedTileRows));
-  return Workspace(nullptr, DType::kBFloat16, slots, experts, width).bytes_before_results +
-         slots * slab * sizeof(float);
-}
-
 cudaError_t add_sorted_experts(cudaStream_t stream, const ExpertStep& step,
-                               std::span<std::byte> workspace, bool fast) {
+                               std::span<std::byte> workspace, bool fast, Multiprocessors sms) {
   const Slots& slots = step.slots;
-  const Workspace work(workspace.data(), step.activation.type, slots.count, slots.experts,
-                       step.down.cols);
-  const int64_t hidden = step.sum.cols;
+  const ExpertWorkspace work(workspace.data(), step.activation.type, slots.count, slots.experts,
+                             step.down.cols);
+  const int64_t hidden = step.partial.cols;
   const size_t room = workspace.size() - std::min(work.bytes_before_results, workspace.size());
   const int64_t widest = widest_slab(room, slots.count, hidden);
   if (widest == 0 || slots.experts > kMaxExperts) return cudaErrorInvalidValue;
@@ -157,14 +122,15 @@ cudaError_t add_sorted_experts(cudaStream_t stream, const ExpertStep& step,
   const Grouping from_rows{work.bands, work.band_count, work.order, slots.chosen};
   const Grouping from_slots{work.bands, work.band_count, work.order, 1};
   status =
-      grouped_product(stream, {step.activation, step.gate_up, work.gated, from_rows, true}, fast);
+      grouped_gemm(stream, {step.activation, step.gate_up, work.gated, from_rows, true}, fast, sms);
   for (int64_t first = 0; first < hidden && status == cudaSuccess; first += slab) {
-    const TensorView sum = step.sum.slice_cols({first, std::min(first + slab, hidden)});
-    const auto results = TensorView::dense(work.results, DType::kFloat32, slots.count, sum.cols);
-    status = grouped_product(
+    const TensorView partial = step.partial.slice_cols({first, std::min(first + slab, hidden)});
+    const auto results =
+        TensorView::dense(work.results, DType::kFloat32, slots.count, partial.cols);
+    status = grouped_gemm(
         stream, {work.gated, step.down, results, from_slots, false, static_cast<int32_t>(first)},
-        fast);
-    if (status == cudaSuccess) status = combine(stream, step, results, sum);
+        fast, sms);
+    if (status == cudaSuccess) status = combine(stream, step, results, partial);
   }
   return status;
 }

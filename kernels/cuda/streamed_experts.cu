@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "kernels/cuda/experts.hpp"
-#include "kernels/cuda/streamed_product.cuh"
+#include "kernels/cuda/warp_gemv.cuh"
 
 namespace tandem::cuda {
 namespace {
@@ -31,7 +31,7 @@ struct Plan {
     if (expert >= 0) {
       for (int other = 0; other < slot; ++other) earlier += expert_of_slot[other] == expert ? 1 : 0;
     }
-    const bool leads = expert >= 0 && earlier % kFastProductRows == 0;
+    const bool leads = expert >= 0 && earlier % kGemvRows == 0;
     const unsigned votes = __ballot_sync(kWholeWarp, leads);
     if (this_lane() == 0 && this_warp() < kMinWarps) leaders[this_warp()] = __popc(votes);
     __syncthreads();
@@ -39,7 +39,7 @@ struct Plan {
       int band = __popc(votes & ((1U << this_lane()) - 1));
       for (int warp = 0; warp < this_warp(); ++warp) band += leaders[warp];
       int size = 0;
-      for (int other = slot; other < slots.count && size < kFastProductRows; ++other) {
+      for (int other = slot; other < slots.count && size < kGemvRows; ++other) {
         if (expert_of_slot[other] == expert) members[band][size++] = static_cast<uint8_t>(other);
       }
       sizes[band] = size;
@@ -60,11 +60,11 @@ struct Plan {
 
   /// Calls take(slot, upper, lower) for each of this lane's slots in the band.
   template <typename Take>
-  __device__ void hand_out(int band, const float (&sums)[4], Take take) const {
+  __device__ void hand_out(int band, const float (&acc)[4], Take take) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int member = col_of_pair(0) + i;
-      if (member < sizes[band]) take(members[band][member], sums[i], sums[i + 2]);
+      if (member < sizes[band]) take(members[band][member], acc[i], acc[i + 2]);
     }
   }
 
@@ -72,14 +72,14 @@ struct Plan {
   float weight_of_slot[kMaxSlots];
   int leaders[kMinWarps];  // the slots of each warp that begin a band
   int sizes[kMaxSlots];
-  uint8_t members[kMaxSlots][kFastProductRows];
+  uint8_t members[kMaxSlots][kGemvRows];
 };
 
 /// The blocks take the squares of the chosen experts in turn, and their warps share the columns.
 template <typename T, typename W>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
-    gate_up_kernel(Product<T, W> p, Slots slots) {
-  take_turn();
+    gate_up_kernel(Turn turn, Gemm<T, W> p, Slots slots) {
+  turn.take();
   __shared__ Plan plan;
   plan.make(slots);
   const int squares = p.squares();
@@ -88,13 +88,13 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
     const int band = item / squares;
     const int output = p.output_in(item % squares);
     const T* input = p.input[plan.input_slot(band) / slots.chosen];
-    float sums[4] = {};
+    float acc[4] = {};
     LaneStream<T, W>(p, plan.expert_of(band), p.rows_of(output), input)
-        .add_chunks(this_warp(), static_cast<int>(blockDim.x / kWarpSize), sums);
+        .add_chunks(this_warp(), static_cast<int>(blockDim.x / kWarpSize), acc);
     __syncthreads();
-    gather_sums<kMaxWarps>(sums);
+    merge_warps<kMaxWarps>(acc);
     if (this_warp() > 0) continue;
-    plan.hand_out(band, sums,
+    plan.hand_out(band, acc,
                   [&](int slot, float gate, float up) { p.finish(slot, 0, output, gate, up); });
   }
 }
@@ -103,8 +103,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
 /// split, whichever warp computed each.
 template <typename T, typename W>
 __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
-    down_kernel(Product<T, W> p, Slots slots, int splits) {
-  take_turn();
+    down_kernel(Turn turn, Gemm<T, W> p, Slots slots, int splits) {
+  turn.take();
   __shared__ Plan plan;
   plan.make(slots);
   auto* results = dynamic_shared<float[kSquare]>();  // [slots × splits]
@@ -114,10 +114,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
   for (int item = this_warp(); item < items; item += blockDim.x / kWarpSize) {
     const int band = item / splits;
     const int split = item % splits;
-    float sums[4] = {};
+    float acc[4] = {};
     LaneStream<T, W>(p, plan.expert_of(band), pair, p.input[plan.input_slot(band)])
-        .add_chunks(split, splits, sums);
-    plan.hand_out(band, sums, [&](int slot, float upper, float lower) {
+        .add_chunks(split, splits, acc);
+    plan.hand_out(band, acc, [&](int slot, float upper, float lower) {
       results[slot * splits + split][row_of_pair(0)] = upper;
       results[slot * splits + split][row_of_pair(1)] = lower;
     });
@@ -150,25 +150,24 @@ template <typename T, typename W>
 cudaError_t run_gate_up(cudaStream_t stream, const ExpertStep& step, TensorView gated,
                         int sm_count) {
   const Slots& slots = step.slots;
-  const Product<T, W> product = make_product<T, W>(step.activation, step.gate_up, true, gated);
+  const Gemm<T, W> gemm = make_product<T, W>(step.activation, step.gate_up, true, gated);
   // The warps fix the order of a row's additions, so they suit one row, however many there are.
-  const int64_t warps = warps_for(product.squares() * std::min(slots.chosen, slots.experts),
+  const int64_t warps = warps_for(gemm.squares() * std::min(slots.chosen, slots.experts),
                                   chunks_of(step.gate_up), sm_count);
   const int64_t blocks =
-      std::min<int64_t>(product.squares() * slots.count, kMaxWarps / warps * sm_count);
-  return launch(gate_up_kernel<T, W>, {dim3(blocks), dim3(warps * kWarpSize)}, stream, product,
-                slots);
+      std::min<int64_t>(gemm.squares() * slots.count, kMaxWarps / warps * sm_count);
+  return launch(gate_up_kernel<T, W>, {dim3(blocks), dim3(warps * kWarpSize)}, stream, gemm, slots);
 }
 
 template <typename T, typename W>
 cudaError_t run_down(cudaStream_t stream, const ExpertStep& step, TensorView gated, int sm_count) {
   const Slots& slots = step.slots;
-  const Product<T, W> product = make_product<T, W>(gated, step.down, false, step.sum);
+  const Gemm<T, W> gemm = make_product<T, W>(gated, step.down, false, step.partial);
   const auto splits = static_cast<int>(even_takers(chunks_of(step.down), kMaxSplits));
-  const int64_t warps = warps_for(product.squares(), slots.count * splits, sm_count);
-  const LaunchShape shape{dim3(product.squares()), dim3(warps * kWarpSize),
+  const int64_t warps = warps_for(gemm.squares(), slots.count * splits, sm_count);
+  const LaunchShape shape{dim3(gemm.squares()), dim3(warps * kWarpSize),
                           sizeof(float) * kSquare * slots.count * splits};
-  return launch(down_kernel<T, W>, shape, stream, product, slots, splits);
+  return launch(down_kernel<T, W>, shape, stream, gemm, slots, splits);
 }
 
 }  // namespace

@@ -1,10 +1,10 @@
 #pragma once
 
-// Tensor-core products of 16-bit tiles in shared memory. Nothing here is specific to attention.
+// Tensor-core GEMMs of 16-bit tiles in shared memory. Nothing here is specific to attention.
 //
 // A warp works on squares of 16 x 16, spread over its lanes. Lane 4g + t holds four pairs of
-// neighbours in a row: pair p starts at (g + 8 (p % 2), 2t + 8 (p / 2)). Sums and left operands
-// share that layout, so one product feeds the next without leaving the registers.
+// neighbours in a row: pair p starts at (g + 8 (p % 2), 2t + 8 (p / 2)). Accumulators and left
+// operands share that layout, so one GEMM feeds the next without leaving the registers.
 
 #include <cstdint>
 #include <cstring>
@@ -58,13 +58,13 @@ struct LeftSquare {
   uint32_t pairs[kPairs];
 };
 
-/// A square of the right factor: two registers for each 8 columns of the product.
+/// A square of the right factor: two registers for each 8 columns of the result.
 struct RightSquare {
   uint32_t registers[4];
 };
 
-/// A square of the product, in fp32.
-struct SumSquare {
+/// A square of the result, in fp32.
+struct AccSquare {
   __device__ float& at(int pair, int i) { return halves[pair / 2][pair % 2 * 2 + i]; }
 
   float halves[2][4];
@@ -100,9 +100,9 @@ __device__ RightSquare load_right_transposed(Tile& tile, int k, int n) {
 }
 
 template <typename T>
-__device__ void multiply_add(const LeftSquare& left, const RightSquare& right, SumSquare& sum) {
-  ptx::mma<T>(sum.halves[0], left.pairs, right.registers[0], right.registers[1]);
-  ptx::mma<T>(sum.halves[1], left.pairs, right.registers[2], right.registers[3]);
+__device__ void multiply_add(const LeftSquare& left, const RightSquare& right, AccSquare& acc) {
+  ptx::mma<T>(acc.halves[0], left.pairs, right.registers[0], right.registers[1]);
+  ptx::mma<T>(acc.halves[1], left.pairs, right.registers[2], right.registers[3]);
 }
 
 /// Two values rounded to T, the first in the low half.
@@ -120,13 +120,13 @@ __device__ uint32_t round_pair(float first, float second) {
   }
 }
 
-/// Rounds a product, to be the left factor of another or to be stored.
+/// Rounds a result, to be the left factor of another or to be stored.
 template <typename T>
-__device__ LeftSquare round_square(SumSquare sum) {
+__device__ LeftSquare round_square(AccSquare acc) {
   LeftSquare square;
 #pragma unroll
   for (int pair = 0; pair < kPairs; ++pair) {
-    square.pairs[pair] = round_pair<T>(sum.at(pair, 0), sum.at(pair, 1));
+    square.pairs[pair] = round_pair<T>(acc.at(pair, 0), acc.at(pair, 1));
   }
   return square;
 }

@@ -7,8 +7,8 @@
 
 #include <cstdint>
 
-#include "base/batch.hpp"
-#include "base/tensor_view.hpp"
+#include "core/batch.hpp"
+#include "core/tensor_view.hpp"
 #include "kernels/cuda/launch.cuh"
 
 namespace tandem::cuda {
@@ -56,7 +56,7 @@ cudaError_t with_activation_type(DType type, Run run) {
 
 /// Calls `run` with values of the activation's type and of the sum's, which is that or fp32.
 template <typename Run>
-cudaError_t with_sum_type(DType activation, DType sum, Run run) {
+cudaError_t with_output_type(DType activation, DType sum, Run run) {
   if (sum != activation && sum != DType::kFloat32) return cudaErrorInvalidValue;
   return with_activation_type(activation, [&](auto value) {
     return sum == activation ? run(value, value) : run(value, float{});

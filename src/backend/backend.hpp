@@ -7,9 +7,13 @@
 #include <string>
 #include <vector>
 
-#include "base/batch.hpp"
-#include "base/tensor_view.hpp"
+#include "backend/timeline.hpp"
+#include "core/batch.hpp"
+#include "core/quantized_rows.hpp"
+#include "core/tensor_view.hpp"
+#include "core/weight_format.hpp"
 #include "kernels/common/op_arguments.hpp"
+#include "util/host_limits.hpp"
 
 namespace tandem {
 
@@ -20,17 +24,10 @@ using Buffer = std::unique_ptr<std::byte, std::function<void(std::byte*)>>;
 struct MatrixFormat {
   int64_t rows = 0;
   int64_t cols = 0;
-  DType stored = DType::kFloat32;  // in the checkpoint
-  int64_t count = 1;               // in the stack; it may be 0
-  /// Under kFloat8, each block of this size is multiplied by a scale of its own, and the last
-  /// blocks may be short. Both are powers of two, and 128 unless a shard begins within a block.
-  int64_t scale_rows = 0;
-  int64_t scale_cols = 0;
+  WeightFormat weight;
+  int64_t count = 1;  // in the stack; it may be 0
 
-  int64_t scale_count() const {
-    if (stored != DType::kFloat8) return 0;
-    return count * ceil_div(rows, scale_rows) * ceil_div(cols, scale_cols);
-  }
+  int64_t scale_count() const { return count * weight.scale_count(rows, cols); }
 };
 
 /// Weights packed as their backend likes. They must not outlive the backend.
@@ -47,8 +44,8 @@ struct Experts {
   int32_t first;          // the number that the router gives the first of them
 };
 
-/// The halves of latent attention's up projection, for this rank's heads.
-struct LatentWeights {
+/// The halves of MLA's up projection, for this rank's heads.
+struct MlaWeights {
   const Matrix& keys;    // [heads, latent, plain]: transposed, to take a query into the latent
   const Matrix& values;  // [heads, value, latent]
 };
@@ -71,11 +68,6 @@ struct DeviceInfo {
   bool graphs = false;  // whether it has `capture`, and its ops take padding sequences
 };
 
-struct DeviceMemory {
-  size_t free = 0;
-  size_t total = 0;
-};
-
 /// The largest arguments that ops will be given.
 struct OpLimits {
   int64_t rows = 0;
@@ -83,13 +75,17 @@ struct OpLimits {
   int64_t head_dim = 0;
   int64_t vocab_size = 0;
   int64_t query_heads = 0;
-  int64_t latent_dim = 0;     // as in KvCache; `head_dim` is then the cache's too
-  int64_t float8_values = 0;  // in one weight of any kFloat8 Matrix
+  int64_t latent_dim = 0;        // as in KvCache; `head_dim` is then the cache's too
+  int64_t quantized_values = 0;  // in one weight of any quantised Matrix
   // Of add_experts.
   int64_t experts = 0;  // on this rank
   int64_t chosen_experts = 0;
   int64_t expert_width = 0;
   int64_t hidden = 0;
+  uint32_t grouped_types = 0;  // the `bit_of` each grouped Matrix's type
+
+  static constexpr uint32_t bit_of(DType type) { return 1U << static_cast<int>(type); }
+  bool operator==(const OpLimits&) const = default;
 };
 
 /// A point in a backend's queue of work.
@@ -99,7 +95,8 @@ using Fence = uint64_t;
 ///
 /// Ops and transfers only enqueue: they never allocate or wait. Their pointers and views are to
 /// device memory; views may be strided or empty. An *activation* has `info().activation_type`;
-/// a *sum* is an activation or fp32. All arithmetic is fp32.
+/// a *partial* output is an activation or fp32. All sums are fp32 or exact, but a GEMM may first
+/// round an operand: the CPU its input, and a GPU a dequantised weight.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -108,6 +105,11 @@ class Backend {
   virtual DeviceMemory memory() const = 0;
   /// The cudaStream_t that collectives join; null on the CPU.
   virtual void* native_stream() const = 0;
+  /// Null where the host can time the work itself.
+  virtual Timeline* timeline() { return nullptr; }
+  /// Name the calls between them for a profiler. See ProfilerRange.
+  virtual void push_range(const char* /*name*/) {}
+  virtual void pop_range() {}
 
   // Set-up. These may wait.
 
@@ -127,13 +129,16 @@ class Backend {
   virtual Buffer allocate(size_t bytes) = 0;
   /// Host memory for `upload` and `download`.
   virtual Buffer allocate_staging(size_t bytes) = 0;
-  /// The type that a matrix keeps, given the type that it has in the checkpoint. kFloat8 stays.
+  /// The type that a matrix keeps, given the type that it has in the checkpoint. Codes stay.
   virtual DType matrix_type(DType stored) const = 0;
   virtual std::unique_ptr<Matrix> create_matrix(const MatrixFormat& format) = 0;
   /// Fills rows of one weight of `matrix`, counted through the stack, from a host view of any
-  /// alignment, which is free on return. The view is kFloat8 if and only if the matrix is.
+  /// alignment, which is free on return. The view holds codes if the matrix is FP8.
   virtual void write_rows(Matrix& matrix, int64_t first_row, TensorView host_rows) = 0;
-  /// Sets a kFloat8 matrix's scales, [count, row blocks, column blocks], from any host memory.
+  /// The same for a grouped matrix. No group of the matrix spans two of `host_rows`, whose scales
+  /// its scale type holds exactly.
+  virtual void write_groups(Matrix& matrix, int64_t first_row, const QuantizedRows& host_rows) = 0;
+  /// Sets an FP8 matrix's scales, [count, row blocks, column blocks], from any host memory.
   virtual void write_scales(Matrix& matrix, const float* host_scales) = 0;
   /// Copies from any host memory, which is free on return.
   virtual void write(void* device, const void* host, size_t bytes) = 0;
@@ -148,20 +153,18 @@ class Backend {
   virtual Fence fence() = 0;
   /// Whether all work before `fence` is done. Throws if the device has failed.
   virtual bool reached(Fence fence) = 0;
-  /// Spends a few microseconds of a wait on fetching the weights that are likely to come next.
-  virtual void read_ahead() {}
 
   // Ops.
 
-  /// sum[row] = the row of `table` for that row's token. `table` begins at `first_id`, and a
-  /// token outside it gives zeros. The table is never kFloat8.
+  /// partial[row] = the row of `table` for that row's token. `table` begins at `first_id`, and a
+  /// token outside it gives zeros. The table is never FP8.
   virtual void embed(const Batch& batch, const SamplerState& state, const Matrix& table,
-                     int64_t first_id, TensorView sum) = 0;
+                     int64_t first_id, TensorView partial) = 0;
 
-  /// sum = activation · weightᵀ + bias. `bias` is [weight.rows] or null. With no columns in
+  /// partial = activation · weightᵀ + bias. `bias` is [weight.rows] or null. With no columns in
   /// `weight`, as on a rank that holds no heads, the product is zero.
   virtual void linear(TensorView activation, const Matrix& weight, const float* bias,
-                      TensorView sum) = 0;
+                      TensorView partial) = 0;
 
   /// out = silu(gate) * up, where gate and up are the halves of activation · weightᵀ + bias.
   /// `scratch` [rows, weight.rows] and `out` are activations.
@@ -171,8 +174,9 @@ class Backend {
     swiglu(scratch.slice_cols({0, out.cols}), scratch.slice_cols({out.cols, 2 * out.cols}), out);
   }
 
-  /// residual (fp32) += sum + bias; activation = RMSNorm(residual) * weight. `bias` may be null.
-  virtual void add_and_norm(TensorView sum, const float* bias, TensorView residual,
+  /// residual (fp32) += partial + bias; activation = RMSNorm(residual) * weight. `bias` may be
+  /// null.
+  virtual void add_and_norm(TensorView partial, const float* bias, TensorView residual,
                             const float* weight, float epsilon, TensorView activation) = 0;
 
   /// Each row of the activation `qkv` holds query heads, then `cache.kv_heads` keys, then as many
@@ -195,7 +199,7 @@ class Backend {
   /// stores both in `cache`; `keys` may be overwritten. Turns in place the rotary part that ends
   /// each of the `heads` heads of `queries`. Both are activations.
   virtual void rotate_and_store_latent(const Batch& batch, TensorView queries, int32_t heads,
-                                       TensorView keys, const LatentRotation& rotation,
+                                       TensorView keys, const MlaRotation& rotation,
                                        const KvCache& cache) = 0;
 
   /// Causal attention over a latent cache. A head's query is its part of `absorbed`
@@ -204,11 +208,10 @@ class Backend {
   virtual void attend_absorbed(const Batch& batch, TensorView absorbed, TensorView queries,
                                const KvCache& cache, float scale, TensorView out) = 0;
 
-  /// All of latent attention, from turned `queries` [heads × (plain + rotary)] to `out`
+  /// All of MLA, from turned `queries` [heads × (plain + rotary)] to `out`
   /// [heads × value]. `scratch` is [2 × heads × latent]. A backend may expand the cache instead.
-  virtual void attend_latent(const Batch& batch, TensorView queries, const LatentWeights& weights,
-                             const KvCache& cache, float scale, TensorView scratch,
-                             TensorView out) {
+  virtual void attend_mla(const Batch& batch, TensorView queries, const MlaWeights& weights,
+                          const KvCache& cache, float scale, TensorView scratch, TensorView out) {
     if (out.empty()) return;
     const TensorView absorbed = scratch.slice_cols({0, scratch.cols / 2});
     const TensorView mixed = scratch.slice_cols({scratch.cols / 2, scratch.cols});
@@ -222,11 +225,11 @@ class Backend {
   virtual void route(const Batch& batch, TensorView logits, const Router& router,
                      ExpertChoice* choices) = 0;
 
-  /// sum[row] += weight * down(silu(gate(x)) * up(x)), where x is that row of `activation`, for
+  /// partial[row] += weight * down(silu(gate(x)) * up(x)), where x is that row of `activation`, for
   /// each of its `chosen` choices that is among `experts`. It reads each expert once, and an
   /// unchosen one never. The order of a row's additions depends on no other row.
   virtual void add_experts(TensorView activation, const ExpertChoice* choices, int32_t chosen,
-                           const Experts& experts, TensorView sum) = 0;
+                           const Experts& experts, TensorView partial) = 0;
 
   /// out = silu(gate) * up, all activations.
   virtual void swiglu(TensorView gate, TensorView up, TensorView out) = 0;
@@ -240,8 +243,8 @@ class Backend {
 
   /// Reports on fp32 `logits` [logit_count, n], which begin at `first_id`; n may be 0. The
   /// candidates are the shard's top-k by score if the row is filtered and n < vocab_size, and else
-  /// the one token that wins the draw within the shard. `scores` is scratch of the same shape.
-  /// A row that `needs_whole_row` must be given whole.
+  /// the one token that wins the draw within the shard, of those that `batch.targets` allows.
+  /// `scores` is scratch of the same shape. A row that `needs_whole_row` must be given whole.
   virtual void propose(const Batch& batch, const SamplerState& state, TensorView logits,
                        int64_t first_id, TensorView scores, Proposal* proposals) = 0;
 
@@ -249,6 +252,20 @@ class Backend {
   /// `tokens` [logit_count], and `last_output` for each sequence whose last row is a logit row.
   virtual void decide(const Batch& batch, const SamplerState& state, const Proposal* proposals,
                       int shards, SampledToken* tokens) = 0;
+};
+
+/// An NVTX range, where the backend has them.
+class ProfilerRange {
+ public:
+  ProfilerRange(Backend& backend, const char* name) : backend_(backend) {
+    backend.push_range(name);
+  }
+  ~ProfilerRange() { backend_.pop_range(); }
+  ProfilerRange(const ProfilerRange&) = delete;
+  ProfilerRange& operator=(const ProfilerRange&) = delete;
+
+ private:
+  Backend& backend_;
 };
 
 }  // namespace tandem

@@ -4,10 +4,10 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "base/error.hpp"
-#include "base/model_file.hpp"
-#include "base/strings.hpp"
 #include "checkpoint/placeholder.hpp"
+#include "core/error.hpp"
+#include "util/files.hpp"
+#include "util/strings.hpp"
 
 namespace tandem {
 namespace {
@@ -157,6 +157,12 @@ const std::string& Config::file() const { return node_->file; }
 
 bool Config::has(std::string_view key) const { return node_->object.contains(key); }
 
+std::vector<std::string> Config::keys() const {
+  std::vector<std::string> keys;
+  for (const auto& entry : node_->object.items()) keys.push_back(entry.key());
+  return keys;
+}
+
 int64_t Config::size(std::string_view key) const {
   if (node_->find(key) == nullptr) {
     refuse("{} lacks \"{}{}\"; add it, or restore the model's own file", file(), node_->prefix,
@@ -183,6 +189,11 @@ std::optional<bool> Config::flag(std::string_view key) const {
 
 std::optional<std::string> Config::text(std::string_view key) const {
   return node_->one(key, as_text, "a string");
+}
+
+std::string Config::json(std::string_view key) const {
+  const Json* value = node_->find(key);
+  return value == nullptr ? "null" : abridged(*value);
 }
 
 std::optional<Config> Config::object(std::string_view key) const {

@@ -22,6 +22,8 @@ class Config {
   /// Whether the key is there, if only as null.
   bool has(std::string_view key) const;
 
+  std::vector<std::string> keys() const;
+
   /// A whole number that must be present and between 1 and 2^31 - 1.
   int64_t size(std::string_view key) const;
   int64_t size(std::string_view key, int64_t fallback) const;
@@ -30,6 +32,8 @@ class Config {
   std::optional<double> number(std::string_view key) const;
   std::optional<bool> flag(std::string_view key) const;
   std::optional<std::string> text(std::string_view key) const;
+  /// As JSON, for a key that takes several types.
+  std::string json(std::string_view key) const;
   /// An empty object also reads as nothing.
   std::optional<Config> object(std::string_view key) const;
   /// A list, or one value in its place.

@@ -8,7 +8,8 @@
 namespace tandem {
 namespace {
 
-constexpr int64_t kWindowBytes = 1 << 20;  // small enough to reach the sink from the CPU's cache
+constexpr int64_t kDummyWindowBytes = 1
+                                      << 20;  // small enough to reach the sink from the CPU's cache
 constexpr uint64_t kEveryLane = 0x0001'0001'0001'0001;
 constexpr uint64_t kEveryByte = 0x0101'0101'0101'0101;
 
@@ -82,6 +83,8 @@ class DummyCheckpoint final : public Checkpoint {
     return float8_ && projection ? DType::kFloat8 : type_;
   }
 
+  bool is_random() const override { return true; }
+
   void read(std::string_view name, std::span<const int64_t> shape, Range rows, Range cols,
             const RowSink& sink) const override {
     if (rows.empty() || cols.empty()) return;
@@ -93,7 +96,7 @@ class DummyCheckpoint final : public Checkpoint {
     const int64_t stride = words.size() * lanes;
     const Range wanted{cols.begin % lanes, cols.begin % lanes + cols.size()};
     const int64_t step =
-        std::min(rows.size(), rows_per_window(stride * size_of(type), kWindowBytes));
+        std::min(rows.size(), rows_per_window(stride * size_of(type), kDummyWindowBytes));
 
     std::vector<uint64_t> drawn(step * words.size());
     std::vector<float> floats(type == DType::kFloat32 ? step * stride : 0);

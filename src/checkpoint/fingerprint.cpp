@@ -5,62 +5,78 @@
 #include <algorithm>
 #include <string_view>
 
-#include "base/text_file.hpp"
-#include "checkpoint/weight_file.hpp"
+#include "checkpoint/checkpoint.hpp"
+#include "checkpoint/safetensors.hpp"
+#include "util/files.hpp"
 
 namespace tandem {
 namespace {
 
 constexpr int64_t kSampleBytes = 4096;
-/// In all files together. On network storage each is a round trip, though they overlap.
-constexpr int64_t kSamples = 256;
-constexpr int64_t kLeastSamples = 3;
+/// A tensor of up to this many samples is read whole, as every norm and bias is.
+constexpr int64_t kMostSamples = 16;
+constexpr int64_t kLeastSamples = 2;
+/// Shared between all tensors. On network storage each is a round trip, though they overlap.
+constexpr int64_t kSamples = 1024;
 
 /// FNV-1a, which unlike std::hash is the same under every compiler.
-uint32_t hash_of(std::string_view bytes) {
-  uint32_t hash = 2166136261;
-  for (const char byte : bytes) hash = (hash ^ static_cast<unsigned char>(byte)) * 16777619;
-  return hash;
-}
+struct Hash {
+  Hash& add(std::string_view bytes) {
+    for (const char byte : bytes)
+      value = (value ^ static_cast<unsigned char>(byte)) * 0x100000001B3;
+    return *this;
+  }
 
-std::vector<Range> samples_of(int64_t file_bytes, int64_t count) {
-  if (file_bytes <= count * kSampleBytes) return {{0, file_bytes}};
+  uint64_t value = 0xCBF29CE484222325;
+};
+
+std::vector<Range> samples_of(const std::vector<StoredTensor>& tensors, int64_t budget) {
+  const int64_t count =
+      std::clamp(budget / std::max<int64_t>(std::ssize(tensors), 1), kLeastSamples, kMostSamples);
   std::vector<Range> samples;
-  for (int64_t index = 1; index <= count; ++index) {
-    const int64_t end = file_bytes / count * index;
-    samples.push_back({end - kSampleBytes, end});
+  for (const StoredTensor& tensor : tensors) {
+    if (tensor.bytes.size() <= kMostSamples * kSampleBytes) {
+      if (!tensor.bytes.empty()) samples.push_back(tensor.bytes);
+      continue;
+    }
+    // From the first bytes to the last, where added tokens' embeddings are.
+    for (int64_t index = 0; index < count; ++index) {
+      const int64_t begin =
+          tensor.bytes.begin + (tensor.bytes.size() - kSampleBytes) * index / (count - 1);
+      samples.push_back({begin, begin + kSampleBytes});
+    }
   }
   return samples;
 }
 
-Range header_of(const WeightFile& file) {
-  uint64_t length = 0;
-  file.copy({0, sizeof length}, &length);
-  return {0, static_cast<int64_t>(std::min<uint64_t>(length + sizeof length, file.stamp().size))};
+std::string fingerprint_file(const WeightFile& file, int64_t budget, ProgressTracker* tracker) {
+  const std::vector<StoredTensor> tensors = read_safetensors_header(file);
+  const std::vector<Range> samples = samples_of(tensors, budget);
+  for (const Range sample : samples) file.prefetch(sample);
+  Hash header;
+  for (const StoredTensor& tensor : tensors) {
+    header.add(tensor.name).add(tensor.dtype).add(format_shape(tensor.shape));
+  }
+  Hash data;
+  std::string bytes;
+  for (const Range sample : samples) {
+    bytes.resize(sample.size());
+    file.copy(sample, bytes.data());
+    data.add(bytes);
+    note_progress(tracker);
+  }
+  return fmt::format("{} tensors, header {:016x}, data {:016x}", tensors.size(), header.value,
+                     data.value);
 }
 
 }  // namespace
 
-std::vector<std::string> fingerprint_weights(std::span<const std::filesystem::path> files) {
-  const int64_t count = std::max(kSamples / std::max<int64_t>(std::ssize(files), 1), kLeastSamples);
-  for (const std::filesystem::path& path : files) {
-    const WeightFile file(path);
-    for (const Range sample : samples_of(file.stamp().size, count)) file.prefetch(sample);
-  }
+std::vector<std::string> fingerprint_weights(std::span<const std::filesystem::path> files,
+                                             ProgressTracker* tracker) {
   std::vector<std::string> fingerprints;
   for (const std::filesystem::path& path : files) {
-    const WeightFile file(path);
-    const auto hash = [&](const std::vector<Range>& ranges) {
-      std::string bytes;
-      for (const Range range : ranges) {
-        bytes.resize(bytes.size() + range.size());
-        file.copy(range, bytes.data() + bytes.size() - range.size());
-      }
-      return hash_of(bytes);
-    };
-    const int64_t size = file.stamp().size;
-    fingerprints.push_back(fmt::format("{} bytes, header {:08x}, data {:08x}", size,
-                                       hash({header_of(file)}), hash(samples_of(size, count))));
+    fingerprints.push_back(
+        fingerprint_file(WeightFile(path), kSamples / std::ssize(files), tracker));
   }
   return fingerprints;
 }
@@ -68,7 +84,19 @@ std::vector<std::string> fingerprint_weights(std::span<const std::filesystem::pa
 std::string fingerprint_config(const std::filesystem::path& file) {
   std::string text = read_text_file(file);
   std::erase_if(text, [](char c) { return c == ' ' || c == '\t' || c == '\r' || c == '\n'; });
-  return fmt::format("text {:08x}", hash_of(text));
+  return fmt::format("text {:016x}", Hash().add(text).value);
+}
+
+std::string fingerprint_model(const std::filesystem::path& folder, bool with_weights,
+                              std::string_view quantization) {
+  Hash all = Hash().add(fingerprint_config(folder / "config.json"));
+  if (!quantization.empty()) all.add(quantization);
+  if (with_weights) {
+    for (const std::string& file : fingerprint_weights(open_checkpoint(folder)->files())) {
+      all.add(file);
+    }
+  }
+  return fmt::format("{:016x}", all.value);
 }
 
 }  // namespace tandem

@@ -3,12 +3,11 @@
 #include <algorithm>
 #include <cctype>
 
-#include "base/error.hpp"
-#include "base/folder.hpp"
-#include "base/vitals.hpp"
 #include "checkpoint/hub/settings.hpp"
 #include "checkpoint/hub/snapshot.hpp"
 #include "checkpoint/weight_file.hpp"
+#include "core/error.hpp"
+#include "util/files.hpp"
 
 namespace tandem {
 namespace {
@@ -98,7 +97,8 @@ void check_model_folder(const fs::path& folder) {
 }  // namespace
 
 ModelFolder locate_model(const std::string& model, const std::string& revision, ModelFiles files,
-                         const Reporter& reporter) {
+                         const Reporter& reporter, const std::string& commit,
+                         ProgressTracker* tracker) {
   if (model.empty()) refuse("no model was named; give a folder, or a hub id such as Qwen/Qwen3-8B");
   if (model.starts_with("https://") || model.starts_with("http://")) {
     refuse("{} is a web address; give the model's hub id, which has the form OWNER/NAME", model);
@@ -113,8 +113,10 @@ ModelFolder locate_model(const std::string& model, const std::string& revision, 
     return {path, ""};
   }
   if (!revision.empty()) check_revision(revision);
-  const Vitals::Excused excused(Vitals::kIndefinitely);  // a download has its own time-outs
-  return hub::obtain_snapshot(model, revision.empty() ? "main" : revision, files,
+  ProgressTracker unwatched(0);
+  // A download has its own time-outs.
+  const auto excused = (tracker != nullptr ? *tracker : unwatched).excused();
+  return hub::obtain_snapshot(model, revision.empty() ? "main" : revision, commit, files,
                               hub::Settings::from_environment(), reporter);
 }
 

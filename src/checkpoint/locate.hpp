@@ -3,7 +3,8 @@
 #include <filesystem>
 #include <string>
 
-#include "base/reporter.hpp"
+#include "core/reporter.hpp"
+#include "health/progress.hpp"
 
 namespace tandem {
 
@@ -18,9 +19,11 @@ struct ModelFolder {
 };
 
 /// The folder that holds `model`, which is a path or a hub id. For a hub id that is a snapshot in
-/// the Hugging Face cache, to which missing `files` are downloaded. A complete snapshot is used
-/// without touching the network. `revision` is a branch, tag or commit; empty means "main".
+/// the Hugging Face cache, to which missing `files` are downloaded. `revision` is a branch, tag or
+/// commit; empty means "main". The hub is asked briefly what it stands for, unless an earlier call
+/// has found its `commit`.
 ModelFolder locate_model(const std::string& model, const std::string& revision, ModelFiles files,
-                         const Reporter& reporter);
+                         const Reporter& reporter, const std::string& commit = {},
+                         ProgressTracker* tracker = nullptr);
 
 }  // namespace tandem

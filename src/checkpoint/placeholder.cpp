@@ -1,6 +1,6 @@
 #include "checkpoint/placeholder.hpp"
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 
 namespace tandem {
 

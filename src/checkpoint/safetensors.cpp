@@ -10,9 +10,9 @@
 #include <tuple>
 #include <unordered_set>
 
-#include "base/error.hpp"
-#include "base/model_file.hpp"
 #include "checkpoint/placeholder.hpp"
+#include "core/error.hpp"
+#include "util/files.hpp"
 
 namespace tandem {
 namespace {
@@ -171,6 +171,9 @@ std::optional<DType> StoredTensor::type() const {
   if (dtype == "F16") return DType::kFloat16;
   if (dtype == "F32") return DType::kFloat32;
   if (dtype == "F8_E4M3") return DType::kFloat8;
+  if (dtype == "U8") return DType::kUInt8;
+  if (dtype == "I8") return DType::kInt8;
+  if (dtype == "I32") return DType::kInt32;
   return std::nullopt;
 }
 

@@ -4,12 +4,11 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <unordered_map>
 #include <vector>
 
-#include "base/dtype.hpp"
 #include "checkpoint/weight_file.hpp"
+#include "core/dtype.hpp"
 
 namespace tandem {
 

@@ -5,8 +5,8 @@
 #include <span>
 #include <string_view>
 
-#include "base/error.hpp"
-#include "base/range.hpp"
+#include "core/error.hpp"
+#include "core/range.hpp"
 
 namespace tandem {
 

@@ -7,9 +7,8 @@
 #include <algorithm>
 #include <memory>
 
-#include "base/error.hpp"
-#include "base/linux_calls.hpp"
-#include "base/vitals.hpp"
+#include "core/error.hpp"
+#include "util/linux_calls.hpp"
 
 namespace tandem {
 
@@ -40,7 +39,6 @@ WeightFile::WeightFile(fs::path path)
   if (fstat(descriptor_.get(), &status) != 0 || !S_ISREG(status.st_mode)) {
     refuse("{} is not a regular file; put the model's own file in its place", path_.string());
   }
-  Vitals::progress();
 }
 
 FileStamp WeightFile::stamp() const {
@@ -49,15 +47,14 @@ FileStamp WeightFile::stamp() const {
     fail(ErrorKind::kSystem, "cannot read {}: {}; check the storage that holds it", path_.string(),
          errno_text());
   }
-  return {status.st_size, status.st_ino,
+  return {status.st_size,
           status.st_mtim.tv_sec % 1'000'000'000 * 1'000'000'000 + status.st_mtim.tv_nsec};
 }
 
 void WeightFile::require_unchanged(const FileStamp& earlier) const {
   const FileStamp now = stamp();
-  // Either sign alone is innocent: FUSE mounts renumber inodes, and `touch` changes no contents.
-  const bool replaced = now.inode != earlier.inode && now.modified_ns != earlier.modified_ns;
-  if (replaced || now.size != earlier.size) refuse_changed();
+  // Not by inode, which `cp` keeps and FUSE mounts renumber.
+  if (now.modified_ns != earlier.modified_ns || now.size != earlier.size) refuse_changed();
 }
 
 void WeightFile::refuse_changed() const {

@@ -5,15 +5,14 @@
 #include <filesystem>
 #include <functional>
 
-#include "base/descriptor.hpp"
-#include "base/range.hpp"
+#include "core/range.hpp"
+#include "util/descriptor.hpp"
 
 namespace tandem {
 
 /// Tells a file from a later one of the same name.
 struct FileStamp {
   int64_t size = 0;
-  uint64_t inode = 0;
   int64_t modified_ns = 0;
 };
 
@@ -26,7 +25,7 @@ class WeightFile {
 
   const std::filesystem::path& path() const { return path_; }
   FileStamp stamp() const;
-  /// Refuses a file that has been cut, extended or replaced since it had `earlier`.
+  /// Refuses a file that has been written to or replaced since it had `earlier`.
   void require_unchanged(const FileStamp& earlier) const;
 
   void copy(Range bytes, void* to) const;

@@ -1,2 +1,2 @@
-tandem_library(comm SOURCES agreement.cpp control.cpp diagnosis.cpp health.cpp host_group.cpp PUBLIC tandem_backend)
-tandem_library(mpi_transport SOURCES mpi/mpi_transport.cpp PUBLIC tandem_base MPI::MPI_CXX)
+tandem_library(comm SOURCES control.cpp host_communicator.cpp nccl_settings.cpp PUBLIC tandem_backend)
+tandem_library(mpi_transport SOURCES mpi/mpi_transport.cpp PUBLIC tandem_core MPI::MPI_CXX)

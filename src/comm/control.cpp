@@ -1,12 +1,13 @@
 #include "comm/control.hpp"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
 #include <new>
 
-#include "base/error.hpp"
+#include <map>
+#include <sstream>
+#include "core/error.hpp"
+#include "util/process.hpp"
 
 namespace tandem {
 namespace {
@@ -21,12 +22,6 @@ constexpr Seconds kStepSpin{0.1};
 constexpr Seconds kLeastGreeting{2};
 /// A broadcast's length and first bytes travel together.
 constexpr size_t kFirstPartBytes = 32768;
-
-std::string host_name() {
-  char name[256] = {};
-  gethostname(name, sizeof name - 1);
-  return name;
-}
 
 std::span<std::byte> bytes_of(std::string& text) { return std::as_writable_bytes(std::span(text)); }
 
@@ -124,9 +119,7 @@ void Control::exchange(std::span<const Outgoing> sends, std::span<const Incoming
   transfer(sends, receives, {kStepSpin, step_deadline_});
 }
 
-void Control::finish(Ticket ticket, const std::function<void()>& meanwhile) {
-  await(ticket, {.spin = kStepSpin, .deadline = step_deadline_, .meanwhile = meanwhile});
-}
+void Control::finish(Ticket ticket) { await(ticket, {kStepSpin, step_deadline_}); }
 
 void Control::hand_over(std::span<const Outgoing> sends, std::span<const Incoming> receives) {
   transfer(sends, receives, {.spin = kStepSpin, .kind = Awaited::Kind::kStage});
@@ -137,9 +130,9 @@ void Control::flush(Channel channel) {
 }
 
 void Control::wait(Awaited awaited, const std::function<bool()>& ready) {
-  const Vitals::Waiting waiting(awaited);
+  const auto waiting = progress_.waiting(awaited);
   const auto checked = [&] {
-    Vitals::breathe();
+    progress_.polled();
     check();
     return ready();
   };
@@ -152,7 +145,17 @@ void Control::give_up(const std::exception_ptr& fault) {
   std::call_once(first_fault_, [&] {
     fault_ = fault;
     given_up_ = true;
+    const std::lock_guard lock(acts_mutex_);
+    for (const auto& act : acts_) act();
   });
+}
+
+std::shared_ptr<void> Control::on_giving_up(std::function<void()> act) {
+  const std::lock_guard lock(acts_mutex_);
+  return {nullptr, [this, entry = acts_.insert(acts_.end(), std::move(act))](void*) {
+            const std::lock_guard erasing(acts_mutex_);
+            acts_.erase(entry);
+          }};
 }
 
 void Control::check() const {
@@ -166,12 +169,32 @@ void Control::transfer(std::span<const Outgoing> sends, std::span<const Incoming
 
 void Control::await(Ticket ticket, Patience patience) {
   patience.given_up = &given_up_;
+  patience.tracker = &progress_;
   if (const std::optional<int> silent = transport_->finish(ticket, patience)) {
     check();
     fail(ErrorKind::kRank,
          "{} has not answered {} for {:g} s; check that host and its link, or raise "
          "--stall-timeout if it is only slow",
          describe(*silent), describe(rank_), patience.deadline.count());
+  }
+}
+
+void require_agreement(Control& control, const std::vector<Setting>& settings,
+                       std::string_view remedy) {
+  // As text, which reads the same in every build.
+  std::string lines;
+  for (const Setting& setting : settings) lines += setting.name + '\n' + setting.value + '\n';
+  const std::vector<std::string> all = control.all_gather(lines);
+
+  std::map<std::string, std::pair<std::string, int>> first_seen;
+  for (int rank = 0; rank < control.size(); ++rank) {
+    std::istringstream theirs(all[rank]);
+    for (Setting one; std::getline(theirs, one.name) && std::getline(theirs, one.value);) {
+      const auto& [value, holder] = first_seen.try_emplace(one.name, one.value, rank).first->second;
+      if (value == one.value) continue;
+      refuse("{} is \"{}\" on {} but \"{}\" on {}; {}", one.name, value, control.describe(holder),
+             one.value, control.describe(rank), remedy);
+    }
   }
 }
 

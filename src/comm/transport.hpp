@@ -3,16 +3,17 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <functional>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "base/poll.hpp"
-#include "base/vitals.hpp"
+#include "health/progress.hpp"
+#include "util/poll.hpp"
 
 namespace tandem {
+
+class HealthMonitor;
 
 struct Outgoing {
   int peer;
@@ -33,16 +34,15 @@ struct Patience {
   Seconds deadline = Seconds::max();
   const std::atomic<bool>* given_up = nullptr;  // ends the wait at once
   Awaited::Kind kind = Awaited::Kind::kRank;
-  std::function<void()> meanwhile{};  // a moment's work, done between two looks
+  ProgressTracker* tracker = nullptr;  // Control sets it
 
   /// False if the wait ended before `ready` returned true.
   bool wait_for(int peer, const auto& ready) const {
-    const Vitals::Waiting waiting({kind, peer});
+    const auto waiting = tracker->waiting({kind, peer});
     bool done = false;
     const auto over = [&] {
-      Vitals::breathe();
+      tracker->polled();
       done = ready();
-      if (!done && meanwhile) meanwhile();
       return done || (given_up != nullptr && *given_up);
     };
     poll_until(over, spin, deadline);
@@ -50,12 +50,12 @@ struct Patience {
   }
 };
 
-/// Letters between two ranks on one channel arrive in order.
-enum class Channel { kOrders, kResults, kReports, kStats, kHealth };
-inline constexpr int kChannels = 5;
+/// Messages between two ranks on one channel arrive in order.
+enum class Channel { kCommands, kResults, kReports, kStats, kTimes, kHealth };
+inline constexpr int kChannels = 6;
 inline constexpr int kAnyRank = -1;
 
-struct Letter {
+struct RankMessage {
   int from;
   std::string bytes;
 };
@@ -74,6 +74,8 @@ class Transport {
   /// ranks meet their receives in the order in which each were started.
   [[nodiscard]] virtual Ticket begin(std::span<const Outgoing> sends,
                                      std::span<const Incoming> receives) = 0;
+  /// Whether `finish` has nothing to wait for, or that cannot be told.
+  virtual bool complete(Ticket /*ticket*/) { return true; }
   /// If nothing moves until the deadline, returns a peer that owes its part, and the transport is
   /// of no further use.
   [[nodiscard]] virtual std::optional<int> finish(Ticket ticket, const Patience& patience) = 0;
@@ -82,11 +84,14 @@ class Transport {
 
   /// `peer` may be this rank.
   virtual void post(int peer, Channel channel, std::string bytes) = 0;
-  virtual std::optional<Letter> poll(Channel channel, int from) = 0;
+  virtual std::optional<RankMessage> poll(Channel channel, int from) = 0;
   /// Whether all that was posted is on its way, with no more help from this rank.
   virtual bool flushed(Channel channel) = 0;
   /// Ranks whose processes are known to have died. Where that cannot be known, they fall silent.
   virtual std::vector<int> dead_ranks() { return {}; }
+
+  /// Set by a program that already watches these ranks. An engine then starts no monitor.
+  HealthMonitor* monitor = nullptr;
 };
 
 }  // namespace tandem

@@ -3,7 +3,7 @@
 #include <future>
 #include <thread>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 #include "engine/engine_core.hpp"
 
 namespace tandem {
@@ -21,7 +21,7 @@ class Engine::Impl {
   EngineCore& core() const { return *core_; }
 
   /// For calls that only rank 0 may make.
-  EngineCore& desk(const char* call) const {
+  EngineCore& frontend(const char* call) const {
     if (rank_ != 0) refuse("Engine::{} was called on rank {}; call it on rank 0", call, rank_);
     return *core_;
   }
@@ -45,22 +45,24 @@ int Engine::rank() const { return impl_->rank(); }
 const EngineInfo& Engine::info() const { return impl_->core().info(); }
 
 Generation Engine::generate(const Request& request) {
-  EngineCore& core = impl_->desk("generate");
-  Submission submission = core.intake().accept(request, info().max_model_len);
+  EngineCore& core = impl_->frontend("generate");
+  Submission submission = core.input_processor().accept(request, info().max_model_len);
   core.limits().check_prompt(submission.prompt.size());
   const auto channel = std::make_shared<TokenChannel>();
   Generation generation(channel, submission.prompt);
-  core.inbox().submit(
+  core.requests().submit(
       {std::move(submission),
        {channel, TextStream(request.stop), request.skip_special_tokens, request.min_tokens - 1}});
   return generation;
 }
 
 std::vector<RankStats> Engine::rank_stats() {
-  Inbox& inbox = impl_->desk("rank_stats").inbox();
+  RequestQueue& requests = impl_->frontend("rank_stats").requests();
   std::future<std::vector<RankStats>> stats;
-  inbox.post([&](Inbox::Mail& mail) { stats = mail.stats_wanted.emplace_back().get_future(); });
-  while (stats.wait_for(Seconds(0.1)) != std::future_status::ready) inbox.check();
+  requests.post([&](RequestQueue::Pending& pending) {
+    stats = pending.stats_wanted.emplace_back().get_future();
+  });
+  while (stats.wait_for(Seconds(0.1)) != std::future_status::ready) requests.check();
   try {
     return stats.get();
   } catch (const std::future_error&) {
@@ -69,28 +71,28 @@ std::vector<RankStats> Engine::rank_stats() {
   }
 }
 
-EngineMetrics Engine::metrics() const { return impl_->desk("metrics").inbox().metrics(); }
+EngineMetrics Engine::metrics() const { return impl_->frontend("metrics").requests().metrics(); }
 
 Prompt Engine::tokenize(const Request& request) const {
-  return impl_->desk("tokenize").intake().tokenize(request);
+  return impl_->frontend("tokenize").input_processor().tokenize(request);
 }
 
 std::optional<Prompt> Engine::tokenize_within(const Request& request, size_t max_tokens) const {
-  return impl_->desk("tokenize_within").intake().tokenize_within(request, max_tokens);
+  return impl_->frontend("tokenize_within").input_processor().tokenize_within(request, max_tokens);
 }
 
 std::string Engine::detokenize(const std::vector<TokenId>& ids) const {
-  const TextCodec& codec = impl_->desk("detokenize").intake().codec_for("text");
+  const TextCodec& codec = impl_->frontend("detokenize").input_processor().codec_for("text");
   return ids.empty() ? "" : codec.prepare({.prompt_token_ids = ids}).text;
 }
 
 std::string Engine::token_bytes(TokenId id) const {
-  const TextCodec* codec = impl_->desk("token_bytes").intake().codec();
+  const TextCodec* codec = impl_->frontend("token_bytes").input_processor().codec();
   return std::string(codec != nullptr ? codec->bytes(id) : "");
 }
 
 void Engine::fail(const Error& fault) {
-  impl_->desk("fail").inbox().close(std::make_exception_ptr(fault));
+  impl_->frontend("fail").requests().close(std::make_exception_ptr(fault));
 }
 
 void Engine::wait() {

@@ -5,7 +5,7 @@
 #include <cstdio>
 
 #include "engine/roles.hpp"
-#include "engine/startup_checks.hpp"
+#include "runtime/startup_checks.hpp"
 
 namespace tandem {
 namespace {
@@ -41,41 +41,50 @@ Reporter EngineCore::guarded_reporter() {
 
 void EngineCore::run(std::shared_ptr<Transport> transport) {
   pthread_setname_np(pthread_self(), "tandem-engine");
+  const auto on_fault = [this](const std::exception_ptr& fault, const Error& error) {
+    guarded(options_.on_fault)(error);
+    fail(fault);
+  };
   try {
-    // A time-out that makes no sense is refused below, where all ranks can hear of it.
-    const bool sensible = options_.stall_timeout_seconds > 0;
-    Control control(
-        std::move(transport),
-        Seconds(sensible ? options_.stall_timeout_seconds : EngineOptions().stall_timeout_seconds));
-    Health health(control, guarded_reporter(), [this](const auto& fault, const Error& error) {
-      guarded(options_.on_fault)(error);
-      fail(fault);
-    });
-    try {
+    if (HealthMonitor* shared = transport ? transport->monitor : nullptr) {
+      const std::shared_ptr<void> told = shared->also_tell(on_fault);
+      shared->control().progress().follow_this_thread();
+      load_and_serve(shared->control(), *shared);
+    } else {
+      // A time-out that makes no sense is refused below, where all ranks can hear of it.
+      const double asked = options_.stall_timeout_seconds;
+      Control control(std::move(transport),
+                      Seconds(asked > 0 ? asked : EngineOptions().stall_timeout_seconds));
+      HealthMonitor health(control, guarded_reporter(), on_fault);
       load_and_serve(control, health);
-    } catch (...) {
-      health.leave_with(std::current_exception());
-      throw;
     }
   } catch (...) {
     fail(std::current_exception());
   }
-  inbox_.close(std::make_exception_ptr(
+  requests_.close(std::make_exception_ptr(
       Error(ErrorKind::kStopped, "the engine was destroyed before the answer ended")));
   set(finished_);
 }
 
-void EngineCore::load_and_serve(Control& control, Health& health) {
+void EngineCore::load_and_serve(Control& control, HealthMonitor& health) try {
   check_builds_agree(control);
   control.together([&] { check_options(options_); });
-  Rank rank(options_, control, guarded_reporter());
+  Rank rank(options_, control, guarded_reporter(),
+            [this](const auto& folder, const Config& config, const ModelShape& shape) {
+              input_processor_.emplace(folder, config, shape.vocab);
+            });
   info_ = rank.info();
+  const TextCodec* codec = input_processor_ ? input_processor_->codec() : nullptr;
+  if (codec != nullptr) {
+    info_.has_tokenizer = true;
+    info_.chat_template = codec->chat_template();
+    info_.has_chat_template = codec->has_chat_template();
+  }
   limits_ = rank.limits();
-  intake_ = rank.intake();
-  Vitals::enter(Phase::kServing);
+  control.progress().enter(Phase::kServing);
   set(loaded_);
   try {
-    play_role(rank, inbox_);
+    play_role(rank, requests_, codec);
   } catch (...) {
     health.raise(std::current_exception());
     rank.abandon();
@@ -83,11 +92,14 @@ void EngineCore::load_and_serve(Control& control, Health& health) {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return released_; });
   }
-  Vitals::enter(Phase::kEnding);
+  control.progress().enter(Phase::kEnding);
+} catch (...) {
+  health.leave_with(std::current_exception());
+  throw;
 }
 
 void EngineCore::fail(const std::exception_ptr& fault) {
-  inbox_.close(fault);
+  requests_.close(fault);
   const std::lock_guard lock(mutex_);
   if (!fault_) fault_ = fault;
   changed_.notify_all();
@@ -109,7 +121,7 @@ void EngineCore::await_loading() { await(loaded_); }
 void EngineCore::await_ending() { await(finished_); }
 
 bool EngineCore::release() {
-  inbox_.post_stop();
+  requests_.post_stop();
   set(released_);
   std::unique_lock lock(mutex_);
   changed_.wait(lock, [&] { return finished_ || fault_; });

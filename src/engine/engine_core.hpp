@@ -5,9 +5,9 @@
 #include <memory>
 #include <mutex>
 
-#include "comm/health.hpp"
-#include "engine/inbox.hpp"
-#include "engine/intake.hpp"
+#include "engine/input_processor.hpp"
+#include "engine/request_queue.hpp"
+#include "health/monitor.hpp"
 
 namespace tandem {
 
@@ -26,14 +26,14 @@ class EngineCore {
   /// Stops the engine, after which no callback is called. False if its thread is stuck.
   bool release();
 
-  Inbox& inbox() { return inbox_; }
+  RequestQueue& requests() { return requests_; }
   // Once loaded.
   const EngineInfo& info() const { return info_; }
   const SchedulerLimits& limits() const { return limits_; }
-  const Intake& intake() const { return *intake_; }
+  const InputProcessor& input_processor() const { return *input_processor_; }
 
  private:
-  void load_and_serve(Control& control, Health& health);
+  void load_and_serve(Control& control, HealthMonitor& health);
   void fail(const std::exception_ptr& fault);
   void set(bool& flag);
   void await(const bool& flag);
@@ -42,10 +42,10 @@ class EngineCore {
   Reporter guarded_reporter();
 
   EngineOptions options_;
-  Inbox inbox_;
+  RequestQueue requests_;
   EngineInfo info_;
   SchedulerLimits limits_;
-  std::shared_ptr<const Intake> intake_;
+  std::optional<InputProcessor> input_processor_;  // on rank 0
 
   std::mutex mutex_;
   std::condition_variable changed_;

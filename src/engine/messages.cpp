@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/wire.hpp"
+#include "util/wire.hpp"
 
 namespace tandem {
 namespace {
@@ -15,29 +15,29 @@ void carry(auto& wire, Is<SampledToken> auto& token) {
   wire.run(token.top, std::clamp(token.top_count, 0, kMaxTopLogprobs));
 }
 
-void carry(auto& wire, Is<Submit> auto& order) {
-  auto& what = order.submission;
-  wire.values(order.lane, what.id, what.max_tokens, what.sampling, what.min_tokens);
-  wire.lists(what.prompt, what.stop_tokens, what.biases);
+void carry(auto& wire, Is<Submit> auto& command) {
+  auto& what = command.submission;
+  wire.values(command.dp_group, what.id, what.max_tokens, what.sampling, what.min_tokens);
+  wire.lists(what.prompt, what.stop_tokens, what.biases, what.cache_salt);
 }
 
-void carry(auto& wire, Is<Cancel> auto& order) { wire.values(order.lane, order.id); }
-void carry(auto& /*wire*/, Is<SendStats> auto& /*order*/) {}
-void carry(auto& /*wire*/, Is<Stop> auto& /*order*/) {}
+void carry(auto& wire, Is<Cancel> auto& command) { wire.values(command.dp_group, command.id); }
+void carry(auto& wire, Is<SampleCommand> auto& command) { wire.lists(command.masks); }
+void carry(auto& /*wire*/, Is<SendStats> auto& /*command*/) {}
+void carry(auto& /*wire*/, Is<Stop> auto& /*command*/) {}
 
 void carry(auto& wire, Is<StepPlan> auto& plan) {
-  wire.values(plan.step, plan.leg);
-  wire.lists(plan.head_input);
+  wire.values(plan.step);
   wire.length(plan.sequences);
   for (auto& one : plan.sequences) {
-    wire.values(one.slot, one.start, one.prompt_tokens, one.logit_rows, one.sampling, one.lane);
-    wire.lists(one.tokens, one.pages, one.biases, one.skipped);
+    wire.values(one.slot, one.start, one.prompt_tokens, one.logit_rows, one.sampling, one.dp_group,
+                one.kept_pages, one.masked);
+    wire.lists(one.tokens, one.pages, one.biases, one.skipped, one.targets);
   }
 }
 
 void carry(auto& wire, Is<StepResult> auto& result) {
   wire.values(result.step);
-  wire.lists(result.head_input);
   wire.length(result.tokens);
   for (auto& tokens : result.tokens) {
     wire.length(tokens);
@@ -46,7 +46,7 @@ void carry(auto& wire, Is<StepResult> auto& result) {
 }
 
 void carry(auto& wire, Is<Report> auto& report) {
-  wire.values(report.status, report.orders_obeyed);
+  wire.values(report.status, report.commands_done);
   wire.length(report.events);
   for (auto& event : report.events) {
     wire.values(event.id, event.ending, event.cached_tokens);
@@ -60,21 +60,21 @@ void carry(auto& wire, Is<RankStats> auto& stats) {
   wire.lists(stats.host, stats.device_id);
 }
 
-void carry(WireWriter& wire, const Order& order) {
-  wire.values(static_cast<uint8_t>(order.index()));
-  std::visit([&](const auto& kind) { carry(wire, kind); }, order);
+void carry(WireWriter& wire, const Command& command) {
+  wire.values(static_cast<uint8_t>(command.index()));
+  std::visit([&](const auto& kind) { carry(wire, kind); }, command);
 }
 
 template <size_t... kKinds>
-void choose_kind(Order& order, size_t kind, std::index_sequence<kKinds...> /*all*/) {
-  ((kind == kKinds ? void(order.emplace<kKinds>()) : void()), ...);
+void choose_kind(Command& command, size_t kind, std::index_sequence<kKinds...> /*all*/) {
+  ((kind == kKinds ? void(command.emplace<kKinds>()) : void()), ...);
 }
 
-void carry(WireReader& wire, Order& order) {
+void carry(WireReader& wire, Command& command) {
   uint8_t index = 0;
   wire.values(index);
-  choose_kind(order, index, std::make_index_sequence<std::variant_size_v<Order>>());
-  std::visit([&](auto& kind) { carry(wire, kind); }, order);
+  choose_kind(command, index, std::make_index_sequence<std::variant_size_v<Command>>());
+  std::visit([&](auto& kind) { carry(wire, kind); }, command);
 }
 
 }  // namespace
@@ -95,11 +95,11 @@ Message unpack(std::string_view bytes) {
   return message;
 }
 
-template std::string pack(const Order&);
+template std::string pack(const Command&);
 template std::string pack(const Report&);
 template std::string pack(const StepResult&);
 template std::string pack(const RankStats&);
-template Order unpack(std::string_view);
+template Command unpack(std::string_view);
 template Report unpack(std::string_view);
 template StepResult unpack(std::string_view);
 template RankStats unpack(std::string_view);

@@ -7,29 +7,29 @@
 #include <variant>
 #include <vector>
 
-#include "comm/group.hpp"
+#include "comm/communicator.hpp"
 #include "scheduler/scheduler.hpp"
 #include "tandem/engine.hpp"
 
 namespace tandem {
 
-/// From the desk to a replica's lead.
+/// From the frontend to a replica's lead.
 struct Submit {
-  int32_t lane = 0;
+  int32_t dp_group = 0;
   Submission submission;
 };
 struct Cancel {
-  int32_t lane = 0;
+  int32_t dp_group = 0;
   RequestId id = 0;
 };
-/// From the desk to any rank, which answers with its RankStats.
+/// From the frontend to any rank, which answers with its RankStats.
 struct SendStats {};
-/// From the desk to leads and idle ranks, and from a lead to its replica.
+/// From the frontend to leads and idle ranks, and from a lead to its replica.
 struct Stop {};
-/// A StepPlan goes from a lead to its replica.
-using Order = std::variant<Submit, Cancel, SendStats, Stop, StepPlan>;
+/// A StepPlan and a SampleCommand go from a lead to its replica.
+using Command = std::variant<Submit, Cancel, SendStats, Stop, StepPlan, SampleCommand>;
 
-/// A replica's state after its latest step or order.
+/// A replica's state after its latest step or command.
 struct ReplicaStatus {
   SchedulerCounts counts;
   bool idle = true;
@@ -39,11 +39,11 @@ struct ReplicaStatus {
   CollectiveTimes collectives;
 };
 
-/// From a lead to the desk.
+/// From a lead to the frontend.
 struct Report {
   std::vector<SequenceEvent> events;
   ReplicaStatus status;
-  uint64_t orders_obeyed = 0;
+  uint64_t commands_done = 0;
 };
 
 /// For Order, Report, StepResult and RankStats.

@@ -5,14 +5,12 @@
 #include <thread>
 #include <utility>
 
-#include "engine/desk.hpp"
-
 namespace tandem {
 namespace {
 
-std::optional<Order> next_order(Control& control) {
-  const std::optional<Letter> letter = control.poll(Channel::kOrders);
-  return letter ? std::optional(unpack<Order>(letter->bytes)) : std::nullopt;
+std::optional<Command> next_command(Control& control) {
+  const std::optional<RankMessage> message = control.poll(Channel::kCommands);
+  return message ? std::optional(unpack<Command>(message->bytes)) : std::nullopt;
 }
 
 void send_stats(Rank& rank) { rank.control().post(0, Channel::kStats, pack(rank.stats())); }
@@ -20,64 +18,67 @@ void send_stats(Rank& rank) { rank.control().post(0, Channel::kStats, pack(rank.
 /// Runs the plans of this rank's lead. An idle rank gets none.
 void follow(Rank& rank) {
   Control& control = rank.control();
-  const Seat& seat = rank.seat();
-  const bool has_results =
-      seat.stage > 0 && seat.member == 0 && seat.stage == rank.layout().parallelism.pipeline - 1;
-  const auto busy = [&] { return !seat.idle() && rank.worker().busy(); };
+  const RankCoords& coords = rank.coords();
+  const bool has_results = coords.stage > 0 && coords.member == 0 &&
+                           coords.stage == rank.layout().parallelism.pipeline - 1;
+  const auto busy = [&] { return !coords.idle() && rank.worker().busy(); };
   const auto collect = [&] {
     const StepResult result = rank.worker().collect();
     if (!has_results) return;
-    control.post(rank.layout().lead_of(seat.replica), Channel::kResults, pack(result));
+    control.post(rank.layout().lead_of(coords.replica), Channel::kResults, pack(result));
   };
 
   for (;;) {
-    std::optional<Order> order;
+    std::optional<Command> command;
     control.wait(busy() ? Awaited::device() : Awaited::work(), [&] {
       if (busy() && rank.worker().finished()) return true;
-      order = next_order(control);
-      return order.has_value();
+      command = next_command(control);
+      return command.has_value();
     });
-    if (!order) {
+    if (!command) {
       collect();
-    } else if (const auto* plan = std::get_if<StepPlan>(&*order)) {
+    } else if (const auto* plan = std::get_if<StepPlan>(&*command)) {
       if (rank.worker().full()) collect();
       rank.worker().start(*plan);
-    } else if (std::holds_alternative<SendStats>(*order)) {
+    } else if (const auto* masks = std::get_if<SampleCommand>(&*command)) {
+      rank.worker().sample(*masks);
+    } else if (std::holds_alternative<SendStats>(*command)) {
       send_stats(rank);
     } else {
       break;
     }
   }
   while (busy()) collect();
+  if (!coords.idle()) rank.worker().finish();
   for (const Channel channel : {Channel::kResults, Channel::kStats}) control.flush(channel);
 }
 
-/// Leads this rank's replica for a desk that is elsewhere. No step waits for a word from there,
-/// so a replica is as fast behind a slow link as beside the desk.
+/// Leads this rank's replica for a frontend that is elsewhere. No step waits for a word from there,
+/// so a replica is as fast behind a slow link as beside the frontend.
 void lead_replica(Rank& rank) {
   Control& control = rank.control();
   LocalReplica replica(rank);
-  std::optional<Order> order;
-  const auto has_order = [&] { return order || (order = next_order(control)); };
+  std::optional<Command> command;
+  const auto has_command = [&] { return command || (command = next_command(control)); };
   uint64_t obeyed = 0;
   for (bool stopped = false; !stopped;) {
-    if (replica.status().idle) control.wait(Awaited::work(), has_order);
+    if (replica.status().idle) control.wait(Awaited::work(), has_command);
     const uint64_t reported = obeyed;
-    for (; !stopped && has_order(); order.reset()) {
-      if (std::holds_alternative<SendStats>(*order)) {
+    for (; !stopped && has_command(); command.reset()) {
+      if (std::holds_alternative<SendStats>(*command)) {
         send_stats(rank);
         continue;
       }
-      if (auto* submit = std::get_if<Submit>(&*order)) replica.submit(std::move(*submit));
-      if (const auto* cancel = std::get_if<Cancel>(&*order)) replica.cancel(*cancel);
-      stopped = std::holds_alternative<Stop>(*order);
+      if (auto* submit = std::get_if<Submit>(&*command)) replica.submit(std::move(*submit));
+      if (const auto* cancel = std::get_if<Cancel>(&*command)) replica.cancel(*cancel);
+      stopped = std::holds_alternative<Stop>(*command);
       ++obeyed;
     }
-    Report report{.orders_obeyed = obeyed};
+    Report report{.commands_done = obeyed};
     if (stopped) {
       replica.stop();
     } else {
-      report.events = replica.advance(has_order);
+      report.events = replica.advance(has_command);
     }
     report.status = replica.status();
     if (obeyed > reported || !report.events.empty() || report.status.idle) {
@@ -87,8 +88,8 @@ void lead_replica(Rank& rank) {
   for (const Channel channel : {Channel::kReports, Channel::kStats}) control.flush(channel);
 }
 
-/// The desk gets a thread of its own, so that rank 0's steps delay no other replica's tokens.
-void keep_desk_beside_replica(Rank& rank, Inbox& inbox) {
+/// The frontend gets a thread of its own, so that rank 0's steps delay no other replica's tokens.
+void run_frontend_beside_replica(Rank& rank, RequestQueue& requests, const TextCodec* codec) {
   Control& control = rank.control();
   std::vector<std::unique_ptr<Replica>> replicas;
   replicas.reserve(rank.layout().parallelism.replicas());
@@ -100,29 +101,31 @@ void keep_desk_beside_replica(Rank& rank, Inbox& inbox) {
       work();
     } catch (...) {
       control.give_up(std::current_exception());
-      inbox.close(std::current_exception());
+      requests.close(std::current_exception());
     }
   };
-  std::jthread desk([&] {
-    pthread_setname_np(pthread_self(), "tandem-desk");
-    sharing_failure([&] { keep_desk(rank, inbox, std::move(replicas)); });
+  std::jthread frontend([&] {
+    pthread_setname_np(pthread_self(), "tandem-frontend");
+    sharing_failure([&] { run_frontend(rank, requests, codec, std::move(replicas)); });
   });
   sharing_failure([&] { lead_replica(rank); });
-  desk.join();
+  frontend.join();
   control.check();
 }
 
 }  // namespace
 
-void play_role(Rank& rank, Inbox& inbox) {
-  const Seat& seat = rank.seat();
+void play_role(Rank& rank, RequestQueue& requests, const TextCodec* codec) {
+  const RankCoords& coords = rank.coords();
   if (rank.control().rank() != 0) {
-    return !seat.idle() && seat.stage == 0 && seat.member == 0 ? lead_replica(rank) : follow(rank);
+    return !coords.idle() && coords.stage == 0 && coords.member == 0 ? lead_replica(rank)
+                                                                     : follow(rank);
   }
-  if (rank.layout().parallelism.replicas() > 1) return keep_desk_beside_replica(rank, inbox);
+  if (rank.layout().parallelism.replicas() > 1)
+    return run_frontend_beside_replica(rank, requests, codec);
   std::vector<std::unique_ptr<Replica>> only;
   only.push_back(std::make_unique<LocalReplica>(rank));
-  keep_desk(rank, inbox, std::move(only));
+  run_frontend(rank, requests, codec, std::move(only));
 }
 
 }  // namespace tandem

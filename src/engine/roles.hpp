@@ -1,13 +1,22 @@
 #pragma once
 
-#include "engine/inbox.hpp"
-#include "engine/rank.hpp"
+#include <memory>
+#include <vector>
+#include "engine/replica.hpp"
+#include "engine/request_queue.hpp"
+#include "runtime/rank.hpp"
+#include "text/text_codec.hpp"
 
 namespace tandem {
 
-/// Does this rank's part in serving requests, until rank 0's `inbox` says to stop.
+/// Does this rank's part in serving requests, until rank 0's `requests` says to stop.
 ///
-/// Rank 0 has the desk. Each replica's first rank leads it, and its other ranks follow.
-void play_role(Rank& rank, Inbox& inbox);
+/// Rank 0 has the frontend. Each replica's first rank leads it, and its other ranks follow.
+void play_role(Rank& rank, RequestQueue& requests, const TextCodec* codec);
+
+/// Hands the request queue's requests to `replicas` and their tokens, as text, to the callers,
+/// until the request queue says to stop.
+void run_frontend(Rank& rank, RequestQueue& requests, const TextCodec* codec,
+                  std::vector<std::unique_ptr<Replica>> replicas);
 
 }  // namespace tandem

@@ -17,9 +17,8 @@ const Buffer& head_norm(Weights& weights, const std::string& module, bool presen
 
 }  // namespace
 
-Attention::Attention(Weights& weights, const std::string& module, int64_t layer,
-                     const AttentionStyle& style)
-    : layer_(layer),
+Attention::Attention(Weights& weights, const std::string& module, const AttentionStyle& style)
+    : cache_(weights.kv_cache(weights.shard().kv_heads.size(), weights.shape().head_dim)),
       scratch_(scratch_for(weights)),
       qkv_(weights,
            {{module + ".q_proj", Axis::kQueries},
@@ -34,22 +33,22 @@ Attention::Attention(Weights& weights, const std::string& module, int64_t layer,
       amplitude_(style.rope.amplitude),
       norm_epsilon_(style.norm_epsilon),
       scale_(1 / std::sqrt(static_cast<float>(weights.shape().head_dim))) {
+  weights.declare_work(scratch_.cols(), 6);
   const std::vector<int32_t>& first = weights.shard().first_query;
   for (size_t k = 1; k < first.size(); ++k) {
     largest_group_ = std::max(largest_group_, first[k] - first[k - 1]);
   }
 }
 
-PartialSum Attention::operator()(const Pass& pass, TensorView input) const {
+PartialOutput Attention::operator()(const Pass& pass, TensorView input) const {
   const TensorView qkv = scratch_.view(pass, kQkv);
   const TensorView heads = scratch_.view(pass, kHeads);
-  const KvCache& cache = pass.caches[layer_];
   const Rotation rotation{data_of(frequencies_), amplitude_, data_of(query_norm_),
                           data_of(key_norm_), norm_epsilon_};
   qkv_.project(pass, input, qkv);
-  pass.backend.rotate_and_store(pass.batch, qkv, rotation, cache);
+  pass.backend.rotate_and_store(pass.batch, qkv, rotation, cache_);
   pass.backend.attend(pass.batch, qkv.slice_cols({0, heads.cols}),
-                      {data_of<int32_t>(first_query_), largest_group_}, cache, scale_, heads);
+                      {data_of<int32_t>(first_query_), largest_group_}, cache_, scale_, heads);
   return output_.contribute(pass, heads);
 }
 

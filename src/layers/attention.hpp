@@ -18,16 +18,14 @@ struct AttentionStyle {
 /// Grouped-query attention over this rank's heads.
 class Attention final : public Sublayer {
  public:
-  Attention(Weights& weights, const std::string& module, int64_t layer,
-            const AttentionStyle& style);
+  Attention(Weights& weights, const std::string& module, const AttentionStyle& style);
 
-  int64_t scratch_cols() const override { return scratch_.cols(); }
-  PartialSum operator()(const Pass& pass, TensorView input) const override;
+  PartialOutput operator()(const Pass& pass, TensorView input) const override;
 
  private:
   enum Cut { kQkv, kHeads };
 
-  int64_t layer_;
+  const KvCache& cache_;
   ScratchCuts scratch_;
   Linear qkv_;
   Linear output_;

@@ -8,21 +8,22 @@
 namespace tandem {
 
 /// The step between two sublayers, and the only place where a layer meets other ranks: it
-/// completes the sum, adds it to the residual, and yields the next sublayer's normalised input.
+/// completes the all-reduce, adds it to the residual, and yields the next sublayer's normalised
+/// input.
 class Boundary {
  public:
   Boundary(Weights& weights, const std::string& norm, float epsilon)
       : weight_(weights.vector({{norm + ".weight", Axis::kHidden}})), epsilon_(epsilon) {}
 
-  /// Sets a sum off, so that it can travel while other rows are computed.
-  static PartialSum send(const Pass& pass, const PartialSum& partial) {
-    pass.group.begin_reduce(partial.sum);
-    return partial;
+  /// Sets an all-reduce off, so that it can travel while other rows are computed.
+  static PartialOutput send(const Pass& pass, const PartialOutput& output) {
+    pass.group.begin_reduce(output.values);
+    return output;
   }
 
-  TensorView operator()(const Pass& pass, const PartialSum& partial) const {
-    pass.group.all_reduce(partial.sum);
-    pass.backend.add_and_norm(partial.sum, partial.bias, pass.residual, data_of(weight_), epsilon_,
+  TensorView operator()(const Pass& pass, const PartialOutput& output) const {
+    pass.group.all_reduce(output.values);
+    pass.backend.add_and_norm(output.values, output.bias, pass.residual, data_of(weight_), epsilon_,
                               pass.normed);
     return pass.normed;
   }

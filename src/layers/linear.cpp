@@ -23,9 +23,9 @@ void Linear::project_gated(const Pass& pass, TensorView input, TensorView scratc
   pass.backend.gated_linear(input, *weight_, data_of(bias_), scratch, out);
 }
 
-PartialSum Linear::contribute(const Pass& pass, TensorView input) const {
-  pass.backend.linear(input, *weight_, nullptr, pass.sum);
-  return {pass.sum, data_of(bias_)};
+PartialOutput Linear::contribute(const Pass& pass, TensorView input) const {
+  pass.backend.linear(input, *weight_, nullptr, pass.partial);
+  return {pass.partial, data_of(bias_)};
 }
 
 }  // namespace tandem

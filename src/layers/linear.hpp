@@ -17,7 +17,7 @@ class Linear {
   /// For a gate and an up projection: silu(gate) * up. `scratch` has room for both.
   void project_gated(const Pass& pass, TensorView input, TensorView scratch, TensorView out) const;
   /// For a weight split by columns: this rank's term of every output.
-  PartialSum contribute(const Pass& pass, TensorView input) const;
+  PartialOutput contribute(const Pass& pass, TensorView input) const;
 
  private:
   const Weights::MatrixSlot& weight_;

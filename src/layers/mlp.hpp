@@ -13,11 +13,11 @@ class Mlp final : public Sublayer {
       : scratch_{2 * weights.range_of(width).size(), weights.range_of(width).size()},
         gate_up_(weights, {{module + ".gate_proj", width}, {module + ".up_proj", width}},
                  Axis::kHidden, biased),
-        down_(weights, {{module + ".down_proj", Axis::kHidden}}, width, biased) {}
+        down_(weights, {{module + ".down_proj", Axis::kHidden}}, width, biased) {
+    weights.declare_work(scratch_.cols(), 3);
+  }
 
-  int64_t scratch_cols() const override { return scratch_.cols(); }
-
-  PartialSum operator()(const Pass& pass, TensorView input) const override {
+  PartialOutput operator()(const Pass& pass, TensorView input) const override {
     const TensorView gated = scratch_.view(pass, kGated);
     gate_up_.project_gated(pass, input, scratch_.view(pass, kGateAndUp), gated);
     return down_.contribute(pass, gated);

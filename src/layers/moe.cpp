@@ -18,9 +18,10 @@ Moe::Moe(Weights& weights, const std::string& module, const MoeStyle& style)
   if (weights.shape().experts.shared_width > 0) {
     shared_.emplace(weights, module + ".shared_experts", Axis::kSharedWidth, false);
   }
+  weights.declare_work(0, shared_ ? 4 : 6);
 }
 
-PartialSum Moe::operator()(const Pass& pass, TensorView input) const {
+PartialOutput Moe::operator()(const Pass& pass, TensorView input) const {
   Router router = router_;
   router.bias = data_of(bias_);
   gate_.project(pass, input, pass.router_logits);
@@ -28,11 +29,11 @@ PartialSum Moe::operator()(const Pass& pass, TensorView input) const {
   if (shared_) {
     (*shared_)(pass, input);
   } else {
-    pass.backend.zero(pass.sum);
+    pass.backend.zero(pass.partial);
   }
   pass.backend.add_experts(input, pass.choices, router.chosen, {*gate_up_, *down_, first_expert_},
-                           pass.sum);
-  return {pass.sum};
+                           pass.partial);
+  return {pass.partial};
 }
 
 }  // namespace tandem

@@ -18,8 +18,7 @@ class Moe final : public Sublayer {
  public:
   Moe(Weights& weights, const std::string& module, const MoeStyle& style);
 
-  int64_t scratch_cols() const override { return shared_ ? shared_->scratch_cols() : 0; }
-  PartialSum operator()(const Pass& pass, TensorView input) const override;
+  PartialOutput operator()(const Pass& pass, TensorView input) const override;
 
  private:
   Router router_;

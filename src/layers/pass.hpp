@@ -1,36 +1,32 @@
 #pragma once
 
 #include <initializer_list>
-#include <span>
 #include <vector>
 
 #include "backend/backend.hpp"
-#include "comm/group.hpp"
+#include "comm/communicator.hpp"
 
 namespace tandem {
 
 /// Everything that one forward pass works on. The views have a row for each token of the batch.
 struct Pass {
   Backend& backend;
-  Group& group;
+  Communicator& group;
   const Batch& batch;
-  const LaneBatch& lane;
+  const DpBatch& dp_group;
   const SamplerState& sampler;
-  std::span<const KvCache> caches;  // by layer
-  TensorView residual;              // [hidden], fp32
-  TensorView sum;                   // [hidden], of the group's sum type
-  TensorView normed;                // [hidden], activations
-  TensorView scratch;               // [Model::scratch_cols()], activations
-  TensorView head_input;            // [logit rows, hidden], activations
-  TensorView logits;                // [logit rows, this rank's vocabulary], fp32
-  TensorView router_logits;         // [experts], fp32
-  ExpertChoice* choices;            // [chosen experts]
+  TensorView residual;       // [hidden], fp32
+  TensorView partial;        // [hidden], of the group's all-reduce type
+  TensorView normed;         // [hidden], activations
+  TensorView scratch;        // [ShardCost::scratch_cols], activations
+  TensorView router_logits;  // [experts], fp32
+  ExpertChoice* choices;     // [chosen experts]
 };
 
 /// This rank's term of a sublayer's output.
-struct PartialSum {
-  TensorView sum;
-  const float* bias = nullptr;  // the same on every rank, so it is added once, after the sum
+struct PartialOutput {
+  TensorView values;
+  const float* bias = nullptr;  // the same on every rank, so it is added once, after the all-reduce
 };
 
 /// An attention or a feed-forward network, of which this rank holds a part.
@@ -38,8 +34,7 @@ class Sublayer {
  public:
   virtual ~Sublayer() = default;
 
-  virtual int64_t scratch_cols() const = 0;
-  virtual PartialSum operator()(const Pass& pass, TensorView input) const = 0;
+  virtual PartialOutput operator()(const Pass& pass, TensorView input) const = 0;
 };
 
 /// The views that a sublayer cuts from the pass's scratch, each aligned for vector loads.

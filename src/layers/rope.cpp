@@ -4,7 +4,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 
 namespace tandem {
 namespace {
@@ -71,10 +71,12 @@ void apply_yarn(const Config& scaling, int64_t original, double theta, Rope& rop
 }  // namespace
 
 Rope read_rope(const Config& config, int64_t head_dim, int64_t default_context) {
+  const std::optional<Config> parameters = config.object("rope_parameters");
   std::optional<Config> scaling = config.object("rope_scaling");
-  if (!scaling) scaling = config.object("rope_parameters");
+  if (!scaling) scaling = parameters;
   const auto holder_of = [&](std::string_view key) {
-    return scaling && scaling->number(key) ? *scaling : config;
+    if (scaling && scaling->number(key)) return *scaling;
+    return parameters && parameters->number(key) ? *parameters : config;
   };
   if (holder_of("partial_rotary_factor").number("partial_rotary_factor").value_or(1) != 1) {
     refuse("{}: partial_rotary_factor is not supported; use a model that rotates whole heads",
@@ -99,8 +101,8 @@ Rope read_rope(const Config& config, int64_t head_dim, int64_t default_context) 
     apply_llama3(*scaling, original, rope);
   } else if (type == "linear") {
     for (float& frequency : rope.frequencies) blend(frequency, 1, positive(*scaling, "factor"));
-  } else if (type != "default") {
-    refuse("{}: RoPE type \"{}\" is not supported; use default, linear, yarn or llama3",
+  } else if (type != "default" && type != "dynamic") {  // which scales only past the context
+    refuse("{}: RoPE type \"{}\" is not supported; use default, dynamic, linear, yarn or llama3",
            config.file(), type);
   }
   return rope;

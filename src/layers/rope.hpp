@@ -10,7 +10,7 @@ namespace tandem {
 struct Rope {
   std::vector<float> frequencies;  // [head_dim / 2], in radians a position
   float amplitude = 1;
-  float softmax_gain = 1;  // what YaRN multiplies the scores by in latent attention
+  float softmax_gain = 1;  // what YaRN multiplies the scores by in MLA
   int64_t context = 0;     // the most positions that the model is meant for
 };
 

@@ -4,20 +4,18 @@
 
 #include <algorithm>
 
-#include "base/vitals.hpp"
-
 namespace tandem {
-namespace {
 
-size_t bytes_of(const MatrixFormat& format, const Backend& backend) {
-  return format.count * format.rows * format.cols * size_of(backend.matrix_type(format.stored)) +
-         format.scale_count() * sizeof(float);
+Weights::Weights(const Checkpoint& checkpoint, ModelShape shape, Shard shard, bool dry_run)
+    : checkpoint_(checkpoint),
+      shape_(std::move(shape)),
+      shard_(std::move(shard)),
+      dry_run_(dry_run) {}
+
+/// Two show how all are aligned.
+Range Weights::declared_of(Range all) const {
+  return dry_run_ ? Range{all.begin, std::min(all.end, all.begin + 2)} : all;
 }
-
-}  // namespace
-
-Weights::Weights(const Checkpoint& checkpoint, ModelShape shape, Shard shard)
-    : checkpoint_(checkpoint), shape_(std::move(shape)), shard_(std::move(shard)) {}
 
 int64_t Weights::rows_of(const std::vector<Part>& parts) const {
   int64_t rows = 0;
@@ -26,15 +24,18 @@ int64_t Weights::rows_of(const std::vector<Part>& parts) const {
 }
 
 Slice Weights::slice_of(std::string name, Axis rows, Axis cols) const {
-  return {std::move(name),
-          {size_of(rows, shape_), size_of(cols, shape_)},
+  return {{std::move(name), {size_of(rows, shape_), size_of(cols, shape_)}},
           range_of(rows),
           range_of(cols)};
 }
 
 const Weights::MatrixSlot& Weights::declare(const MatrixRecipe::Form& form,
-                                            std::vector<Slice> slices, Use use) {
-  matrices_.push_back({{checkpoint_, shape_.scale_block, form, std::move(slices)}, use});
+                                            const std::vector<Slice>& slices, Use use,
+                                            WeightRole role) {
+  std::vector<SliceReader> readers;
+  readers.reserve(slices.size());
+  for (const Slice& slice : slices) readers.emplace_back(checkpoint_, *shape_.scheme, slice, role);
+  matrices_.push_back({{form, std::move(readers)}, use, in_attention_});
   return matrices_.back().loaded;
 }
 
@@ -42,34 +43,42 @@ const Weights::MatrixSlot& Weights::matrix(const std::vector<Part>& parts, Axis 
   std::vector<Slice> slices;
   slices.reserve(parts.size());
   for (const Part& part : parts) slices.push_back(slice_of(part.name, part.axis, cols));
-  return declare({rows_of(parts), range_of(cols).size(), 1, false, use == Use::kProduct},
-                 std::move(slices), use);
+  const WeightRole role = use != Use::kLinear                   ? WeightRole::kTable
+                          : parts.front().axis == Axis::kRouter ? WeightRole::kPrecise
+                                                                : WeightRole::kProjection;
+  return declare({.rows = rows_of(parts),
+                  .cols = range_of(cols).size(),
+                  .looked_up = use == Use::kLookup || use == Use::kLookupAndLmHead},
+                 slices, use, role);
 }
 
 const Weights::MatrixSlot& Weights::experts(const std::string& module,
                                             const std::vector<Part>& parts, Axis cols) {
   std::vector<Slice> slices;
-  for (int64_t expert = shard_.experts.begin; expert < shard_.experts.end; ++expert) {
+  const Range experts = declared_of(shard_.experts);
+  for (int64_t expert = experts.begin; expert < experts.end; ++expert) {
     for (const Part& part : parts) {
       slices.push_back(
           slice_of(fmt::format("{}.{}.{}", module, expert, part.name), part.axis, cols));
     }
   }
-  return declare({rows_of(parts), range_of(cols).size(), shard_.experts.size()}, std::move(slices),
-                 Use::kExperts);
+  return declare({rows_of(parts), range_of(cols).size(), shard_.experts.size()}, slices,
+                 Use::kExperts, WeightRole::kProjection);
 }
 
 const Weights::MatrixSlot& Weights::heads(const Part& part, Axis cols, Range within,
                                           bool transposed) {
   const int64_t head_rows = size_of(part.axis, shape_) / shape_.query_heads;
   std::vector<Slice> slices;
-  for (int64_t head = shard_.query_heads.begin; head < shard_.query_heads.end; ++head) {
+  const Range heads = declared_of(shard_.query_heads);
+  for (int64_t head = heads.begin; head < heads.end; ++head) {
     Slice& slice = slices.emplace_back(slice_of(part.name, part.axis, cols));
     slice.rows = {head * head_rows + within.begin, head * head_rows + within.end};
   }
-  MatrixRecipe::Form form{within.size(), range_of(cols).size(), std::ssize(slices), transposed};
+  MatrixRecipe::Form form{within.size(), range_of(cols).size(), shard_.query_heads.size(),
+                          /*by_head=*/true, transposed};
   if (transposed) std::swap(form.rows, form.cols);
-  return declare(form, std::move(slices), Use::kProduct);
+  return declare(form, slices, Use::kLinear, WeightRole::kPrecise);
 }
 
 const Buffer& Weights::vector(std::vector<Part> parts) {
@@ -86,41 +95,53 @@ const Buffer& Weights::constant(std::span<const std::byte> bytes) {
   return vectors_.back().loaded;
 }
 
-OpLimits Weights::op_limits(int64_t rows) const {
-  OpLimits limits{.rows = rows,
-                  .head_dim = shape_.head_dim,
-                  .vocab_size = shape_.vocab,
-                  .query_heads = shard_.query_heads.size(),
-                  .latent_dim = shape_.latent.width,
-                  .experts = shard_.experts.size(),
-                  .chosen_experts = shape_.experts.chosen,
-                  .expert_width = shard_.expert_width.size(),
-                  .hidden = shape_.hidden};
-  for (const DeclaredMatrix& matrix : matrices_) {
-    const MatrixFormat& format = matrix.recipe.format();
-    limits.linear_inputs = std::max(limits.linear_inputs, format.cols);
-    if (format.stored != DType::kFloat8) continue;
-    limits.float8_values = std::max(limits.float8_values, format.rows * format.cols);
-  }
-  return limits;
+const KvCache& Weights::kv_cache(int64_t kv_heads, int64_t head_dim, int64_t latent_dim) {
+  declared_.attention_flops +=
+      2.0 * shard_.query_heads.size() * (head_dim + (latent_dim > 0 ? latent_dim : head_dim));
+  return state_.paged({.kv_heads = static_cast<int32_t>(kv_heads),
+                       .head_dim = static_cast<int32_t>(head_dim),
+                       .latent_dim = static_cast<int32_t>(latent_dim)});
 }
 
-size_t Weights::bytes_on(const Backend& backend) const {
-  size_t bytes = 0;
-  for (const DeclaredMatrix& matrix : matrices_) bytes += bytes_of(matrix.recipe.format(), backend);
-  for (const JoinedVector& vector : vectors_) bytes += rows_of(vector.parts) * sizeof(float);
-  return bytes;
+void Weights::declare_work(int64_t scratch_cols, int launches) {
+  declared_.scratch_cols = std::max(declared_.scratch_cols, scratch_cols);
+  declared_.launches += launches;
 }
 
-size_t Weights::step_bytes_on(const Backend& backend) const {
-  const ExpertShape& experts = shape_.experts;
-  size_t bytes = bytes_on(backend);
+ShardCost Weights::cost(const ElementTypes& types) const {
+  ShardCost cost = declared_;
+  cost.page_bytes = static_cast<double>(state_.page_bytes(types.cache));
+  cost.sequence_bytes = static_cast<double>(state_.sequence_bytes());
+  OpLimits& limits = cost.op_limits = {.head_dim = shape_.head_dim,
+                                       .vocab_size = shape_.vocab,
+                                       .query_heads = shard_.query_heads.size(),
+                                       .latent_dim = shape_.latent.width,
+                                       .experts = shard_.experts.size(),
+                                       .chosen_experts = shape_.experts.chosen,
+                                       .expert_width = shard_.expert_width.size(),
+                                       .hidden = shape_.hidden};
   for (const DeclaredMatrix& matrix : matrices_) {
-    const size_t whole = bytes_of(matrix.recipe.format(), backend);
-    if (matrix.use == Use::kLookup) bytes -= whole;
-    if (matrix.use == Use::kExperts) bytes -= whole - whole * experts.chosen / experts.count;
+    const auto& [rows, cols, weight, count] = matrix.recipe.format();
+    const double bytes = count * weight.held_as(types.dense_weights).bytes(rows, cols);
+    limits.linear_inputs = std::max(limits.linear_inputs, cols);
+    if (weight.quantized()) {
+      limits.quantized_values = std::max(limits.quantized_values, rows * cols);
+    }
+    if (weight.grouped()) limits.grouped_types |= OpLimits::bit_of(weight.type);
+    if (matrix.use == Use::kLookup) {
+      cost.lookup_bytes += bytes;
+      continue;
+    }
+    WeightSize& size = matrix.use == Use::kExperts  ? cost.experts
+                       : matrix.use != Use::kLinear ? cost.head
+                       : matrix.in_attention        ? cost.attention
+                                                    : cost.feed_forward;
+    size.values += 1.0 * count * rows * cols;
+    size.bytes += bytes;
   }
-  return bytes;
+  for (const JoinedVector& vector : vectors_)
+    cost.vector_bytes += 1.0 * rows_of(vector.parts) * sizeof(float);
+  return cost;
 }
 
 void Weights::load_vector(JoinedVector& vector, Backend& backend) const {
@@ -138,20 +159,22 @@ void Weights::load_vector(JoinedVector& vector, Backend& backend) const {
   backend.write(vector.loaded.get(), bytes.data(), bytes.size());
 }
 
-void Weights::load(Backend& backend, const Reporter& reporter) {
-  Progress progress{.task = "loading weights", .total_bytes = bytes_on(backend)};
-  reporter.progress(progress);
+void Weights::load(Backend& backend, const ElementTypes& types, const ParallelFor& parallel,
+                   const std::function<void(const Progress&)>& report) {
+  Progress progress{.task = "loading weights",
+                    .total_bytes = static_cast<uint64_t>(cost(types).weight_bytes())};
+  report(progress);
   for (DeclaredMatrix& matrix : matrices_) {
-    const size_t value_bytes = size_of(backend.matrix_type(matrix.recipe.format().stored));
-    matrix.loaded = matrix.recipe.load(backend, [&](int64_t values) {
-      progress.done_bytes += values * value_bytes;
-      Vitals::progress();
-      reporter.progress(progress);
+    const MatrixFormat& format = matrix.recipe.format();
+    const double bytes = format.weight.held_as(types.dense_weights).bytes(format.rows, format.cols);
+    matrix.loaded = matrix.recipe.load(backend, parallel, [&](int64_t rows) {
+      progress.done_bytes += static_cast<uint64_t>(bytes * rows / format.rows);
+      report(progress);
     });
   }
   for (JoinedVector& vector : vectors_) load_vector(vector, backend);
   progress.done_bytes = progress.total_bytes;
-  reporter.progress(progress);
+  report(progress);
 }
 
 }  // namespace tandem

@@ -6,9 +6,11 @@
 #include <string>
 #include <vector>
 
-#include "base/reporter.hpp"
+#include "layers/cost.hpp"
 #include "layers/matrix_recipe.hpp"
-#include "layout/axis.hpp"
+#include "layers/state.hpp"
+#include "parallel/axis.hpp"
+#include "tandem/events.hpp"
 
 namespace tandem {
 
@@ -18,21 +20,23 @@ struct Part {
   Axis axis;
 };
 
-/// One rank's weights. A model first declares them all, which checks every name and shape and
-/// gives the size, and only then are they loaded. What a declaration returns is null until then.
+/// One rank's weights and state. A model first declares them all, which checks every name and shape
+/// and gives the cost, and only then are they loaded. What a declaration returns is null until
+/// then.
 class Weights {
  public:
   using MatrixSlot = std::unique_ptr<Matrix>;
 
-  Weights(const Checkpoint& checkpoint, ModelShape shape, Shard shard);
+  /// A `dry_run` is never loaded, and takes all experts and heads to be like the first.
+  Weights(const Checkpoint& checkpoint, ModelShape shape, Shard shard, bool dry_run = false);
 
   const ModelShape& shape() const { return shape_; }
   const Shard& shard() const { return shard_; }
   Range range_of(Axis axis) const { return tandem::range_of(axis, shape_, shard_); }
 
-  enum class Use { kProduct, kLookup, kBoth, kExperts };
-  /// This rank's slices of `parts`, one above the other, so that one product serves them all.
-  const MatrixSlot& matrix(const std::vector<Part>& parts, Axis cols, Use use = Use::kProduct);
+  enum class Use { kLinear, kLookup, kLmHead, kLookupAndLmHead, kExperts };
+  /// This rank's slices of `parts`, one above the other, so that one GEMM serves them all.
+  const MatrixSlot& matrix(const std::vector<Part>& parts, Axis cols, Use use = Use::kLinear);
   /// Such a matrix for each of this rank's experts, whose tensors are "module.NUMBER.part".
   const MatrixSlot& experts(const std::string& module, const std::vector<Part>& parts, Axis cols);
   /// A matrix for each of this rank's heads: the rows `within` that head's rows of `part`.
@@ -42,18 +46,24 @@ class Weights {
   /// A table that is computed rather than stored.
   const Buffer& constant(std::span<const std::byte> bytes);
 
-  /// What the ops over these weights will be asked, in steps of up to `rows` tokens.
-  OpLimits op_limits(int64_t rows) const;
-  size_t bytes_on(const Backend& backend) const;
-  /// What decoding one token reads: no table that is only looked up in, and the chosen experts.
-  size_t step_bytes_on(const Backend& backend) const;
+  /// The KV cache that this rank's query heads attend to.
+  const KvCache& kv_cache(int64_t kv_heads, int64_t head_dim, int64_t latent_dim = 0);
+  ModelState& state() { return state_; }
+  /// A sublayer's scratch, and the kernels that it and its norm launch on a GPU in a decode step.
+  void declare_work(int64_t scratch_cols, int launches);
+  /// Whether the matrices that follow are attention's, and so multiply only their DP group's rows.
+  void in_attention(bool is) { in_attention_ = is; }
 
-  void load(Backend& backend, const Reporter& reporter);
+  ShardCost cost(const ElementTypes& types) const;
+
+  void load(Backend& backend, const ElementTypes& types, const ParallelFor& parallel,
+            const std::function<void(const Progress&)>& report);
 
  private:
   struct DeclaredMatrix {
     MatrixRecipe recipe;
     Use use;
+    bool in_attention;
     MatrixSlot loaded;
   };
   struct JoinedVector {
@@ -62,14 +72,20 @@ class Weights {
     Buffer loaded;
   };
 
+  Range declared_of(Range all) const;
   int64_t rows_of(const std::vector<Part>& parts) const;
   Slice slice_of(std::string name, Axis rows, Axis cols) const;
-  const MatrixSlot& declare(const MatrixRecipe::Form& form, std::vector<Slice> slices, Use use);
+  const MatrixSlot& declare(const MatrixRecipe::Form& form, const std::vector<Slice>& slices,
+                            Use use, WeightRole role);
   void load_vector(JoinedVector& vector, Backend& backend) const;
 
   const Checkpoint& checkpoint_;
   ModelShape shape_;
   Shard shard_;
+  bool dry_run_;
+  bool in_attention_ = false;
+  ShardCost declared_;  // all that depends on no type
+  ModelState state_;
   std::deque<DeclaredMatrix> matrices_;
   std::deque<JoinedVector> vectors_;
 };

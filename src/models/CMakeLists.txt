@@ -1,1 +1,2 @@
-tandem_library(models SOURCES decoder.cpp deepseek.cpp model.cpp qwen.cpp PUBLIC tandem_layers)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+tandem_library(models SOURCES ${sources} PUBLIC tandem_layers)

@@ -4,9 +4,9 @@
 #include <array>
 #include <vector>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 #include "layers/boundary.hpp"
-#include "layers/in_lane.hpp"
+#include "layers/dp_attention.hpp"
 #include "layers/token_tables.hpp"
 
 namespace tandem {
@@ -14,6 +14,7 @@ namespace {
 
 constexpr int64_t kMaxLayers = 4096;
 constexpr const char* kEmbedding = "model.embed_tokens";
+constexpr const char* kLmHead = "lm_head";
 
 struct Plan {
   SublayerMaker attention;
@@ -24,46 +25,47 @@ struct Plan {
 class Decoder final : public Model {
  public:
   Decoder(Weights& weights, const Plan& plan)
-      : tables_(weights, kEmbedding, "lm_head"), final_norm_(weights, "model.norm", plan.epsilon) {
+      : tables_(weights, kEmbedding, kLmHead), final_norm_(weights, "model.norm", plan.epsilon) {
     const Range layers = weights.shard().layers;
     for (int64_t index = layers.begin; index < layers.end; ++index) {
       const std::string layer = fmt::format("model.layers.{}.", index);
+      weights.in_attention(true);
       blocks_.push_back(
           {Boundary(weights, layer + "input_layernorm", plan.epsilon),
-           std::make_unique<InLane>(plan.attention(weights, layer + "self_attn", index))});
+           std::make_unique<DpAttention>(plan.attention(weights, layer + "self_attn", index)),
+           layer + "self_attn"});
+      weights.in_attention(false);
       blocks_.push_back({Boundary(weights, layer + "post_attention_layernorm", plan.epsilon),
-                         plan.feed_forward(weights, layer + "mlp", index)});
+                         plan.feed_forward(weights, layer + "mlp", index), layer + "mlp"});
     }
-  }
-
-  int64_t scratch_cols() const override {
-    int64_t cols = 0;
-    for (const Block& block : blocks_) cols = std::max(cols, block.sublayer->scratch_cols());
-    return cols;
   }
 
   void forward(std::span<const Pass> parts) const override {
-    std::array<PartialSum, 2> sums;
+    std::array<PartialOutput, 2> partials;
     const auto in_turn = [&](const auto& stage) {
       for (size_t i = 0; i < parts.size(); ++i) {
-        sums[i] = Boundary::send(parts[i], stage(parts[i], sums[i]));
+        partials[i] = Boundary::send(parts[i], stage(parts[i], partials[i]));
       }
     };
-    in_turn([&](const Pass& part, const PartialSum&) { return tables_.embed(part); });
+    in_turn([&](const Pass& part, const PartialOutput&) { return tables_.embed(part); });
     for (const Block& block : blocks_) {
-      in_turn([&](const Pass& part, const PartialSum& x) {
+      const ProfilerRange range(parts[0].backend, block.name.c_str());
+      in_turn([&](const Pass& part, const PartialOutput& x) {
         return (*block.sublayer)(part, block.boundary(part, x));
       });
     }
-    for (size_t i = 0; i < parts.size(); ++i) final_norm_(parts[i], sums[i]);
+    for (size_t i = 0; i < parts.size(); ++i) final_norm_(parts[i], partials[i]);
   }
 
-  void predict(const Pass& pass) const override { tables_.predict(pass); }
+  void compute_logits(Backend& backend, TensorView input, TensorView logits) const override {
+    tables_.compute_logits(backend, input, logits);
+  }
 
  private:
   struct Block {
     Boundary boundary;
     std::unique_ptr<Sublayer> sublayer;
+    std::string name;
   };
 
   TokenTables tables_;
@@ -71,7 +73,46 @@ class Decoder final : public Model {
   std::vector<Block> blocks_;
 };
 
+bool lm_head_is_embedding(const Checkpoint& checkpoint, const ModelShape& shape) {
+  constexpr int64_t kRowsAtOnce = 256;
+  const int64_t table[] = {shape.vocab, shape.hidden};
+  for (const char* module : {kLmHead, kEmbedding}) {
+    const NamedWeight weight{std::string(module) + ".weight", {shape.vocab, shape.hidden}};
+    if (open_stored_codes(checkpoint, *shape.scheme, weight)) return false;
+  }
+  const auto bytes_of = [&](const std::string& module, Range rows) {
+    std::string bytes;
+    checkpoint.read(
+        module + ".weight", table, rows, {0, shape.hidden}, [&](int64_t, TensorView part) {
+          bytes.append(static_cast<const char*>(part.data), part.rows * part.stride_bytes());
+        });
+    return bytes;
+  };
+  for (int64_t first = 0; first < shape.vocab; first += kRowsAtOnce) {
+    const Range rows{first, std::min(first + kRowsAtOnce, shape.vocab)};
+    if (bytes_of(kLmHead, rows) != bytes_of(kEmbedding, rows)) return false;
+  }
+  return true;
+}
+
 }  // namespace
+
+void match_to_weights(ModelShape& shape, const Checkpoint& checkpoint) {
+  for (const char* part : {".weight", ".weight_packed", ".qweight"}) {
+    if (shape.tied && checkpoint.stores(std::string(kLmHead) + part)) {
+      shape.tied = lm_head_is_embedding(checkpoint, shape);
+    }
+  }
+  const std::string next = fmt::format("model.layers.{}.", shape.layers);
+  const bool predicts_ahead =
+      checkpoint.stores(next + "eh_proj.weight") || checkpoint.stores(next + "enorm.weight");
+  if (checkpoint.stores(next + "input_layernorm.weight") && !predicts_ahead) {
+    refuse(
+        "the weights have more layers than num_hidden_layers in config.json, {}; correct it, or "
+        "restore the model's own file",
+        shape.layers);
+  }
+}
 
 ModelBuilder decoder_of(const Config& config, SublayerMaker attention, SublayerMaker feed_forward) {
   const std::string activation = config.text("hidden_act").value_or("silu");
@@ -84,8 +125,11 @@ ModelBuilder decoder_of(const Config& config, SublayerMaker attention, SublayerM
 }
 
 DType stored_type(const Checkpoint& checkpoint, const ModelShape& shape) {
-  const int64_t table[] = {shape.vocab, shape.hidden};
-  return checkpoint.expect(std::string(kEmbedding) + ".weight", table);
+  const std::string embedding = std::string(kEmbedding) + ".weight";
+  if (open_stored_codes(checkpoint, *shape.scheme, {embedding, {shape.vocab, shape.hidden}})) {
+    return checkpoint.expect("model.norm.weight", std::array{shape.hidden});
+  }
+  return checkpoint.expect(embedding, std::array{shape.vocab, shape.hidden});
 }
 
 float norm_epsilon(const Config& config) {

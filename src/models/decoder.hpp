@@ -13,7 +13,7 @@ using SublayerMaker =
     std::function<std::unique_ptr<Sublayer>(Weights&, const std::string& module, int64_t layer)>;
 
 /// What all families share: an embedding, layers of attention and feed-forward with an RMSNorm
-/// before each, a last norm and a head. It reads from `config` what they spell alike.
+/// before each, a last norm and an LM head. It reads from `config` what they spell alike.
 ModelBuilder decoder_of(const Config& config, SublayerMaker attention, SublayerMaker feed_forward);
 
 float norm_epsilon(const Config& config);

@@ -1,7 +1,9 @@
+// DeepSeek V2 and V3, and so R1 and Kimi K2.
+
 #include <algorithm>
 
-#include "base/error.hpp"
-#include "layers/latent_attention.hpp"
+#include "core/error.hpp"
+#include "layers/mla.hpp"
 #include "layers/moe.hpp"
 #include "models/decoder.hpp"
 
@@ -21,7 +23,7 @@ ModelShape read_shape(const Config& config, bool v3) {
                   .plain = config.size("qk_nope_head_dim", 128),
                   .value = config.size("v_head_dim", 128),
                   .query_rank = count_or_zero(config, "q_lora_rank", 1536)};
-  const LatentShape& latent = shape.latent;
+  const MlaShape& latent = shape.latent;
   shape.head_dim = latent.width + latent.rotary;
   if (latent.rotary % 2 != 0 || std::max({shape.head_dim, latent.plain, latent.value}) > 4096) {
     refuse(
@@ -90,12 +92,12 @@ ModelSpec read_deepseek_spec(const Config& config, const std::string& family) {
       refuse("{}: {} is not supported in a DeepSeek model; use one without", config.file(), key);
     }
   }
-  const bool v3 = family == "deepseek_v3";
+  const bool v3 = family != "deepseek_v2";
   const ModelShape shape = read_shape(config, v3);
   const Rope rope = read_rope(config, shape.latent.rotary, v3 ? 4096 : 2048);
   const bool neighbours = !v3 || config.flag("rope_interleave").value_or(true);
-  const auto attention = [=](Weights& weights, const std::string& module, int64_t layer) {
-    return std::make_unique<LatentAttention>(weights, module, layer, rope, neighbours);
+  const auto attention = [=](Weights& weights, const std::string& module, int64_t /*layer*/) {
+    return std::make_unique<Mla>(weights, module, rope, neighbours);
   };
 
   const bool sparse = shape.experts.count > 0;

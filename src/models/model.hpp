@@ -15,12 +15,11 @@ class Model {
  public:
   virtual ~Model() = default;
 
-  virtual int64_t scratch_cols() const = 0;
   /// Enqueues this rank's layers, which add to `residual` and leave its final norm in `normed`.
-  /// `parts` are one pass or its two halves, which take turns at each sublayer.
+  /// `parts` are one pass or its two micro-batches, which take turns at each sublayer.
   virtual void forward(std::span<const Pass> parts) const = 0;
-  /// Enqueues this rank's part of the head, from `head_input` to `logits`.
-  virtual void predict(const Pass& pass) const = 0;
+  /// Enqueues this rank's part of the LM head, from activations to fp32 logits.
+  virtual void compute_logits(Backend& backend, TensorView input, TensorView logits) const = 0;
 };
 
 /// Declares a model's weights, which must outlive it.
@@ -34,18 +33,19 @@ struct ModelSpec {
   ModelBuilder build;
 };
 
-/// The type that the checkpoint keeps its embedding in, which no quantisation narrows.
+/// The type of the checkpoint's weights that are not quantised.
 DType stored_type(const Checkpoint& checkpoint, const ModelShape& shape);
+
+/// Unties an LM head that is stored and differs from the embedding, as a fine-tune may leave it,
+/// and refuses weights with more layers than `shape`.
+void match_to_weights(ModelShape& shape, const Checkpoint& checkpoint);
 
 /// The type that config.json gives its weights; bfloat16 if it gives none.
 DType declared_type(const Config& config);
 
-/// Refuses, by name, a family or a feature that Tandem does not run.
-ModelSpec read_model_spec(const Config& config);
+/// Refuses, by name, a family or a feature that Tandem does not run. `quantization` is the option.
+ModelSpec read_model_spec(const Config& config, const std::string& quantization = "");
 
-/// Qwen2, Qwen3, Qwen3-MoE and Llama, which differ in their biases, per-head norms and experts.
-ModelSpec read_qwen_spec(const Config& config, const std::string& family);
-/// DeepSeek V2 and V3, and so R1.
-ModelSpec read_deepseek_spec(const Config& config, const std::string& family);
+ModelSpec quantized_as(ModelSpec spec, Quantization scheme);
 
 }  // namespace tandem

@@ -1,13 +1,17 @@
+// Qwen2, Qwen3, Qwen3-MoE and Llama, which differ in their biases, per-head norms and experts.
+
 #include <algorithm>
 #include <vector>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 #include "layers/attention.hpp"
 #include "layers/moe.hpp"
 #include "models/decoder.hpp"
 
 namespace tandem {
 namespace {
+
+constexpr int64_t kDefaultWindow = 4096;
 
 ModelShape read_shape(const Config& config, const std::string& family) {
   ModelShape shape = read_common_shape(config);
@@ -38,13 +42,21 @@ void check_no_sliding(const Config& config, int64_t layers, int64_t context) {
   const bool slides = types.empty() ? config.integer("max_window_layers").value_or(28) < layers
                                     : std::ranges::count(types, "sliding_attention") > 0;
   if (!slides || !config.flag("use_sliding_window").value_or(false)) return;
-  const int64_t window = config.size("sliding_window", context);
+  const int64_t window =
+      config.size("sliding_window", config.has("sliding_window") ? context : kDefaultWindow);
   if (window < context) {
     refuse(
         "{}: sliding-window attention is not supported; set max_position_embeddings to the "
         "window, {}, within which it changes nothing",
         config.file(), window);
   }
+}
+
+/// Within its first chunk, dual chunk attention is full attention.
+int64_t within_first_chunk(const Config& config, int64_t context) {
+  const std::optional<Config> dual = config.object("dual_chunk_attention_config");
+  if (!dual) return context;
+  return std::clamp<int64_t>(dual->size("chunk_size") - dual->size("local_size"), 1, context);
 }
 
 SublayerMaker read_feed_forward(const Config& config, const ExpertShape& experts, bool biased) {
@@ -72,11 +84,11 @@ ModelSpec read_qwen_spec(const Config& config, const std::string& family) {
       .norm_epsilon = norm_epsilon(config)};
   // Qwen3-MoE's window, if it has one, is in every layer.
   check_no_sliding(config, family == "qwen3_moe" ? INT64_MAX : shape.layers, style.rope.context);
-  const auto attention = [style](Weights& weights, const std::string& module, int64_t layer) {
-    return std::make_unique<Attention>(weights, module, layer, style);
+  const auto attention = [style](Weights& weights, const std::string& module, int64_t /*layer*/) {
+    return std::make_unique<Attention>(weights, module, style);
   };
   const bool mlp_bias = family == "llama" && config.flag("mlp_bias").value_or(false);
-  return {family, shape, style.rope.context,
+  return {family, shape, within_first_chunk(config, style.rope.context),
           decoder_of(config, attention, read_feed_forward(config, shape.experts, mlp_bias))};
 }
 

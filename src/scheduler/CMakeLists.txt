@@ -1,2 +1,2 @@
-tandem_library(scheduler SOURCES drafter.cpp lanes.cpp page_pool.cpp request_router.cpp
-               scheduler.cpp step.cpp PUBLIC tandem_base)
+tandem_library(scheduler SOURCES drafter.cpp dp_schedulers.cpp page_pool.cpp request_router.cpp
+               scheduler.cpp PUBLIC tandem_core)

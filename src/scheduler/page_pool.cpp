@@ -4,9 +4,11 @@
 
 namespace tandem {
 
-PagePool::Key PagePool::key_of(Prefix before, std::span<const int32_t> tokens) {
-  Key key{before, {}};
-  std::copy_n(tokens.begin(), kPageTokens, key.second.begin());
+PagePool::Key PagePool::key_of(const std::string& salt, Prefix before,
+                               std::span<const int32_t> tokens) {
+  // Any other prefix stands for its salt too.
+  Key key{before, {}, before == kEmptyPrefix ? salt : ""};
+  std::copy_n(tokens.begin(), kPageTokens, std::get<1>(key).begin());
   return key;
 }
 
@@ -37,10 +39,10 @@ void PagePool::evict_oldest() {
   free_.give_back(page);
 }
 
-PagePool::Match PagePool::match(std::span<const int32_t> tokens) const {
+PagePool::Match PagePool::match(const std::string& salt, std::span<const int32_t> tokens) const {
   Match match;
   for (; tokens.size() >= kPageTokens; tokens = tokens.subspan(kPageTokens)) {
-    const auto found = index_.find(key_of(match.prefix, tokens));
+    const auto found = index_.find(key_of(salt, match.prefix, tokens));
     if (found == index_.end()) break;
     match.pages.push_back(found->second.page);
     match.prefix = found->second.prefix;
@@ -49,10 +51,10 @@ PagePool::Match PagePool::match(std::span<const int32_t> tokens) const {
   return match;
 }
 
-PagePool::Prefix PagePool::publish(int32_t page, Prefix before,
+PagePool::Prefix PagePool::publish(int32_t page, const std::string& salt, Prefix before,
                                    std::span<const int32_t, kPageTokens> tokens) {
   const auto [entry, added] =
-      index_.emplace(key_of(before, tokens), Published{page, ++last_prefix_});
+      index_.emplace(key_of(salt, before, tokens), Published{page, ++last_prefix_});
   if (added) pages_[page].key = &entry->first;
   return entry->second.prefix;
 }

@@ -5,9 +5,11 @@
 #include <list>
 #include <map>
 #include <span>
+#include <string>
+#include <tuple>
 #include <vector>
 
-#include "base/batch.hpp"
+#include "core/batch.hpp"
 #include "scheduler/id_pool.hpp"
 
 namespace tandem {
@@ -40,13 +42,14 @@ class PagePool {
   void hold(int32_t page);
   void release(int32_t page);
 
-  /// The longest run of known pages with which `tokens` begins.
-  Match match(std::span<const int32_t> tokens) const;
+  /// The longest run of known pages with which `tokens` begins, of those published with `salt`.
+  Match match(const std::string& salt, std::span<const int32_t> tokens) const;
   /// Makes `page` findable as holding `tokens` after `before`, unless another page already does.
-  Prefix publish(int32_t page, Prefix before, std::span<const int32_t, kPageTokens> tokens);
+  Prefix publish(int32_t page, const std::string& salt, Prefix before,
+                 std::span<const int32_t, kPageTokens> tokens);
 
  private:
-  using Key = std::pair<Prefix, std::array<int32_t, kPageTokens>>;
+  using Key = std::tuple<Prefix, std::array<int32_t, kPageTokens>, std::string>;
   struct Published {
     int32_t page;
     Prefix prefix;
@@ -57,7 +60,7 @@ class PagePool {
     std::list<int32_t>::iterator place{};  // in `idle_`, if published and not held
   };
 
-  static Key key_of(Prefix before, std::span<const int32_t> tokens);
+  static Key key_of(const std::string& salt, Prefix before, std::span<const int32_t> tokens);
   void evict_oldest();
 
   IdPool free_;

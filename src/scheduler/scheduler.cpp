@@ -3,10 +3,21 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "base/prompt_chunk.hpp"
-#include "base/range.hpp"
+#include "core/error.hpp"
+#include "core/range.hpp"
+#include "scheduler/step.hpp"
 
 namespace tandem {
+
+void SchedulerLimits::check_prompt(size_t tokens) const {
+  if (tokens == 0) refuse("the prompt is empty; give at least one token");
+  if (tokens >= static_cast<size_t>(context)) {
+    refuse(
+        "the prompt has {} tokens, and the context holds {} including the answer; shorten the "
+        "prompt, or raise --max-model-len if the model and the memory allow",
+        tokens, context);
+  }
+}
 
 SchedulerCounts& SchedulerCounts::operator+=(const SchedulerCounts& other) {
   running += other.running;
@@ -39,6 +50,7 @@ std::vector<RankedToken> Scheduler::Sequence::next_biases() const {
 
 Scheduler::Scheduler(const SchedulerLimits& limits)
     : limits_(limits), pages_(limits.pages, limits.idle_pages), slots_(limits.sequences) {
+  if (!limits.rewindable) limits_.idle_pages = limits_.draft_tokens = 0;
   if (ceil_div(limits.context, kPageTokens) > limits.pages) {
     throw std::logic_error("the pages must hold one whole context");
   }
@@ -55,7 +67,8 @@ void Scheduler::submit(Submission submission) {
                       .stop_tokens = std::move(submission.stop_tokens),
                       .sampling = submission.sampling,
                       .biases = std::move(submission.biases),
-                      .min_length = prompt_tokens + std::min(submission.min_tokens, max_tokens)});
+                      .min_length = prompt_tokens + std::min(submission.min_tokens, max_tokens),
+                      .cache_salt = std::move(submission.cache_salt)});
 }
 
 std::optional<SequenceEvent> Scheduler::cancel(RequestId id) {
@@ -125,7 +138,8 @@ std::optional<StepPlan> Scheduler::plan() {
 /// Starts the first waiting sequence from its longest cached prefix, if there is room for it.
 bool Scheduler::admit(Queue::iterator sequence, int32_t& skip_budget) {
   // The last token is always computed, as its logits are needed.
-  PagePool::Match match = pages_.match(std::span(sequence->tokens).first(sequence->length() - 1));
+  PagePool::Match match =
+      pages_.match(sequence->cache_salt, std::span(sequence->tokens).first(sequence->length() - 1));
   const auto shared = static_cast<int32_t>(match.pages.size());
   const int32_t cached = shared * kPageTokens;
   // Starting a prompt that cannot be finished would only get it pre-empted.
@@ -174,14 +188,14 @@ bool Scheduler::make_room(Queue::iterator sequence, int32_t tokens) {
 
 void Scheduler::schedule(Queue::iterator sequence, int32_t tokens, StepPlan& plan,
                          std::vector<Flight>& flights) {
-  while (sequence->pages_short(tokens) > 0) sequence->pages.push_back(pages_.take());
   const int32_t end = sequence->scheduled + tokens;
   SequenceStep step{.slot = sequence->slot,
                     .start = sequence->scheduled,
                     .prompt_tokens = sequence->prompt_tokens,
                     .logit_rows = end == sequence->length() ? 1 : 0,
                     .sampling = sequence->sampling,
-                    .pages = sequence->pages};
+                    .kept_pages = sequence->sent_pages};
+  take_pages(*sequence, tokens, step);
   for (int32_t position = step.start; position < end; ++position) {
     const bool known = position < std::ssize(sequence->tokens);
     step.tokens.push_back(known ? sequence->tokens[position] : kLastOutput);
@@ -193,6 +207,13 @@ void Scheduler::schedule(Queue::iterator sequence, int32_t tokens, StepPlan& pla
   ++sequence->plans_in_flight;
   flights.push_back({sequence, step.logit_rows});
   plan.sequences.push_back(std::move(step));
+}
+
+void Scheduler::take_pages(Sequence& sequence, int32_t more_tokens, SequenceStep& step) {
+  while (sequence.pages_short(more_tokens) > 0) sequence.pages.push_back(pages_.take());
+  step.pages.insert(step.pages.end(), sequence.pages.begin() + sequence.sent_pages,
+                    sequence.pages.end());
+  sequence.sent_pages = static_cast<int32_t>(sequence.pages.size());
 }
 
 /// Gives the decodes what rows and pages the step has left, oldest first.
@@ -212,8 +233,7 @@ void Scheduler::add_drafts(int32_t budget, StepPlan& plan, std::vector<Flight>& 
     const auto count = static_cast<int32_t>(drafts.size());
     if (sequence.pages_short(count) > pages_.available()) continue;
 
-    while (sequence.pages_short(count) > 0) sequence.pages.push_back(pages_.take());
-    step.pages = sequence.pages;
+    take_pages(sequence, count, step);
     step.tokens.insert(step.tokens.end(), drafts.begin(), drafts.end());
     flight.logit_rows = step.logit_rows += count;
     flight.drafts = std::move(drafts);
@@ -288,8 +308,8 @@ void Scheduler::publish_pages(Sequence& sequence) {
   const int64_t filled = std::min<int64_t>(sequence.scheduled, std::ssize(sequence.tokens));
   for (int32_t& page = sequence.published_pages; page < filled / kPageTokens; ++page) {
     const auto tokens = std::span(sequence.tokens).subspan(size_t{kPageTokens} * page);
-    sequence.prefix =
-        pages_.publish(sequence.pages[page], sequence.prefix, tokens.first<kPageTokens>());
+    sequence.prefix = pages_.publish(sequence.pages[page], sequence.cache_salt, sequence.prefix,
+                                     tokens.first<kPageTokens>());
   }
 }
 
@@ -302,7 +322,7 @@ void Scheduler::release(Sequence& sequence) {
   if (sequence.slot >= 0) slots_.give_back(sequence.slot);
   sequence.slot = -1;
   sequence.scheduled = 0;
-  sequence.published_pages = 0;
+  sequence.sent_pages = sequence.published_pages = 0;
 }
 
 void Scheduler::release_ended() {

@@ -4,6 +4,7 @@
 #include <deque>
 #include <list>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "scheduler/drafter.hpp"
@@ -23,6 +24,7 @@ struct Submission {
   SamplingSettings sampling;
   std::vector<RankedToken> biases;
   int32_t min_tokens = 0;  // until then, stop tokens are never drawn
+  std::string cache_salt;
 };
 
 enum class Ending { kStopToken, kLength, kNotFinite, kCancelled };
@@ -84,6 +86,7 @@ class Scheduler {
     SamplingSettings sampling;
     std::vector<RankedToken> biases;
     int32_t min_length;
+    std::string cache_salt;
 
     std::optional<int32_t> cached_tokens;  // set when it first runs
     int32_t scheduled = 0;                 // positions computed, or in a plan in flight
@@ -92,6 +95,7 @@ class Scheduler {
     bool ended = false;
     int32_t slot = -1;
     std::vector<int32_t> pages;
+    int32_t sent_pages = 0;  // that plans have carried to the workers
     int32_t published_pages = 0;
     PagePool::Prefix prefix = PagePool::kEmptyPrefix;  // that those pages hold
     Drafter drafter;
@@ -118,6 +122,7 @@ class Scheduler {
 
   Budget next_budget() const;
   bool admit(Queue::iterator sequence, int32_t& skip_budget);
+  void take_pages(Sequence& sequence, int32_t more_tokens, SequenceStep& step);
   void publish_pages(Sequence& sequence);
   bool make_room(Queue::iterator sequence, int32_t tokens);
   void schedule(Queue::iterator sequence, int32_t tokens, StepPlan& plan,

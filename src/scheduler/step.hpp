@@ -2,14 +2,15 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <string>
 #include <vector>
 
-#include "base/batch.hpp"
+#include <algorithm>
+#include "core/batch.hpp"
+#include "core/range.hpp"
 
 namespace tandem {
 
-/// Of each lane.
+/// Of each DP group.
 struct SchedulerLimits {
   int32_t sequences = 0;    // running at once
   int32_t step_tokens = 0;  // computed in one step
@@ -18,8 +19,11 @@ struct SchedulerLimits {
   int32_t idle_pages = 0;   // kept only for their prefix; 0 turns the prefix cache off
   int32_t stages = 1;       // of the pipeline, each of which should have a step to work on
   int32_t least_chunk = 1;  // that prompts are cut to for the stages' sake
-  int32_t lanes = 1;
+  int32_t dp_groups = 1;
   int32_t draft_tokens = 0;  // in one step; 0 turns speculation off
+  /// Whether a sequence's state can go back to an earlier position. Without that there are no
+  /// drafts and no prefix cache.
+  bool rewindable = true;
 
   /// Refuses a prompt that can never be answered.
   void check_prompt(size_t tokens) const;
@@ -33,30 +37,42 @@ struct SequenceStep {
   int32_t logit_rows = 0;  // sample after each of the last this many tokens
   SamplingSettings sampling;
   std::vector<int32_t> tokens;  // ids, or kLastOutput
-  std::vector<int32_t> pages;   // from position 0 to the last token
+  /// Its pages up to the last token: the first `kept_pages` that its slot had, and then these.
+  std::vector<int32_t> pages;
   std::vector<RankedToken> biases;
   /// The tokens before `start`, if the sampler needs them and has not seen them. A plan holds at
   /// most one context's worth.
   std::vector<int32_t> skipped;
-  int32_t lane = 0;  // whose ranks hold its pages
+  int32_t dp_group = 0;  // whose ranks hold its pages
+  int32_t kept_pages = 0;
+  /// Its first logit rows give these tokens, with their log-probabilities, and draw none.
+  std::vector<int32_t> targets;
+  bool masked = false;  // whether each other logit row waits for a mask
 };
 
-/// How much of a step a plan asks for. When it is the first stage's turn at a shared head, all run
-/// the step as kLayers, and then that stage runs it as kHead.
-enum class Leg : uint8_t { kWhole, kLayers, kHead };
-
-/// All that a rank needs to know in order to run a step.
+/// The command for a forward pass. Unless a sequence is masked, the step then samples at once.
 struct StepPlan {
   int64_t step = 0;
   std::vector<SequenceStep> sequences;
-  Leg leg = Leg::kWhole;
-  std::string head_input;  // under kHead
+};
+
+/// The command that ends a step with masked sequences, before any other starts.
+struct SampleCommand {
+  std::vector<uint32_t> masks;  // [masked rows, mask_words], in the plan's order
 };
 
 struct StepResult {
   int64_t step = 0;
   std::vector<std::vector<SampledToken>> tokens;  // zero or more for each sequence of the plan
-  std::string head_input;                         // in their place, after kLayers
 };
+
+/// A pipeline fills and drains for as long as its largest step takes, so prompts go in several
+/// chunks for each stage.
+inline constexpr int64_t kChunksPerStage = 4;
+
+/// The prompt tokens for a pipeline's next step, of the `left` that wait.
+constexpr int64_t prompt_chunk(int64_t left, int64_t stages, int64_t least) {
+  return std::max(ceil_div(left, kChunksPerStage * stages), least);
+}
 
 }  // namespace tandem

@@ -4,10 +4,10 @@ tandem_library(protocol
           protocol/completion.cpp protocol/completion_request.cpp protocol/dialect.cpp
           protocol/json.cpp protocol/metrics.cpp protocol/reply_parser.cpp
           protocol/response_writer.cpp protocol/tool_call.cpp
-  PUBLIC tandem_base nlohmann_json::nlohmann_json
+  PUBLIC tandem_core nlohmann_json::nlohmann_json
   PRIVATE OpenSSL::Crypto PkgConfig::PROMETHEUS)
 tandem_library(server
-  SOURCES http/listener.cpp http/routes.cpp http/server.cpp
+  SOURCES http/access.cpp http/listener.cpp http/routes.cpp http/server.cpp
   PUBLIC tandem_protocol
   PRIVATE Boost::headers OpenSSL::Crypto)
 target_compile_definitions(tandem_server PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
-#include "base/error.hpp"
-#include "base/folder.hpp"
-#include "base/model_file.hpp"
-#include "base/utf8.hpp"
+#include "core/error.hpp"
 #include "text/jinja/evaluator.hpp"
 #include "text/jinja/parser.hpp"
+#include "util/files.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem {
 namespace {

@@ -1,7 +1,7 @@
 #include "text/conversation.hpp"
 
-#include "base/error.hpp"
-#include "base/utf8.hpp"
+#include "core/error.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem {
 namespace {
@@ -54,6 +54,9 @@ Json checked_message(const Json& message, size_t number) {
   }
   if (!message["role"].is_string() || !message["role"].truthy()) {
     refuse("message {} has no role; write it like {}", number, kMessageExample);
+  }
+  if (!message["content"].is_given() && message["role"].string() != "assistant") {
+    refuse("message {} has no content; write it like {}", number, kMessageExample);
   }
   if (!message["content"].is_list()) return message;
   Dict fields = message.dict();

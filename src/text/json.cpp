@@ -3,20 +3,17 @@
 #include <limits>
 #include <nlohmann/json.hpp>
 
-#include "base/error.hpp"
-#include "base/model_file.hpp"
-#include "base/strings.hpp"
-#include "base/utf8.hpp"
+#include "core/error.hpp"
+#include "util/files.hpp"
+#include "util/json_builder.hpp"
+#include "util/strings.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem {
 namespace {
 
-/// Receives the events of nlohmann's SAX parser.
-class Builder {
- public:
+struct Builder : JsonBuilder<Json> {
   bool null() { return add(Json::none()); }
-  bool boolean(bool flag) { return add(Json(flag)); }
-  bool number_integer(int64_t number) { return add(Json(number)); }
   bool number_unsigned(uint64_t number) {
     if (number <= std::numeric_limits<int64_t>::max()) return number_integer(number);
     return add(Json(std::to_string(number), Json::Kind::kBigInteger));
@@ -25,18 +22,6 @@ class Builder {
     const bool whole = spelling.find_first_not_of("-0123456789") == std::string::npos;
     return add(whole ? Json(spelling, Json::Kind::kBigInteger) : Json(number));
   }
-  bool string(std::string& text) { return add(Json(std::move(text))); }
-  bool key(std::string& text) { return string(text); }
-  static bool binary(nlohmann::json::binary_t&) { return false; }
-
-  bool start_array(size_t) {
-    if (open_.size() > kMaxJsonNesting) refuse("values nest more than {} deep", kMaxJsonNesting);
-    open_.emplace_back();
-    return true;
-  }
-  bool end_array() { return add(Json(close())); }
-
-  bool start_object(size_t size) { return start_array(size); }
   bool end_object() {
     jinja::List keys_and_values = close();
     jinja::Dict entries;
@@ -45,30 +30,17 @@ class Builder {
     }
     return add(Json(std::move(entries)));
   }
-
   bool parse_error(size_t, const std::string&, const std::exception& error) {
-    problem_ = json_problem(error.what());
+    problem = json_problem(error.what());
     return false;
   }
-
-  const Json& result() const { return open_.front().front(); }
-  const std::string& problem() const { return problem_; }
-
- private:
-  bool add(Json value) {
+  void check_limits() const override {
+    if (open_.size() > kMaxJsonNesting + 1)
+      refuse("values nest more than {} deep", kMaxJsonNesting);
     jinja::require_fits(open_.back().size() * jinja::kItemBytes);
-    open_.back().push_back(std::move(value));
-    return true;
   }
 
-  jinja::List close() {
-    jinja::List items = std::move(open_.back());
-    open_.pop_back();
-    return items;
-  }
-
-  std::vector<jinja::List> open_{1};
-  std::string problem_;
+  std::string problem;
 };
 
 }  // namespace
@@ -81,11 +53,11 @@ Json parse_json(std::string_view text, std::string_view what) {
   }
   Builder builder;
   try {
-    if (nlohmann::json::sax_parse(text, &builder)) return builder.result();
+    if (nlohmann::json::sax_parse(text, &builder)) return builder.take();
   } catch (const Error& error) {
     refuse("{} is too large: {}; make it smaller", what, error.what());
   }
-  refuse("{} is not valid JSON ({}); correct it", what, builder.problem());
+  refuse("{} is not valid JSON ({}); correct it", what, builder.problem);
 }
 
 Json read_json_object(const std::filesystem::path& path) {

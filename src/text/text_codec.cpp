@@ -2,10 +2,11 @@
 
 #include <limits>
 
-#include "base/error.hpp"
-#include "base/utf8.hpp"
+#include "core/error.hpp"
 #include "text/chat_template.hpp"
 #include "text/tokenizer/load.hpp"
+#include "text/user_text.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem {
 namespace {
@@ -34,10 +35,12 @@ struct TextCodec::Parts {
   Parts(const std::filesystem::path& folder, const TokenizerConfig& config)
       : tokenizer(load_tokenizer(folder, config)),
         chat_template(folder, config),
+        user_text(tokenizer.added_tokens(), chat_template.source()),
         eos_token(tokenizer.added_token_id(config.named_token("eos_token"))) {}
 
   Tokenizer tokenizer;
   ChatTemplate chat_template;
+  UserText user_text;
   std::optional<TokenId> eos_token;
 };
 
@@ -70,11 +73,14 @@ std::optional<Prompt> TextCodec::prepare_within(const Request& request, size_t m
   }
   utf8::require_valid(request.prompt, "the prompt");
   const bool chat = is_chat(request);
-  std::string text = chat ? parts_->chat_template.render(Conversation(request)) : request.prompt;
-  std::optional<std::vector<TokenId>> ids = tokenizer.encode(text, max_tokens);
+  std::string text =
+      chat ? parts_->chat_template.render(parts_->user_text.escaped(Conversation(request)))
+           : request.prompt;
+  std::optional<std::vector<TokenId>> ids =
+      tokenizer.encode(text, max_tokens, chat ? UserText::unescaped : nullptr);
   if (ids && !chat) ids = tokenizer.framed(std::move(*ids));  // a template prints its own BOS
   if (!ids || ids->size() > max_tokens) return std::nullopt;
-  return Prompt{std::move(text), std::move(*ids)};
+  return Prompt{chat ? UserText::unescaped(text) : std::move(text), std::move(*ids)};
 }
 
 std::string_view TextCodec::answer_bytes(TokenId id) const {

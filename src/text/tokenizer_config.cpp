@@ -4,7 +4,7 @@
 #include <cstdlib>
 #include <map>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 
 namespace tandem {
 namespace {

@@ -10,8 +10,8 @@
 
 namespace tandem {
 
-/// Two of transformers' classes build their own normaliser and splits, and read only the
-/// vocabulary, the merges and the post-processor from tokenizer.json.
+/// Two of transformers' classes have default tokens, and a normaliser and splits of their own for
+/// where no tokenizer.json has any.
 enum class TokenizerClass : uint8_t { kGeneric, kGpt2, kQwen2 };
 
 /// tokenizer_config.json, and the older files that it replaced, as transformers 5 combines them.

@@ -16,7 +16,7 @@ ShardedSampler::ShardedSampler(Arena& arena, const Layout& layout, int rank,
   }
   const int64_t vocab = shards_.back().end;
   const size_t rows = max_logit_rows(limits);
-  const int64_t slots = int64_t{limits.lanes} * limits.sequences;
+  const int64_t slots = max_slots(limits);
   state_ = {.last_output = arena.take<int32_t>(slots),
             .history = arena.take<uint32_t>(slots * vocab),
             .vocab_size = static_cast<int32_t>(vocab)};
@@ -24,14 +24,16 @@ ShardedSampler::ShardedSampler(Arena& arena, const Layout& layout, int rank,
   scratch_ = arena.take<float>(rows * shards_.size() * stride_);
   proposals_ = arena.take<Proposal>(rows);
   all_proposals_ = arena.take<Proposal>(rows * shards_.size());
-  tokens_ = arena.take<SampledToken>(rows);
+  masks_ = arena.take<uint32_t>(rows * mask_words(vocab));
+  tokens_ = arena.take<SampledToken>(max_rows(limits));
 }
 
 TensorView ShardedSampler::logits(int64_t rows) const {
   return {logits_, DType::kFloat32, rows, mine_.size(), stride_};
 }
 
-TensorView ShardedSampler::gather_whole_rows(Backend& backend, Group& group, int64_t rows) const {
+TensorView ShardedSampler::gather_whole_rows(Backend& backend, Communicator& group,
+                                             int64_t rows) const {
   group.all_gather(logits_, scratch_, rows * stride_ * sizeof(float));
   const TensorView whole = TensorView::dense(logits_, DType::kFloat32, rows, state_.vocab_size);
   float* from = scratch_;
@@ -42,9 +44,8 @@ TensorView ShardedSampler::gather_whole_rows(Backend& backend, Group& group, int
   return whole;
 }
 
-void ShardedSampler::sample(Backend& backend, Group& group, const Batch& batch,
-                            bool whole_rows) const {
-  if (batch.logit_count == 0) return;
+void ShardedSampler::sample(Backend& backend, Communicator& group, const Batch& batch,
+                            int64_t first, bool whole_rows) const {
   const auto propose = [&](TensorView logits, int64_t first_id) {
     TensorView scores = logits;
     scores.data = scratch_;
@@ -55,11 +56,11 @@ void ShardedSampler::sample(Backend& backend, Group& group, const Batch& batch,
     propose(shards == 1 ? logits(batch.logit_count)
                         : gather_whole_rows(backend, group, batch.logit_count),
             0);
-    backend.decide(batch, state_, proposals_, 1, tokens_);
+    backend.decide(batch, state_, proposals_, 1, tokens_ + first);
   } else {
     propose(logits(batch.logit_count), mine_.begin);
     group.all_gather(proposals_, all_proposals_, batch.logit_count * sizeof(Proposal));
-    backend.decide(batch, state_, all_proposals_, shards, tokens_);
+    backend.decide(batch, state_, all_proposals_, shards, tokens_ + first);
   }
 }
 

@@ -3,9 +3,9 @@
 #include <vector>
 
 #include "backend/backend.hpp"
-#include "base/arena.hpp"
-#include "comm/group.hpp"
-#include "layout/layout.hpp"
+#include "comm/communicator.hpp"
+#include "core/arena.hpp"
+#include "parallel/layout.hpp"
 #include "scheduler/step.hpp"
 
 namespace tandem {
@@ -19,13 +19,16 @@ class ShardedSampler {
   const SamplerState& state() const { return state_; }
   /// Where the model puts this rank's logits.
   TensorView logits(int64_t rows) const;
+  uint32_t* masks() const { return masks_; }
   const SampledToken* tokens() const { return tokens_; }
 
-  /// Enqueues the draws. Ranks exchange a few candidates, or with `whole_rows` all their logits.
-  void sample(Backend& backend, Group& group, const Batch& batch, bool whole_rows) const;
+  /// Enqueues the draws of `tokens` from `first` on. Ranks exchange a few candidates, or with
+  /// `whole_rows` all their logits.
+  void sample(Backend& backend, Communicator& group, const Batch& batch, int64_t first,
+              bool whole_rows) const;
 
  private:
-  TensorView gather_whole_rows(Backend& backend, Group& group, int64_t rows) const;
+  TensorView gather_whole_rows(Backend& backend, Communicator& group, int64_t rows) const;
 
   std::vector<Range> shards_;
   Range mine_;
@@ -33,6 +36,7 @@ class ShardedSampler {
   SamplerState state_{};
   float* logits_;
   float* scratch_;
+  uint32_t* masks_;
   Proposal* proposals_;
   Proposal* all_proposals_;
   SampledToken* tokens_;

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "base/arena.hpp"
-#include "comm/group.hpp"
-#include "layout/layout.hpp"
+#include "comm/communicator.hpp"
+#include "core/arena.hpp"
+#include "parallel/layout.hpp"
 
 namespace tandem {
 
@@ -12,9 +12,9 @@ class StageLink {
  public:
   /// `arena` is device memory.
   StageLink(Arena& arena, const Layout& layout, int rank, int64_t rows, int64_t hidden)
-      : stage_(layout.seats[rank].stage),
+      : stage_(layout.coords[rank].stage),
         stages_(layout.parallelism.pipeline),
-        member_(layout.seats[rank].member),
+        member_(layout.coords[rank].member),
         members_(layout.parallelism.tensor),
         hidden_(hidden),
         residual_(arena.take<float>(part_values(rows) * members_)),
@@ -26,13 +26,13 @@ class StageLink {
     return TensorView::dense(residual_, DType::kFloat32, rows, hidden_);
   }
 
-  void receive(Group& pipeline, Group& group, int64_t rows) const {
+  void receive(Communicator& pipeline, Communicator& group, int64_t rows) const {
     if (first()) return;
     pipeline.receive(part_, part_values(rows) * sizeof(float), stage_ - 1);
     if (members_ > 1) group.all_gather(part_, residual_, part_values(rows) * sizeof(float));
   }
 
-  void send(Group& pipeline, int64_t rows) const {
+  void send(Communicator& pipeline, int64_t rows) const {
     if (last()) return;
     const int64_t values = part_values(rows);
     pipeline.send(residual_ + member_ * values, values * sizeof(float), stage_ + 1);

@@ -1,183 +1,189 @@
 #include "worker/worker.hpp"
 
 #include <algorithm>
+#include <stdexcept>
 #include <utility>
 
-#include "base/error.hpp"
-#include "worker/halves.hpp"
+#include "worker/micro_batches.hpp"
 
 namespace tandem {
-namespace {
 
-/// A lost rank stalls the others' GPUs too, so the heartbeats get this long to name it first.
-constexpr Seconds kGrace{1.5};
-
-}  // namespace
-
-KvCache RankParts::cache() const {
-  return {.type = cache_type,
-          .kv_heads = static_cast<int32_t>(shard().kv_heads.size()),
-          .head_dim = static_cast<int32_t>(shape.head_dim),
-          .latent_dim = static_cast<int32_t>(shape.latent.width)};
-}
-
-Worker::Workspace::Workspace(Arena& arena, const RankParts& parts, const SchedulerLimits& limits)
-    : batch(arena.take<std::byte>(batch_block_bytes(limits))),
-      link(arena, parts.layout, parts.control.rank(), max_rows(limits), parts.shape.hidden),
-      sum(arena.take(parts.group.sum_type(), max_rows(limits), parts.shape.hidden)),
-      normed(
-          arena.take(parts.backend.info().activation_type, max_rows(limits), parts.shape.hidden)),
+Worker::Workspace::Workspace(Arena& arena, const WorkerShape& shape, const SchedulerLimits& limits)
+    : link(arena, shape.layout, shape.rank, max_rows(limits), shape.model.hidden),
+      partial(
+          arena.take(shape.layout.parallelism.tensor > 1 ? shape.types.activation : DType::kFloat32,
+                     max_rows(limits), shape.model.hidden)),
+      normed(arena.take(shape.types.activation, max_rows(limits), shape.model.hidden)),
       scratch(arena.take(normed.type, max_rows(limits),
-                         std::max(parts.model.scratch_cols(), parts.shape.hidden))),
-      router_logits(arena.take(DType::kFloat32, max_rows(limits), parts.shape.experts.count)),
-      choices(arena.take<ExpertChoice>(max_rows(limits) * parts.shape.experts.chosen)),
-      sampler(arena, parts.layout, parts.control.rank(), limits) {}
+                         std::max(shape.scratch_cols, shape.model.hidden))),
+      router_logits(arena.take(DType::kFloat32, max_rows(limits), shape.model.experts.count)),
+      choices(arena.take<ExpertChoice>(max_rows(limits) * shape.model.experts.chosen)),
+      sampler(arena, shape.layout, shape.rank, limits),
+      batch(arena.take<std::byte>(batch_block_bytes(limits))) {}
 
-TensorView Worker::Workspace::head_input(int64_t logit_rows) const {
+TensorView Worker::Workspace::lm_head_input(int64_t logit_rows) const {
   return TensorView::dense(scratch.data, scratch.type, logit_rows, normed.cols);
 }
 
-size_t Worker::workspace_bytes(const RankParts& parts, const SchedulerLimits& limits) {
+size_t Worker::workspace_bytes(const WorkerShape& shape, const SchedulerLimits& limits) {
   Arena measure;
-  const Workspace unplaced(measure, parts, limits);
+  const Workspace unplaced(measure, shape, limits);
   return measure.used();
 }
 
-Worker::Worker(const RankParts& parts, const SchedulerLimits& limits, bool eager)
+Worker::Worker(const RankParts& parts, const WorkerShape& shape, const SchedulerLimits& limits,
+               bool eager, const Reporter& reporter)
     : parts_(parts),
+      shape_(shape),
       limits_(limits),
       pads_(parts.backend.info().graphs),
       asynchronous_(parts.backend.info().asynchronous),
       eager_(eager),
-      workspace_block_(parts.backend.allocate(workspace_bytes(parts, limits))),
+      workspace_block_(parts.backend.allocate(workspace_bytes(shape, limits))),
       arena_(workspace_block_.get()),
-      workspace_(arena_, parts, limits),
-      graphs_(parts.backend) {
-  Backend& backend = parts.backend;
-  for (int64_t layer = 0; layer < parts.shape.layers; ++layer) {
-    KvCache& cache = caches_.emplace_back(parts.cache());
-    if (!parts.shard().layers.contains(layer)) continue;
-    cache.data =
-        cache_blocks_.emplace_back(backend.allocate(limits.pages * cache.page_bytes())).get();
+      workspace_(arena_, shape, limits),
+      page_tables_(max_slots(limits)),
+      timeline_(parts.backend.timeline()),
+      times_(parts.control, shape.layout.group_of(0)),
+      graphs_(parts.backend, parts.control, shape.layout.group_of(shape.rank), reporter) {
+  if (timeline_ != nullptr) {
+    ProgressTracker& tracker = parts.control.progress();
+    tracker.use_device([this] { return timeline_->progress(); });
+    watched_ = {nullptr, [&tracker](void*) { tracker.use_device({}); }};
   }
-  const size_t head_input_bytes = max_logit_rows(limits) * workspace_.normed.row_bytes();
+  Backend& backend = parts.backend;
+  const size_t mask_bytes = mask_words(shape.model.vocab) * sizeof(uint32_t);
   // A second one lets the next step be queued while the device still runs this one.
   for (int i = 0; i < (asynchronous_ ? 2 : 1); ++i) {
-    stagings_.push_back(
-        {backend.allocate_staging(batch_block_bytes(limits)),
-         backend.allocate_staging(max_logit_rows(limits) * sizeof(SampledToken)),
-         parts.layout.shares_head ? backend.allocate_staging(head_input_bytes) : Buffer()});
+    stagings_.push_back({backend.allocate_staging(batch_block_bytes(limits)),
+                         backend.allocate_staging(max_logit_rows(limits) * mask_bytes),
+                         backend.allocate_staging(max_rows(limits) * sizeof(SampledToken))});
   }
 }
 
 void Worker::start(const StepPlan& plan) {
-  Backend& backend = parts_.backend;
-  const int32_t bucket = pads_ ? bucket_for(plan, limits_).value_or(0) : 0;
-  const Lineup lineup =
-      line_up(plan, limits_.lanes, parts_.layout.seats[parts_.control.rank()].lane, bucket);
-  const Staging& staging = stagings_[started_++ % stagings_.size()];
-  Flight flight{.step = plan.step, .staging = &staging};
-  bool whole_rows = false;
+  if (busy() && !in_flight_.back().done) throw std::logic_error("a step still waits for its masks");
+  Flight flight{.step = plan.step,
+                .staging = &stagings_[started_++ % stagings_.size()],
+                .kind = pads_ ? kind_of(plan, limits_) : StepKind{}};
+  const ProfilerRange range(parts_.backend, flight.kind.sequences > 0 ? "decode step" : "step");
+  for (const SequenceStep& sequence : plan.sequences) {
+    std::vector<int32_t>& table = page_tables_[sequence.slot];
+    table.resize(sequence.kept_pages);
+    table.insert(table.end(), sequence.pages.begin(), sequence.pages.end());
+  }
+  const Lineup lineup = line_up(plan, limits_.dp_groups, shape_.layout.coords[shape_.rank].dp_group,
+                                flight.kind.sequences);
   int64_t logit_row = 0;
   for (const SequenceStep* sequence : lineup.sequences) {
     const int64_t begin =
         std::exchange(logit_row, logit_row + (sequence ? sequence->logit_rows : 1));
-    if (sequence == nullptr || !runs_head(plan.leg)) continue;
+    if (sequence == nullptr || !workspace_.link.last()) continue;
     flight.logit_rows.push_back({begin, logit_row});
-    whole_rows |= logit_row > begin && sequence->sampling.needs_whole_row();
+    // A lone rank has them, and needs one graph.
+    flight.kind.whole_rows |= shape_.layout.parallelism.tensor > 1 && logit_row > begin &&
+                              sequence->sampling.needs_whole_row();
   }
-  whole_rows &= parts_.layout.parallelism.tensor > 1;  // a lone rank has them, and needs one graph
+  flight.filled = fill_batch(lineup, page_tables_, flight.staging->batch.get(), workspace_.batch);
+  flight.filled.batch.masks = workspace_.sampler.masks();
 
-  const FilledBatch filled = fill_batch(lineup, staging.batch.get(), workspace_.batch);
+  if (timeline_ != nullptr) timeline_->begin_step();
   // The copies stay outside the graph, as their sizes and staging memory change with each step.
-  backend.upload(workspace_.batch, staging.batch.get(), filled.bytes);
-  take_input(plan, filled.batch, staging);
-  const StepKind kind{bucket, whole_rows, plan.leg};
-  const auto enqueue = [&] { run(filled, kind); };
-  bucket > 0 && !eager_ ? graphs_.run(kind, enqueue) : enqueue();
-  give_output(plan.leg, filled.batch, flight);
-  flight.done = backend.fence();
-  if (!busy()) oldest_began_ = Clock::now();
+  parts_.backend.upload(workspace_.batch, flight.staging->batch.get(), flight.filled.bytes);
+  workspace_.link.receive(parts_.pipeline, parts_.group, flight.filled.batch.row_count);
+  const bool waits = flight.filled.masks > 0 && workspace_.link.last();
+  enqueue(flight, waits ? StepKind::Part::kForward : StepKind::Part::kWhole);
   in_flight_.push_back(std::move(flight));
 }
 
-void Worker::take_input(const StepPlan& plan, const Batch& batch, const Staging& staging) {
-  if (plan.leg == Leg::kHead) {
-    std::ranges::copy(plan.head_input, data_of<char>(staging.head_input));
-    parts_.backend.upload(workspace_.head_input(batch.logit_count).data, staging.head_input.get(),
-                          plan.head_input.size());
-    return;
+void Worker::sample(const SampleCommand& command) {
+  if (!workspace_.link.last()) return;
+  Flight& flight = in_flight_.at(in_flight_.size() - 1);
+  if (flight.done || flight.filled.masks > max_logit_rows(limits_) ||
+      std::ssize(command.masks) != flight.filled.masks * mask_words(shape_.model.vocab)) {
+    throw std::logic_error("these masks are not those that the latest step waits for");
   }
-  workspace_.link.receive(parts_.pipeline, parts_.group, batch.row_count);
-  // The first stage waits for the head's input, which MPI would not move while this thread
-  // computes. It does not listen until it has handed over, so this cannot come sooner.
-  if (parts_.layout.shares_head && !asynchronous_) parts_.control.flush(Channel::kResults);
+  std::ranges::copy(command.masks, data_of<uint32_t>(flight.staging->masks));
+  parts_.backend.upload(workspace_.sampler.masks(), flight.staging->masks.get(),
+                        std::span(command.masks).size_bytes());
+  enqueue(flight, StepKind::Part::kSample);
 }
 
-void Worker::give_output(Leg leg, const Batch& batch, Flight& flight) {
-  Backend& backend = parts_.backend;
-  if (runs_head(leg)) {
-    backend.download(flight.staging->tokens.get(), workspace_.sampler.tokens(),
-                     flight.logit_rows.back().end * sizeof(SampledToken));
-  } else if (workspace_.link.last()) {
-    const TensorView input = workspace_.head_input(batch.logit_count);
-    flight.head_input_bytes = input.rows * input.row_bytes();
-    backend.download(flight.staging->head_input.get(), input.data, flight.head_input_bytes);
-  } else {
-    workspace_.link.send(parts_.pipeline, batch.row_count);
+void Worker::enqueue(Flight& flight, StepKind::Part part) {
+  const Batch& batch = flight.filled.batch;
+  const auto calls = [&] {
+    if (part != StepKind::Part::kSample) run_forward(flight.filled);
+    if (part != StepKind::Part::kForward) run_sampling(batch, flight.kind.whole_rows);
+  };
+  flight.kind.part = part;
+  flight.kind.sequences > 0 && !eager_ ? graphs_.run(flight.kind, calls) : calls();
+  if (part == StepKind::Part::kForward) return;
+
+  workspace_.link.send(parts_.pipeline, batch.row_count);
+  if (workspace_.link.last()) {
+    parts_.backend.download(flight.staging->tokens.get(), workspace_.sampler.tokens(),
+                            flight.logit_rows.back().end * sizeof(SampledToken));
   }
+  if (timeline_ != nullptr) timeline_->end_step();
+  flight.done = parts_.backend.fence();
 }
 
-void Worker::run(const FilledBatch& filled, StepKind kind) {
+void Worker::run_forward(const FilledBatch& filled) {
   const Batch& batch = filled.batch;
   const Pass pass{.backend = parts_.backend,
                   .group = parts_.group,
                   .batch = batch,
-                  .lane = filled.lane,
+                  .dp_group = filled.dp_group,
                   .sampler = workspace_.sampler.state(),
-                  .caches = caches_,
                   .residual = workspace_.link.residual(batch.row_count),
-                  .sum = workspace_.sum.first_rows(batch.row_count),
+                  .partial = workspace_.partial.first_rows(batch.row_count),
                   .normed = workspace_.normed.first_rows(batch.row_count),
                   .scratch = workspace_.scratch.first_rows(batch.row_count),
-                  .head_input = workspace_.head_input(batch.logit_count),
-                  .logits = workspace_.sampler.logits(batch.logit_count),
                   .router_logits = workspace_.router_logits.first_rows(batch.row_count),
                   .choices = workspace_.choices};
-  if (kind.leg != Leg::kHead) run_layers(pass);
-  if (runs_head(kind.leg)) {
-    parts_.model.predict(pass);
-    workspace_.sampler.sample(parts_.backend, parts_.group, batch, kind.whole_rows);
-  } else {
-    parts_.group.settle_times();
-  }
-}
-
-void Worker::run_layers(const Pass& pass) {
   if (workspace_.link.first()) pass.backend.zero(pass.residual);
-  if (runs_in_halves(parts_.shape, parts_.layout.parallelism, asynchronous_, pass.residual.rows)) {
-    parts_.model.forward(Halves(pass).passes());
+  if (uses_micro_batches(shape_.model, shape_.layout.parallelism, asynchronous_, batch.row_count)) {
+    parts_.model.forward(MicroBatches(pass).passes());
   } else {
     parts_.model.forward({&pass, 1});
   }
-  // A stage that samples only some steps must still have seen the tokens of all.
-  if (pass.sampler.vocab_size > 0) pass.backend.record_history(pass.batch, pass.sampler);
-  if (workspace_.link.last()) {
-    pass.backend.gather_rows(pass.normed, pass.batch.logit_rows, pass.head_input);
+  if (!workspace_.link.last()) return;
+  pass.backend.record_history(batch, pass.sampler);
+  pass.backend.gather_rows(pass.normed, batch.logit_rows,
+                           workspace_.lm_head_input(batch.logit_count));
+  compute_logits(batch, 0);  // while any masks are still being made
+}
+
+/// The LM head takes the rows in chunks, so that scoring a prompt needs no more memory.
+void Worker::compute_logits(const Batch& batch, int32_t first) {
+  const ProfilerRange range(parts_.backend, "LM head");
+  const Range rows{first, std::min(first + max_logit_rows(limits_), batch.logit_count)};
+  parts_.model.compute_logits(parts_.backend, workspace_.lm_head_input(rows.end).slice_rows(rows),
+                              workspace_.sampler.logits(rows.size()));
+}
+
+void Worker::run_sampling(const Batch& batch, bool whole_rows) {
+  if (!workspace_.link.last()) return parts_.group.settle_times();
+  const ProfilerRange range(parts_.backend, "LM head and sampling");
+  for (int32_t first = 0; first < batch.logit_count; first += max_logit_rows(limits_)) {
+    if (first > 0) compute_logits(batch, first);
+    Batch chunk = batch;
+    chunk.logit_count = std::min(max_logit_rows(limits_), batch.logit_count - first);
+    chunk.logit_rows += first;
+    chunk.targets += first;
+    workspace_.sampler.sample(parts_.backend, parts_.group, chunk, first, whole_rows);
   }
 }
 
 bool Worker::finished() {
   if (!busy()) return false;
+  const std::optional<Fence> done = in_flight_.front().done;
+  const bool reached = done && parts_.backend.reached(*done);
+  // Afterwards, as a step also ends, with wrong values, when its collectives are aborted.
+  parts_.control.check();
   parts_.group.check();
   parts_.pipeline.check();
-  if (parts_.backend.reached(in_flight_.front().done)) return true;
-  const Control& control = parts_.control;
-  if (Clock::now() - oldest_began_ < control.stall_timeout() + kGrace) return false;
-  fail(control.size() > 1 ? ErrorKind::kRank : ErrorKind::kDevice,
-       "the GPU of {} has not finished a step in {:g} s; check that every rank and link is alive, "
-       "or raise --stall-timeout",
-       control.describe(control.rank()), control.stall_timeout().count());
+  return reached;
 }
 
 StepResult Worker::collect() {
@@ -188,12 +194,14 @@ StepResult Worker::collect() {
   for (const Range rows : flight.logit_rows) {
     result.tokens.emplace_back(tokens + rows.begin, tokens + rows.end);
   }
-  if (flight.head_input_bytes > 0) {
-    result.head_input.assign(data_of<char>(flight.staging->head_input), flight.head_input_bytes);
-  }
   in_flight_.pop_front();
-  oldest_began_ = Clock::now();
+  if (timeline_ != nullptr) times_.add(timeline_->take_step());
   return result;
+}
+
+void Worker::finish() {
+  while (busy()) collect();
+  times_.finish();
 }
 
 }  // namespace tandem

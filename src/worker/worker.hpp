@@ -6,6 +6,7 @@
 #include "comm/control.hpp"
 #include "models/model.hpp"
 #include "worker/batch_arrays.hpp"
+#include "worker/device_times.hpp"
 #include "worker/sharded_sampler.hpp"
 #include "worker/stage_link.hpp"
 #include "worker/step_graphs.hpp"
@@ -15,29 +16,30 @@ namespace tandem {
 /// One rank's part in the model. All of it outlives the worker.
 struct RankParts {
   Backend& backend;
-  Group& group;
-  Group& pipeline;
+  Communicator& group;
+  Communicator& pipeline;
   Control& control;
   const Model& model;
-  const ModelShape& shape;
-  const Layout& layout;
-  DType cache_type;
+};
 
-  /// One page of one layer's cache, not yet given memory.
-  KvCache cache() const;
-  const Shard& shard() const { return layout.shards[control.rank()]; }
-  /// One page in each of this rank's layers.
-  size_t page_bytes() const { return shard().layers.size() * cache().page_bytes(); }
+/// What decides the size of a worker's workspace, beside the scheduler's limits.
+struct WorkerShape {
+  const ModelShape& model;
+  const Layout& layout;
+  int rank;
+  ElementTypes types;
+  int64_t scratch_cols;
 };
 
 /// Executes plans on this rank. A replica's ranks start the same plans in the same order.
 class Worker {
  public:
   /// An `eager` worker uses no graphs. It pads its steps all the same, and so gives the same bits.
-  Worker(const RankParts& parts, const SchedulerLimits& limits, bool eager);
+  Worker(const RankParts& parts, const WorkerShape& shape, const SchedulerLimits& limits,
+         bool eager, const Reporter& reporter);
 
-  /// The device memory that a worker takes besides its pages.
-  static size_t workspace_bytes(const RankParts& parts, const SchedulerLimits& limits);
+  /// The device memory that a worker takes.
+  static size_t workspace_bytes(const WorkerShape& shape, const SchedulerLimits& limits);
 
   size_t in_flight() const { return in_flight_.size(); }
   /// The most steps that may be in flight.
@@ -45,53 +47,58 @@ class Worker {
   bool busy() const { return in_flight() > 0; }
   bool full() const { return in_flight() == capacity(); }
   uint64_t graph_replays() const { return graphs_.replays(); }
+  /// Null on the CPU, whose groups keep the times.
+  const DeviceTimes* device_times() const { return timeline_ != nullptr ? &times_ : nullptr; }
 
-  /// Enqueues a step, without allocating device memory or waiting for the device.
+  // Both only enqueue: they neither allocate device memory nor wait for the device.
   void start(const StepPlan& plan);
-  /// Whether the oldest step is ready to collect. Throws if the device has failed or stalled.
+  void sample(const SampleCommand& command);
+
+  /// Whether the oldest step is ready to collect. Throws if the device has failed.
   bool finished();
-  /// Waits for the oldest step. Only the stage that ran the head has tokens.
+  /// Waits for the oldest step. Only the stage that ran the LM head has tokens.
   StepResult collect();
+  /// Follows the last step, on every rank of the replica.
+  void finish();
 
  private:
   struct Workspace {
-    Workspace(Arena& arena, const RankParts& parts, const SchedulerLimits& limits);
+    Workspace(Arena& arena, const WorkerShape& shape, const SchedulerLimits& limits);
 
     /// Lies in the scratch, which is free once the layers have run.
-    TensorView head_input(int64_t logit_rows) const;
+    TensorView lm_head_input(int64_t logit_rows) const;
 
-    std::byte* batch;
     StageLink link;
-    TensorView sum;
+    TensorView partial;
     TensorView normed;
     TensorView scratch;
     TensorView router_logits;
     ExpertChoice* choices;
     ShardedSampler sampler;
+    std::byte* batch;  // last, as it alone grows with the context
   };
   /// The host memory that one step in flight uses.
   struct Staging {
     Buffer batch;
+    Buffer masks;
     Buffer tokens;
-    Buffer head_input;
   };
   struct Flight {
     int64_t step;
     const Staging* staging;
     std::vector<Range> logit_rows;  // by sequence of the plan
-    size_t head_input_bytes;
-    Fence done;
+    FilledBatch filled;
+    StepKind kind;
+    std::optional<Fence> done;  // once all of it is enqueued
   };
 
-  bool runs_head(Leg leg) const {
-    return leg == Leg::kHead || (leg == Leg::kWhole && workspace_.link.last());
-  }
-  void take_input(const StepPlan& plan, const Batch& batch, const Staging& staging);
-  void run(const FilledBatch& filled, StepKind kind);
-  void run_layers(const Pass& pass);
-  void give_output(Leg leg, const Batch& batch, Flight& flight);
+  void enqueue(Flight& flight, StepKind::Part part);
+  void run_forward(const FilledBatch& filled);
+  void run_sampling(const Batch& batch, bool whole_rows);
+  void compute_logits(const Batch& batch, int32_t first);
 
   RankParts parts_;
+  WorkerShape shape_;
   SchedulerLimits limits_;
   bool pads_;
   bool asynchronous_;
@@ -99,12 +106,13 @@ class Worker {
   Buffer workspace_block_;
   Arena arena_;
   Workspace workspace_;
-  std::vector<Buffer> cache_blocks_;
-  std::vector<KvCache> caches_;
+  PageTables page_tables_;
   std::vector<Staging> stagings_;
   size_t started_ = 0;
   std::deque<Flight> in_flight_;
-  Clock::time_point oldest_began_;
+  Timeline* timeline_;
+  DeviceTimes times_;
+  std::shared_ptr<void> watched_;  // while the tracker reads the timeline
   // Last, so that it goes first: freeing memory waits for the stream, and after a fault that waits
   // for NCCL's abort, which waits until the graphs are gone.
   StepGraphs graphs_;

@@ -4,11 +4,13 @@ tandem_library(op_harness SOURCES attention_layer.cpp device.cpp expert_layer.cp
 
 # Compiled once, and linked whole into a program for each set of backends.
 add_library(tandem_op_suite OBJECT attention_test.cpp dense_test.cpp experts_test.cpp
-            float8_test.cpp fused_test.cpp latent_test.cpp ops.cpp sampling_test.cpp)
+            float8_test.cpp fused_test.cpp grouped_test.cpp latent_test.cpp ops.cpp
+            sampling_test.cpp)
 target_link_libraries(tandem_op_suite PUBLIC tandem_op_harness)
 target_compile_options(tandem_op_suite PRIVATE -O0)
 
-tandem_test(backend SOURCES cpu_test.cpp LINK tandem_op_suite tandem_cpu_backend PkgConfig::HWY)
+tandem_test(backend SOURCES cpu_test.cpp rounded_inputs_test.cpp
+            LINK tandem_op_suite tandem_cpu_backend PkgConfig::HWY)
 
 if(TANDEM_HAVE_CUDA)
   target_sources(backend_test PRIVATE cuda_test.cpp)
@@ -16,13 +18,19 @@ if(TANDEM_HAVE_CUDA)
   # Lets the loader find the cuBLAS of a toolkit in an unusual place.
   set_target_properties(backend_test PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})
 
-  tandem_test(backend_emulated SOURCES emulated_test.cpp LINK tandem_op_suite tandem_cuda_emulated)
+  add_library(tandem_kernel_suite OBJECT attention_kernels_test.cpp expert_kernels_test.cpp
+              far_offsets_test.cpp latent_kernels_test.cpp tile_edges_test.cpp)
+  target_link_libraries(tandem_kernel_suite PUBLIC tandem_op_harness)
+  target_include_directories(tandem_kernel_suite SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
+  target_compile_options(tandem_kernel_suite PRIVATE -O0)
+  target_link_libraries(backend_test PRIVATE tandem_kernel_suite)
 
-  foreach(program backend_test backend_emulated_test)
-    target_sources(${program} PRIVATE
-      attention_kernels_test.cpp expert_kernels_test.cpp latent_kernels_test.cpp)
-  endforeach()
-  target_sources(backend_emulated_test PRIVATE expert_launches_test.cpp latent_emulated_test.cpp)
+  add_library(tandem_emulated_suite OBJECT emulated_test.cpp expert_launches_test.cpp
+              kernel_work_test.cpp latent_emulated_test.cpp)
+  target_link_libraries(tandem_emulated_suite PUBLIC tandem_op_harness tandem_emulator)
+  target_compile_options(tandem_emulated_suite PRIVATE -O0)
+  tandem_test(backend_emulated
+              LINK tandem_emulated_suite tandem_kernel_suite tandem_op_suite tandem_cuda_emulated)
 endif()
 
 if(TANDEM_HAVE_NCCL)

@@ -12,8 +12,6 @@ namespace {
 
 using Part = AttentionLayer::Part;
 
-constexpr int kH100Sms = 132;
-
 class TensorCoreAttention : public Ops {
  protected:
   AttentionShape shape_of(int head_dim, std::vector<int32_t> first_query) {
@@ -32,15 +30,17 @@ class TensorCoreAttention : public Ops {
   }
 
   /// Each call gets a workspace of NaN, no larger than it is promised.
-  AttentionLayer::Attend as_on(int sm_count) {
+  AttentionLayer::Attend as_on(int sm_count, size_t shared_bytes = kH100SharedBytes) {
     EXPECT_EQ(cuda::prepare_fast_attention(), cudaSuccess);
-    return [this, sm_count](const Batch& batch, TensorView queries, const HeadGroups& groups,
-                            const KvCache& cache, float scale, TensorView out) {
+    return [this, sm_count, shared_bytes](const Batch& batch, TensorView queries,
+                                          const HeadGroups& groups, const KvCache& cache,
+                                          float scale, TensorView out) {
       void* workspace = device().poisoned(cuda::fast_attention_workspace_bytes(
           batch.row_count, out.cols / cache.head_dim, cache.head_dim, sm_count));
-      EXPECT_EQ(cuda::fast_attend(static_cast<cudaStream_t>(device()->native_stream()), batch,
-                                  queries, groups, cache, scale, out, workspace, sm_count),
-                cudaSuccess);
+      EXPECT_EQ(
+          cuda::fast_attend(static_cast<cudaStream_t>(device()->native_stream()), batch, queries,
+                            groups, cache, scale, out, workspace, {sm_count, shared_bytes}),
+          cudaSuccess);
     };
   }
 

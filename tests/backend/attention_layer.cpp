@@ -1,5 +1,7 @@
 #include "tests/backend/attention_layer.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
@@ -19,6 +21,11 @@ std::vector<AttentionStorage> attention_storages(DType activation) {
   return {{DType::kFloat32}, {DType::kBFloat16}, {DType::kFloat16}};
 }
 
+std::string describe(const AttentionShape& shape) {
+  return fmt::format("{} heads of size {}, {} cache, aligned {}", shape.first_query.back(),
+                     shape.head_dim, name_of(shape.storage.kv_type), shape.storage.aligned);
+}
+
 AttentionLayer::AttentionLayer(Device& device, AttentionShape shape, std::vector<Grid> sequences,
                                Turning turning)
     : device_(device),
@@ -30,17 +37,16 @@ AttentionLayer::AttentionLayer(Device& device, AttentionShape shape, std::vector
   int64_t count = 3;  // some that nobody owns
   for (const Grid& sequence : sequences_) count += ceil_div(sequence.rows, kPageTokens);
   std::vector<int32_t> pool(count);
-  std::iota(pool.begin(), pool.end(), 0);
+  cache_ = {.type = shape_.storage.kv_type,
+            .kv_heads = static_cast<int32_t>(shape_.first_query.size()) - 1,
+            .head_dim = shape_.head_dim};
+  std::iota(pool.begin(), pool.end(), device.place_pages(cache_, count));
   std::ranges::shuffle(pool, std::mt19937(count));
   auto next = pool.begin();
   for (const Grid& sequence : sequences_) {
     pages_.emplace_back(next, next + ceil_div(sequence.rows, kPageTokens));
     next += std::ssize(pages_.back());
   }
-  cache_ = {.type = shape_.storage.kv_type,
-            .kv_heads = static_cast<int32_t>(shape_.first_query.size()) - 1,
-            .head_dim = shape_.head_dim};
-  cache_.data = device.poisoned(count * cache_.page_bytes());
 }
 
 void AttentionLayer::store(const std::vector<Part>& parts) {
@@ -87,12 +93,14 @@ std::vector<AttentionLayer::Result> AttentionLayer::step(const std::vector<Part>
 
   const Batch batch = device_.batch(chunks);
   const bool aligned = shape_.storage.aligned;
-  const TensorView qkv = device_.put(input, device_.activation_type(),
-                                     aligned ? Device::kAlignedMargin : Device::kOddMargin);
-  const TensorView queries = qkv.slice_cols({0, shape_.query_cols()});
+  const int margin = aligned ? Device::kAlignedMargin : Device::kOddMargin;
+  const TensorView qkv = device_.put(input, device_.activation_type(), margin);
+  device_->rotate_and_store(batch, qkv, rotation, cache_);
+  // In a frame of their own, where a read past the last head shows.
+  const TensorView queries =
+      device_.put(device_.get(qkv.slice_cols({0, shape_.query_cols()})), qkv.type, margin);
   const TensorView out =
       device_.blank(queries.rows, queries.cols, queries.type, aligned ? Device::kAlignedMargin : 1);
-  device_->rotate_and_store(batch, qkv, rotation, cache_);
   attend_(batch, queries, groups, cache_, scale_, out);
 
   const Result all{device_.get(queries), device_.get(out)};

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <random>
+#include <string>
 #include <vector>
 
 #include "tests/backend/device.hpp"
@@ -26,6 +27,8 @@ struct AttentionShape {
   int64_t query_cols() const { return int64_t{first_query.back()} * head_dim; }
   int64_t kv_cols() const { return (std::ssize(first_query) - 1) * head_dim; }
 };
+
+std::string describe(const AttentionShape& shape);
 
 /// The arguments of Rotation, on the host. An empty grid turns that part off.
 struct Turning {

@@ -1,5 +1,3 @@
-#include <fmt/format.h>
-
 #include <cmath>
 
 #include "tests/backend/attention_layer.hpp"
@@ -13,11 +11,6 @@ std::vector<int> head_sizes(bool on_cpu) {
 }
 
 int64_t qkv_cols(const AttentionShape& shape) { return shape.query_cols() + 2 * shape.kv_cols(); }
-
-std::string describe(const AttentionShape& shape) {
-  return fmt::format("{} heads of size {}, {} cache, aligned {}", shape.first_query.back(),
-                     shape.head_dim, name_of(shape.storage.kv_type), shape.storage.aligned);
-}
 
 TEST_P(Ops, AttendsAtEveryHeadSize) {
   for (const AttentionStorage storage : attention_storages(activation())) {

@@ -5,11 +5,11 @@
 #include <cmath>
 
 #include "backend/cpu/cpu_backend.hpp"
-#include "base/units.hpp"
 #include "tests/backend/attention_layer.hpp"
 #include "tests/backend/expert_layer.hpp"
 #include "tests/backend/latent_layer.hpp"
 #include "tests/backend/ops.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::test {
 namespace {
@@ -40,11 +40,11 @@ TEST(OlderCpu, GetsOtherKernels) {
 }
 #endif
 
-TEST(CpuRows, ProductIgnoresTheBatchAndTheThreads) {
+TEST(CpuRows, GemmIgnoresTheBatchAndTheThreads) {
   std::mt19937 random(1);
   for (const DType stored : {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat8}) {
     const Grid x = random_grid(random, 131, 2311, DType::kFloat32);
-    const MatrixFormat weight{75, x.cols, stored, 1, 32, 128};
+    const MatrixFormat weight{75, x.cols, {stored, 32, 128}, 1};
     const Stack stack = random_stack(random, weight);
     const Grid bias = random_grid(random, 1, weight.rows, DType::kFloat32);
     const auto product = [&](int threads, Range rows) {
@@ -85,15 +85,15 @@ TEST(CpuRows, AttentionIgnoresTheBatchAndTheThreads) {
 }
 
 TEST(CpuRows, AbsorbedAttentionIgnoresTheBatchAndTheThreads) {
-  constexpr auto kOp = LatentLayer::Op::kAttendLatent;
+  constexpr auto kOp = MlaLayer::Op::kAttendLatent;
   for (const DType kv_type : kAllTypes) {
-    const LatentShape shape{7, 72, 22, 24, 40, {kv_type}};
+    const MlaShape shape{7, 72, 22, 24, 40, {kv_type}};
     const std::mt19937 random(3);
     Device one(make_cpu_backend(1), shape.limits(150));
-    const Grid all = LatentLayer(one, shape, {150, 20}, random).step(kOp, {{0, {0, 150}}})[0].out;
+    const Grid all = MlaLayer(one, shape, {150, 20}, random).step(kOp, {{0, {0, 150}}})[0].out;
 
     Device three(make_cpu_backend(3), shape.limits(150));
-    LatentLayer layer(three, shape, {150, 20}, random);
+    MlaLayer layer(three, shape, {150, 20}, random);
     int64_t other = 0;
     for (const Range rows : {Range{0, 1}, {1, 8}, {8, 139}, {139, 140}, {140, 150}}) {
       const Grid out = layer.step(kOp, {{1, {other, other + 3}}, {0, rows}})[1].out;
@@ -104,14 +104,12 @@ TEST(CpuRows, AbsorbedAttentionIgnoresTheBatchAndTheThreads) {
 }
 
 TEST(CpuRows, ExpandedAttentionIgnoresOtherSequencesAndTheThreads) {
-  const LatentShape shape{3, 72, 22, 24, 40, {DType::kBFloat16}};
-  const auto last_part = [&](int threads,
-                             const std::vector<std::vector<LatentLayer::Part>>& steps) {
+  const MlaShape shape{3, 72, 22, 24, 40, {DType::kBFloat16}};
+  const auto last_part = [&](int threads, const std::vector<std::vector<MlaLayer::Part>>& steps) {
     Device device(make_cpu_backend(threads), shape.limits(512));
-    LatentLayer layer(device, shape, {250, 250}, std::mt19937(4));
+    MlaLayer layer(device, shape, {250, 250}, std::mt19937(4));
     Grid out;
-    for (const auto& parts : steps)
-      out = layer.step(LatentLayer::Op::kAttendLatent, parts).back().out;
+    for (const auto& parts : steps) out = layer.step(MlaLayer::Op::kAttendLatent, parts).back().out;
     return out;
   };
   const Grid alone = last_part(1, {{{0, {0, 250}}}});
@@ -147,7 +145,7 @@ TEST(CpuFloat8, PassesOnANaNCode) {
   for (const int row : {5, 34}) {  // loaded among many rows, and alone
     std::vector<uint8_t> codes(2 * kSide * kSide, 0x7e);
     codes[(kSide + row) * kSide + 9] = 0xff;
-    const Stack stack = float8_stack({kSide, kSide, DType::kFloat8, 2, 128, 128}, codes, {1, 1});
+    const Stack stack = float8_stack({kSide, kSide, {DType::kFloat8, 128, 128}, 2}, codes, {1, 1});
     const TensorView out = device.blank(1, 2 * kSide, DType::kFloat32);
     device->per_head_linear(device.put(Grid(1, 2 * kSide, 1), DType::kFloat32),
                             device.matrix(stack), out);

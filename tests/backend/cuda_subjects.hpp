@@ -8,6 +8,11 @@
 
 namespace tandem::test {
 
+inline constexpr int kH100Sms = 132;
+// Of an SM.
+inline constexpr size_t kH100SharedBytes = size_t{228} << 10;
+inline constexpr size_t kL40SharedBytes = size_t{100} << 10;
+
 /// A GPU that is present but unusable is no reason to skip: the tests fail with its message.
 inline std::string missing_gpu() {
   const CudaProbe probe = probe_cuda();

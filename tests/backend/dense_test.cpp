@@ -5,8 +5,8 @@
 #include <cstring>
 #include <numeric>
 
-#include "base/units.hpp"
 #include "tests/backend/ops.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::test {
 namespace {
@@ -130,8 +130,8 @@ TEST_P(Ops, EmbedsTheTokensOfItsShard) {
         if (shard.contains(ids[row])) expected.paste(row, 0, kept.slice_rows({index, index + 1}));
       }
       const Matrix& matrix = device().matrix(table, stored);
-      for (const DType sum_type : sum_types()) {
-        const TensorView sum = device().blank(expected.rows, expected.cols, sum_type);
+      for (const DType out_type : sum_types()) {
+        const TensorView sum = device().blank(expected.rows, expected.cols, out_type);
         device()->embed(batch, state, matrix, shard.begin, sum);
         EXPECT_TRUE(identical(device().get(sum), expected));
       }
@@ -140,21 +140,21 @@ TEST_P(Ops, EmbedsTheTokensOfItsShard) {
 }
 
 TEST_P(Ops, MultipliesEveryStoredType) {
-  struct Product {
+  struct Gemm {
     int64_t rows, inputs, outputs;
     int margin;
   };
-  constexpr std::array<Product, 9> kProducts{{{1, 1, 1, 3},
-                                              {1, 896, 130, 0},
-                                              {7, 1031, 37, 3},
-                                              {7, 24, 1029, 8},
-                                              {131, 67, 75, 1},
-                                              {33, 2304, 48, 0},
-                                              {7, 0, 19, 3},
-                                              {7, 19, 0, 3},
-                                              {0, 19, 19, 3}}};
+  constexpr std::array<Gemm, 9> kProducts{{{1, 1, 1, 3},
+                                           {1, 896, 130, 0},
+                                           {7, 1031, 37, 3},
+                                           {7, 24, 1029, 8},
+                                           {131, 67, 75, 1},
+                                           {33, 2304, 48, 0},
+                                           {7, 0, 19, 3},
+                                           {7, 19, 0, 3},
+                                           {0, 19, 19, 3}}};
   for (const DType stored : kAllTypes) {
-    for (const Product& shape : kProducts) {
+    for (const Gemm& shape : kProducts) {
       const Grid x = random(shape.rows, shape.inputs, activation());
       const Grid weight = random(shape.outputs, shape.inputs, stored, 0.1);
       const Grid kept = rounded_to(device()->matrix_type(stored), weight);
@@ -163,12 +163,12 @@ TEST_P(Ops, MultipliesEveryStoredType) {
       for (const bool biased : {false, true}) {
         const Grid bias = biased ? random(1, shape.outputs, activation()) : Grid(1, shape.outputs);
         const Bounded expected = reference::linear(x, kept, bias);
-        for (const DType sum_type : sum_types()) {
+        for (const DType out_type : sum_types()) {
           SCOPED_TRACE(fmt::format("{} inputs of {} to {}, biased: {}", shape.inputs,
-                                   name_of(stored), name_of(sum_type), biased));
-          const TensorView sum = device().blank(shape.rows, shape.outputs, sum_type, shape.margin);
+                                   name_of(stored), name_of(out_type), biased));
+          const TensorView sum = device().blank(shape.rows, shape.outputs, out_type, shape.margin);
           device()->linear(input, matrix, biased ? device().put_floats(bias) : nullptr, sum);
-          EXPECT_TRUE(within(device().get(sum), stored_as(sum_type, expected)));
+          EXPECT_TRUE(within(device().get(sum), stored_as(out_type, expected)));
         }
       }
     }
@@ -187,19 +187,19 @@ TEST_P(Ops, AddsTheBiasBeforeRounding) {
 
 TEST_P(Ops, AddsAndNormalises) {
   constexpr float kEpsilon = 1e-5F;
-  for (const DType sum_type : sum_types()) {
+  for (const DType out_type : sum_types()) {
     for (const Shape& shape : kShapes) {
       // Where epsilon decides the result, and where the squares pass float16's range.
       for (const double spread : {1e-3, 1.0, 3000.0}) {
-        SCOPED_TRACE(fmt::format("{} sums, spread {}", name_of(sum_type), spread));
+        SCOPED_TRACE(fmt::format("{} sums, spread {}", name_of(out_type), spread));
         const bool biased = spread == 1.0;
-        const Grid sum = random(shape.rows, shape.cols, sum_type, spread);
+        const Grid sum = random(shape.rows, shape.cols, out_type, spread);
         const Grid before = random(shape.rows, shape.cols, DType::kFloat32, spread);
         const Grid bias = biased ? random(1, shape.cols, DType::kFloat32) : Grid(1, shape.cols);
         const Grid weight = random(1, shape.cols, DType::kFloat32);
         const TensorView residual = device().put(before, DType::kFloat32, 1);
         const TensorView out = device().blank(shape.rows, shape.cols, activation(), 2);
-        device()->add_and_norm(device().put(sum, sum_type),
+        device()->add_and_norm(device().put(sum, out_type),
                                biased ? device().put_floats(bias) : nullptr, residual,
                                device().put_floats(weight), kEpsilon, out);
         const Grid after = device().get(residual);

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "base/poll.hpp"
+#include "util/poll.hpp"
 
 namespace tandem::test {
 namespace {
@@ -32,22 +32,48 @@ Device::Device(std::unique_ptr<Backend> backend, const OpLimits& limits)
 
 void* Device::poisoned(size_t bytes) {
   std::byte* device = buffers_.emplace_back(backend_->allocate(bytes)).get();
-  backend_->write(device, std::vector<std::byte>(bytes, kPoison).data(), bytes);
+  poison(device, bytes);
   return device;
 }
 
+void Device::poison(void* device, size_t bytes) {
+  backend_->write(device, std::vector<std::byte>(bytes, kPoison).data(), bytes);
+}
+
+int32_t Device::place_pages(KvCache& cache, int64_t count) {
+  const int64_t first = far_ ? ceil_div(kFarValues * size_of(cache.type), cache.page_bytes()) : 0;
+  std::byte* data =
+      buffers_.emplace_back(backend_->allocate((first + count) * cache.page_bytes())).get();
+  poison(data + first * cache.page_bytes(), count * cache.page_bytes());
+  cache.data = data;
+  return static_cast<int32_t>(first);
+}
+
 TensorView Device::blank(int64_t rows, int64_t cols, DType type, int margin) {
+  if (far_ && rows > 2) {
+    TensorView view{nullptr, type, rows, cols, round_up(ceil_div(kFarValues, rows - 1), 64)};
+    view.data = buffers_.emplace_back(backend_->allocate(extent_bytes(view))).get();
+    for (int64_t row = 0; row < rows; ++row) poison(view.row(row), view.row_bytes());
+    return view;
+  }
   TensorView whole = TensorView::dense(nullptr, type, rows + 2, cols + 2 * margin);
   whole.data = poisoned(extent_bytes(whole));
   framed_.push_back({whole, margin});
-  return whole.slice_rows({1, rows + 1}).slice_cols({margin, margin + cols});
+  const TensorView view = whole.slice_rows({1, rows + 1}).slice_cols({margin, margin + cols});
+  if (on_view != nullptr && !view.empty()) on_view(view);
+  return view;
 }
 
 TensorView Device::put(const Grid& grid, DType type, int margin) {
   const TensorView view = blank(grid.rows, grid.cols, type, margin);
-  std::vector<std::byte> bytes(extent_bytes(view), kPoison);
-  write_values(grid, {bytes.data(), type, view.rows, view.cols, view.stride});
-  backend_->write(view.data, bytes.data(), bytes.size());
+  const int64_t step = far_ ? 1 : view.rows;
+  for (int64_t row = 0; row < view.rows; row += step) {
+    const TensorView part = view.slice_rows({row, row + step});
+    std::vector<std::byte> bytes(extent_bytes(part), kPoison);
+    write_values(grid.slice_rows({row, row + step}),
+                 {bytes.data(), type, step, view.cols, view.stride});
+    backend_->write(part.data, bytes.data(), bytes.size());
+  }
   return view;
 }
 
@@ -58,6 +84,11 @@ const float* Device::put_floats(const Grid& row) {
 Grid Device::get(TensorView view) {
   Grid grid(view.rows, view.cols);
   if (view.empty()) return grid;
+  if (far_ && view.rows > 1) {
+    for (int64_t row = 0; row < view.rows; ++row)
+      grid.paste(row, 0, get(view.slice_rows({row, row + 1})));
+    return grid;
+  }
   std::vector<std::byte> bytes = get(view.row(0), extent_bytes(view));
   view.data = bytes.data();
   std::vector<float> floats(view.cols);
@@ -72,13 +103,45 @@ const Matrix& Device::matrix(const Grid& weight, DType stored) {
   return matrix({{weight.rows, weight.cols, stored}, weight});
 }
 
+/// In pieces that each have one row scale, last first.
+void Device::write_groups(const Stack& stack, Matrix& matrix, int64_t first_row) {
+  const MatrixFormat& format = stack.format;
+  const int bits = bits_of(format.weight.type);
+  const int64_t stride = format.cols * bits / 8 + 5;
+  std::vector<uint8_t> bytes(1 + stack.values.rows * stride);
+  for (size_t i = 0; i < stack.codes.size(); ++i) {
+    const size_t bit = i % format.cols * bits;
+    bytes[1 + i / format.cols * stride + bit / 8] |= stack.codes[i] << bit % 8;
+  }
+  const QuantizedRows all{format.weight.type,
+                          stack.values.rows,
+                          format.cols,
+                          bytes.data() + 1,
+                          stride,
+                          format.weight.scale_cols,
+                          0,
+                          stack.scales.data(),
+                          stack.zeros.data()};
+  for (int64_t end = all.rows; end > 0 && format.cols > 0;) {
+    const int64_t begin = std::max((end - 1) / 3 * 3, (end - 1) / format.rows * format.rows);
+    QuantizedRows piece = all.slice_rows({begin, end});
+    piece.tensor_scale = stack.row_scales[begin];
+    backend_->write_groups(matrix, first_row + begin, piece);
+    end = begin;
+  }
+}
+
 const Matrix& Device::matrix(const Stack& stack) {
   const MatrixFormat& format = stack.format;
-  TensorView host{nullptr, format.stored, stack.values.rows, format.cols, format.cols + 5};
+  if (format.weight.grouped()) {
+    write_groups(stack, *matrices_.emplace_back(backend_->create_matrix(format)));
+    return *matrices_.back();
+  }
+  TensorView host{nullptr, format.weight.type, stack.values.rows, format.cols, format.cols + 5};
   std::vector<std::byte> bytes(1 + host.rows * host.stride_bytes(), kPoison);
   host.data = bytes.data() + 1;
   Matrix& matrix = *matrices_.emplace_back(backend_->create_matrix(format));
-  if (format.stored == DType::kFloat8) {
+  if (format.weight.type == DType::kFloat8) {
     for (int64_t row = 0; row < host.rows; ++row) {
       std::copy_n(stack.codes.begin() + row * host.cols, host.cols, host.row<uint8_t>(row));
     }

@@ -34,11 +34,23 @@ class Device {
                                          .vocab_size = 160'000,
                                          .query_heads = 128};
 
+  /// An offset that no 32-bit index reaches.
+  static constexpr int64_t kFarValues = int64_t{1} << 31;
+
+  /// Is told of each view that no kernel may leave. The emulator can enforce that.
+  static inline void (*on_view)(const TensorView&) = nullptr;
+
   explicit Device(std::unique_ptr<Backend> backend, const OpLimits& limits = kDenseLimits);
 
   Backend& operator*() const { return *backend_; }
   Backend* operator->() const { return backend_.get(); }
   DType activation_type() const { return backend_->info().activation_type; }
+
+  /// From now on, the last row of each view and all pages of each cache lie past kFarValues. The
+  /// memory between is allocated but never touched.
+  void spread_out() { far_ = true; }
+  /// Gives `cache` memory, in which `count` pages are NaN. Returns the number of the first.
+  int32_t place_pages(KvCache& cache, int64_t count);
 
   /// Memory whose bytes are all 0xFF: NaN in every floating type, and -1 as an integer.
   void* poisoned(size_t bytes);
@@ -66,6 +78,7 @@ class Device {
   /// Loads `weight` in uneven pieces, last first, from unaligned and strided host memory.
   const Matrix& matrix(const Grid& weight, DType stored);
   const Matrix& matrix(const Stack& stack);
+  void write_groups(const Stack& stack, Matrix& matrix, int64_t first_row = 0);
 
   Batch batch(const std::vector<Chunk>& chunks);
 
@@ -78,12 +91,14 @@ class Device {
     int margin;
   };
 
+  void poison(void* device, size_t bytes);
   void read(void* host, const void* device, size_t bytes);
 
   std::unique_ptr<Backend> backend_;
   std::vector<Buffer> buffers_;
   std::vector<std::unique_ptr<Matrix>> matrices_;
   std::vector<Framed> framed_;
+  bool far_ = false;
 };
 
 }  // namespace tandem::test

@@ -2,10 +2,13 @@
 
 #include <cstdlib>
 
-#include "base/units.hpp"
 #include "tests/backend/cuda_subjects.hpp"
+#include "tests/backend/expert_layer.hpp"
+#include "tests/backend/latent_layer.hpp"
 #include "tests/emulator/tally.hpp"
+#include "tests/emulator/views.hpp"
 #include "tests/support/errors.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::test {
 namespace {
@@ -17,6 +20,7 @@ using testing::HasSubstr;
 // sm_80.
 const ScopedVariable kHopper("TANDEM_EMULATOR_SM", "90");
 const ScopedVariable kEarly("TANDEM_CUDA_EARLY_START", "1");
+const bool kConfined = (Device::on_view = emulator::confine_kernels_to) != nullptr;
 
 INSTANTIATE_TEST_SUITE_P(Emulated, Ops, testing::ValuesIn(cuda_subjects({})), subject_name);
 
@@ -102,6 +106,69 @@ TEST_F(EmulatedCuda, ExplainsAndOutlivesAFullCard) {
   EXPECT_EQ(backend->memory().free, before);
 }
 
+TEST_F(EmulatedCuda, AnIntegratedCardCountsThePageCacheAsFreeAndLeavesTheHostAShare) {
+  set("TANDEM_EMULATOR_INTEGRATED", "1");
+  const DeviceMemory memory = make_cuda_backend(0, DType::kBFloat16)->memory();
+  const DeviceMemory host = host_memory();
+  const size_t share = std::max<size_t>(host.total / 8, 2048 * kMiB);
+  EXPECT_EQ(memory.total, host.total);
+  // Other programs move the host's figure meanwhile.
+  EXPECT_NEAR(memory.free, host.free - std::min(host.free, share), 1024.0 * kMiB);
+}
+
+/// The most dynamic shared memory that a block takes in attention, MLA and experts.
+std::vector<int64_t> shared_bytes_on(const char* sm) {
+  const ScopedVariable card("TANDEM_EMULATOR_SM", sm);
+  const ScopedVariable late("TANDEM_CUDA_EARLY_START", nullptr);
+  constexpr DType kType = DType::kBFloat16;
+  std::mt19937 random(1);
+  std::vector<int64_t> bytes;
+  const auto note = [&](const testing::AssertionResult& matches) {
+    EXPECT_TRUE(matches) << "on sm_" << sm;
+    bytes.push_back(emulator::take_tally().most_shared_bytes);
+  };
+  emulator::take_tally();
+  for (const int dim : {64, 128}) {
+    Device device(make_cuda_backend(0, kType));
+    AttentionLayer layer(device, {dim, {0, 1}, {kType, true}},
+                         {random_grid(random, 4, 3 * dim, kType)});
+    for (const Range rows : {Range{0, 3}, {3, 4}}) note(layer.step_matches({{0, rows}}));
+  }
+  const MlaShape latent{2, 512, 64, 16, 16, {kType, true}};
+  Device device(make_cuda_backend(0, kType), latent.limits(3));
+  MlaLayer layer(device, latent, {4}, random);
+  for (const Range rows : {Range{0, 3}, {3, 4}}) {
+    note(layer.step_matches(MlaLayer::Op::kAttendAbsorbed, {{0, rows}}));
+  }
+  for (const DType stored : {kType, DType::kFloat8}) {
+    const ExpertShape shape{64, 32, {0, 2}, 2, 2, stored, 128, 128};
+    Device own(make_cuda_backend(0, kType), shape.limits(65));
+    const ExpertLayer experts(shape, random);
+    note(experts.matches(own, experts.random_input(random, 65, kType), kType));
+  }
+  return bytes;
+}
+
+TEST_F(EmulatedCuda, TwoBlocksFitOnAnSmOfEveryCard) {
+  // The driver takes 1 KiB for each block.
+  for (const char* sm : {"86", "89", "120"}) {
+    EXPECT_THAT(shared_bytes_on(sm), testing::Each(testing::Le(49 << 10))) << sm;
+  }
+  for (const char* sm : {"80", "90"}) {
+    EXPECT_THAT(shared_bytes_on(sm),
+                testing::Each(testing::AllOf(testing::Ge(64 << 10), testing::Le(81 << 10))))
+        << sm;
+  }
+}
+
+// The emulator faults if a kernel lets the next one start.
+TEST_F(EmulatedCuda, WithoutEarlyStartsNoKernelOffersOne) {
+  const ScopedVariable late("TANDEM_CUDA_EARLY_START", nullptr);
+  EXPECT_THAT(
+      Device(make_cuda_backend(0, DType::kBFloat16), {.rows = 1, .head_dim = 64})->check_kernels(),
+      testing::IsEmpty());
+}
+
 /// The launches of a gated product with a bias: one if it is fused, and else three.
 int64_t gated_launches(Device& device, int64_t rows) {
   const Matrix& weight = device.matrix(Grid(16, 8), DType::kBFloat16);
@@ -134,7 +201,7 @@ TEST_F(EmulatedCuda, SoundKernelsPassTheStartUpCheck) {
 }
 
 TEST_F(EmulatedCuda, TheStartUpCheckTurnsABrokenKernelOff) {
-  const std::pair<const char*, const char*> kernels[] = {{"product_kernel", "fast product"},
+  const std::pair<const char*, const char*> kernels[] = {{"gemv_kernel", "fast GEMV"},
                                                          {"fast_norm_kernel", "fast norm"},
                                                          {"prefill::", "fast attention"},
                                                          {"decode::split", "fast attention"},
@@ -150,10 +217,10 @@ TEST_F(EmulatedCuda, TheStartUpCheckTurnsABrokenKernelOff) {
 }
 
 TEST_F(EmulatedCuda, TheStartUpCheckOutlivesARefusedLaunch) {
-  set("TANDEM_EMULATOR_REFUSED", "product_kernel");
+  set("TANDEM_EMULATOR_REFUSED", "gemv_kernel");
   Device device(make_cuda_backend(0, DType::kBFloat16));
   EXPECT_THAT(device->check_kernels(),
-              testing::ElementsAre(HasSubstr("fast product kernel failed (CUDA could not run")));
+              testing::ElementsAre(HasSubstr("fast GEMV kernel failed (CUDA could not run")));
   EXPECT_EQ(gated_launches(device, 1), 3);
 }
 

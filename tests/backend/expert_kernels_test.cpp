@@ -11,7 +11,6 @@
 namespace tandem::test {
 namespace {
 
-constexpr int kAligned = Device::kAlignedMargin;
 constexpr std::array kWeightTypes{DType::kBFloat16, DType::kFloat8};
 
 class ExpertKernels : public Ops {
@@ -26,10 +25,10 @@ class ExpertKernels : public Ops {
 INSTANTIATE_TEST_SUITE_P(Cuda, ExpertKernels, testing::ValuesIn(fast_cuda_subjects()),
                          subject_name);
 
-TEST_P(ExpertKernels, WidenEveryCodeExactly) {
+TEST_P(ExpertKernels, DequantizeEveryCodeExactly) {
   std::vector<uint8_t> codes(256);
   for (int code = 0; code < 256; ++code) codes[code] = code % 128 == 127 ? 0 : code;
-  const Stack stack = float8_stack({16, 16, DType::kFloat8, 1, 128, 128}, codes, {1});
+  const Stack stack = float8_stack({16, 16, {DType::kFloat8, 128, 128}, 1}, codes, {1});
   const Matrix& matrix = device().matrix(stack);
   for (const int64_t rows : {16, 48}) {  // streamed, then in tiles
     Grid x(rows, 16);
@@ -78,7 +77,7 @@ TEST_P(ExpertKernels, SortAmongManyExperts) {
 
 TEST_P(ExpertKernels, MultiplyHeadsOfManyRows) {
   for (const DType stored : kWeightTypes) {
-    const Stack stack = random_stack(random_, {137, 80, stored, 2, 64, 64});
+    const Stack stack = random_stack(random_, {137, 80, {stored, 64, 64}, 2});
     for (const int64_t rows : {32, 33, 70}) {
       EXPECT_TRUE(per_head_linear_matches(stack, rows, 8, kAligned)) << rows << " rows";
     }
@@ -113,11 +112,11 @@ TEST_P(ExpertKernels, GiveTheSameBitsInSlabs) {
                                 device().put(input.sum, DType::kFloat32)};
     const size_t bytes =
         cuda::experts_workspace_bytes(2 * kRows, 3, shape.width, shape.hidden, slab_bytes);
-    EXPECT_EQ(
-        cuda::add_sorted_experts(static_cast<cudaStream_t>(device()->native_stream()), step,
-                                 {static_cast<std::byte*>(device().poisoned(bytes)), bytes}, true),
-        cudaSuccess);
-    return std::pair(bytes, device().get(step.sum));
+    EXPECT_EQ(cuda::add_sorted_experts(static_cast<cudaStream_t>(device()->native_stream()), step,
+                                       {static_cast<std::byte*>(device().poisoned(bytes)), bytes},
+                                       true, {kH100Sms, kH100SharedBytes}),
+              cudaSuccess);
+    return std::pair(bytes, device().get(step.partial));
   };
   const auto whole = run(size_t{1} << 30);
   const auto in_slabs = run(0);

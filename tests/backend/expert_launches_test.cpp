@@ -10,7 +10,6 @@ namespace {
 using testing::HasSubstr;
 
 constexpr DType kType = DType::kBFloat16;
-constexpr int kAligned = Device::kAlignedMargin;
 constexpr ExpertShape kShape{64, 32, {0, 4}, 4, 2, DType::kFloat8, 128, 128};
 
 class ExpertLaunches : public testing::Test {
@@ -44,10 +43,10 @@ TEST_F(ExpertLaunches, AreTwoForFewSlotsAndElseFour) {
   EXPECT_EQ(launches(65), 4);
 }
 
-TEST_F(ExpertLaunches, WidenAWeightInSlabsThatFitTheWorkspace) {
-  const Stack stack = random_stack(random_, {1200, 1040, DType::kFloat8, 1, 128, 128});
+TEST_F(ExpertLaunches, DequantizeAWeightInSlabsThatFitTheWorkspace) {
+  const Stack stack = random_stack(random_, {1200, 1040, {DType::kFloat8, 128, 128}, 1});
   OpLimits limits = limits_for(1, {stack.format});
-  limits.float8_values = 512 * 1040;  // stands for the cap on a slab, which is slow to reach
+  limits.quantized_values = 512 * 1040;  // stands for the cap on a slab, which is slow to reach
   Device device(make_cuda_backend(0, kType), limits);
   const Matrix& weight = device.matrix(stack);
   const Grid x = random_grid(random_, 1, 1040, kType);
@@ -82,7 +81,7 @@ TEST_F(ExpertLaunches, FallBackFromABrokenKernel) {
       {"down_kernel<__nv_bfloat16, tandem::cuda::Float8>", "fast expert"},
       {"tiled_kernel<__nv_bfloat16, __nv_bfloat16>", "fast grouped"},
       {"tiled_kernel<__nv_bfloat16, tandem::cuda::Float8>", "fast grouped"},
-      {"product_kernel<__nv_bfloat16, tandem::cuda::Float8>", "fast product"}};
+      {"gemv_kernel<__nv_bfloat16, tandem::cuda::Float8>", "fast GEMV"}};
   const ExpertLayer layer(kShape, random_);
   for (const auto& [broken, named] : kernels) {
     SCOPED_TRACE(broken);

@@ -57,8 +57,8 @@ void ExpertLayer::spoil(int32_t expert) {
   }
 }
 
-Grid ExpertLayer::run(Device& device, const ExpertInput& input, DType sum_type, int margin) const {
-  const TensorView sum = device.put(input.sum, sum_type, margin);
+Grid ExpertLayer::run(Device& device, const ExpertInput& input, DType out_type, int margin) const {
+  const TensorView sum = device.put(input.sum, out_type, margin);
   device->add_experts(
       device.put(input.activation, device.activation_type(), margin), device.put(input.choices),
       shape_.chosen,
@@ -91,10 +91,10 @@ Bounded ExpertLayer::expected(const ExpertInput& input, DType activation) const 
 }
 
 testing::AssertionResult ExpertLayer::matches(Device& device, const ExpertInput& input,
-                                              DType sum_type, int margin) const {
-  return within(run(device, input, sum_type, margin),
-                stored_as(sum_type, expected(input, device.activation_type())))
-         << " in " << name_of(sum_type) << " with margin " << margin << "; " << describe(shape_);
+                                              DType out_type, int margin) const {
+  return within(run(device, input, out_type, margin),
+                stored_as(out_type, expected(input, device.activation_type())))
+         << " in " << name_of(out_type) << " with margin " << margin << "; " << describe(shape_);
 }
 
 }  // namespace tandem::test

@@ -18,11 +18,14 @@ struct ExpertShape {
   DType stored = DType::kBFloat16;
   int64_t scale_rows = 0;
   int64_t scale_cols = 0;
+  DType scale_type = DType::kFloat32;
 
   MatrixFormat gate_up() const {
-    return {2 * width, hidden, stored, held.size(), scale_rows, scale_cols};
+    return {2 * width, hidden, {stored, scale_rows, scale_cols, scale_type}, held.size()};
   }
-  MatrixFormat down() const { return {hidden, width, stored, held.size(), scale_rows, scale_cols}; }
+  MatrixFormat down() const {
+    return {hidden, width, {stored, scale_rows, scale_cols, scale_type}, held.size()};
+  }
   OpLimits limits(int64_t rows) const;
 };
 
@@ -48,10 +51,10 @@ class ExpertLayer {
   /// Fills the weights of one of the router's experts with NaN. Not under kFloat8.
   void spoil(int32_t expert);
 
-  Grid run(Device& device, const ExpertInput& input, DType sum_type, int margin) const;
+  Grid run(Device& device, const ExpertInput& input, DType out_type, int margin) const;
 
   /// Runs the op, and compares it with the reference.
-  testing::AssertionResult matches(Device& device, const ExpertInput& input, DType sum_type,
+  testing::AssertionResult matches(Device& device, const ExpertInput& input, DType out_type,
                                    int margin = Device::kAlignedMargin) const;
 
  private:

@@ -27,6 +27,7 @@ const RouterCase kRouters[] = {
     {5, {.chosen = 5, .sigmoid = true}, true},
     {21, {6, true, nullptr, 7, 2, 2, true, 2.5F}, true},
     {70, {.chosen = 3, .groups = 70, .kept_groups = 5}},
+    {12, {.chosen = 7, .groups = 3, .kept_groups = 2}},
     {kMaxExperts, {kMaxChosenExperts, true, nullptr, 4, 2, 2, true, 1}, true}};
 
 /// Routes a sequence, and then `padding` rows more.
@@ -156,7 +157,7 @@ TEST_P(Ops, AddsManyRowsOfOneExpert) {
     for (int i = 0; i < 3; ++i) input.choices[3 * row + (row + i) % 3].expert = experts[i];
   }
   renew_device(shape.limits(150));
-  for (const DType sum_type : sum_types()) EXPECT_TRUE(layer.matches(device(), input, sum_type));
+  for (const DType out_type : sum_types()) EXPECT_TRUE(layer.matches(device(), input, out_type));
 }
 
 TEST_P(Ops, AddsNothingOnARankWithNoPartOfTheChosenExperts) {

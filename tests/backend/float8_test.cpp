@@ -11,7 +11,7 @@ namespace {
 
 MatrixFormat float8(int64_t rows, int64_t cols, int64_t scale_rows = 128, int64_t scale_cols = 128,
                     int64_t count = 1) {
-  return {rows, cols, DType::kFloat8, count, scale_rows, scale_cols};
+  return {rows, cols, {DType::kFloat8, scale_rows, scale_cols}, count};
 }
 
 /// Blocks as published, with ragged ends; finer ones, as a shard that begins within a block has;
@@ -34,7 +34,7 @@ TEST_P(Ops, KeepsFloat8AtItsSizeOnDisk) {
   }
 }
 
-TEST_P(Ops, WidensEveryFloat8Code) {
+TEST_P(Ops, DequantizesEveryFloat8Code) {
   const MatrixFormat format = float8(16, 16);
   std::vector<uint8_t> codes(256);
   for (int code = 0; code < 256; ++code) codes[code] = code % 128 == 127 ? 0 : code;
@@ -61,20 +61,20 @@ TEST_P(Ops, MultipliesFloat8) {
     const Matrix& matrix = renew_device(limits_for(19, {format})).matrix(stack);
     for (const int64_t rows : {1, 2, 7, 8, 19}) {
       const int margin = rows == 7 ? Device::kOddMargin : Device::kAlignedMargin;
-      const DType sum_type = rows % 2 == 0 ? DType::kFloat32 : activation();
+      const DType out_type = rows % 2 == 0 ? DType::kFloat32 : activation();
       const bool biased = rows > 1;
       const Grid x = random(rows, format.cols, activation());
       const Grid bias = biased ? random(1, format.rows, activation()) : Grid(1, format.rows);
-      const TensorView sum = device().blank(rows, format.rows, sum_type, margin);
+      const TensorView sum = device().blank(rows, format.rows, out_type, margin);
       device()->linear(device().put(x, activation(), margin), matrix,
                        biased ? device().put_floats(bias) : nullptr, sum);
       EXPECT_TRUE(
-          within(device().get(sum), stored_as(sum_type, reference::linear(x, stack.values, bias))));
+          within(device().get(sum), stored_as(out_type, reference::linear(x, stack.values, bias))));
     }
   }
 }
 
-TEST_P(Ops, GatesAFloat8Product) {
+TEST_P(Ops, GatesAFloat8Gemm) {
   for (const MatrixFormat& format : kFormats) {
     SCOPED_TRACE(describe(format));
     const Stack stack = random_stack(random_, format);
@@ -105,11 +105,11 @@ TEST_P(Ops, MultipliesEachHeadByFloat8) {
 }
 
 TEST_P(Ops, AttendsThroughFloat8Projections) {
-  const LatentShape shape{
-      3, 128, 32, 32, 48, attention_storages(activation()).back(), DType::kFloat8, 64, 16};
-  LatentLayer layer(renew_device(shape.limits(18)), shape, {19}, random_);
-  EXPECT_TRUE(layer.step_matches(LatentLayer::Op::kAttendLatent, {{0, {0, 18}}}));
-  EXPECT_TRUE(layer.step_matches(LatentLayer::Op::kAttendLatent, {{0, {18, 19}}}));
+  const MlaShape shape{3,  128, 32, 32, 48, attention_storages(activation()).back(), DType::kFloat8,
+                       64, 16};
+  MlaLayer layer(renew_device(shape.limits(18)), shape, {19}, random_);
+  EXPECT_TRUE(layer.step_matches(MlaLayer::Op::kAttendLatent, {{0, {0, 18}}}));
+  EXPECT_TRUE(layer.step_matches(MlaLayer::Op::kAttendLatent, {{0, {18, 19}}}));
 }
 
 TEST_P(Ops, AddsFloat8Experts) {

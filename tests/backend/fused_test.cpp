@@ -9,46 +9,44 @@
 namespace tandem::test {
 namespace {
 
-constexpr int kAligned = Device::kAlignedMargin;
-
-struct Product {
+struct Gemm {
   int64_t rows, inputs, outputs;
 };
 
 /// Each row count up to one past the fused kernel's; inputs around one chunk and many; odd outputs.
-constexpr std::array<Product, 10> kProducts{{{1, 8, 1},
-                                             {1, 4360, 17},
-                                             {2, 120, 9},
-                                             {3, 128, 16},
-                                             {4, 136, 7},
-                                             {5, 552, 33},
-                                             {6, 40, 409},
-                                             {7, 2048, 8},
-                                             {8, 1000, 31},
-                                             {9, 64, 24}}};
+constexpr std::array<Gemm, 10> kProducts{{{1, 8, 1},
+                                          {1, 4360, 17},
+                                          {2, 120, 9},
+                                          {3, 128, 16},
+                                          {4, 136, 7},
+                                          {5, 552, 33},
+                                          {6, 40, 409},
+                                          {7, 2048, 8},
+                                          {8, 1000, 31},
+                                          {9, 64, 24}}};
 
 TEST_P(Ops, MultipliesAFewAlignedRows) {
-  for (const Product& shape : kProducts) {
+  for (const Gemm& shape : kProducts) {
     SCOPED_TRACE(fmt::format("{} rows of {} inputs", shape.rows, shape.inputs));
     const Grid x = random(shape.rows, shape.inputs, activation());
     const Grid weight = random(shape.outputs, shape.inputs, activation(), 0.1);
     const bool biased = shape.rows % 3 != 0;
     const Grid bias = biased ? random(1, shape.outputs, activation()) : Grid(1, shape.outputs);
     const Matrix& matrix = device().matrix(weight, activation());
-    for (const DType sum_type : sum_types()) {
-      const TensorView sum = device().blank(shape.rows, shape.outputs, sum_type);
+    for (const DType out_type : sum_types()) {
+      const TensorView sum = device().blank(shape.rows, shape.outputs, out_type);
       device()->linear(device().put(x, activation(), kAligned), matrix,
                        biased ? device().put_floats(bias) : nullptr, sum);
       EXPECT_TRUE(
-          within(device().get(sum), stored_as(sum_type, reference::linear(x, weight, bias))));
+          within(device().get(sum), stored_as(out_type, reference::linear(x, weight, bias))));
     }
   }
 }
 
-TEST_P(Ops, GatesAProduct) {
-  std::vector<Product> shapes(kProducts.begin(), kProducts.end());
+TEST_P(Ops, GatesAGemm) {
+  std::vector<Gemm> shapes(kProducts.begin(), kProducts.end());
   shapes.insert(shapes.end(), {{3, 33, 5}, {2, 16, 0}, {0, 16, 4}});
-  for (const Product& shape : shapes) {
+  for (const Gemm& shape : shapes) {
     SCOPED_TRACE(fmt::format("{} rows of {} inputs", shape.rows, shape.inputs));
     const Grid x = random(shape.rows, shape.inputs, activation());
     const Grid weight = random(2 * shape.outputs, shape.inputs, activation(), 0.1);
@@ -66,17 +64,17 @@ TEST_P(Ops, GatesAProduct) {
 
 TEST_P(Ops, AddsAndNormalisesAlignedRows) {
   constexpr float kEpsilon = 0.1F;
-  for (const DType sum_type : sum_types()) {
+  for (const DType out_type : sum_types()) {
     for (const int64_t cols : {8, 264, 3584, 8192, 8200}) {
-      SCOPED_TRACE(fmt::format("{} sums of {}", cols, name_of(sum_type)));
+      SCOPED_TRACE(fmt::format("{} sums of {}", cols, name_of(out_type)));
       const bool biased = cols % 16 != 0;
-      const Grid sum = random(3, cols, sum_type);
+      const Grid sum = random(3, cols, out_type);
       const Grid before = random(3, cols, DType::kFloat32);
       const Grid bias = biased ? random(1, cols, DType::kFloat32) : Grid(1, cols);
       const Grid weight = random(1, cols, DType::kFloat32);
       const TensorView residual = device().put(before, DType::kFloat32, kAligned / 2);
       const TensorView out = device().blank(3, cols, activation(), kAligned);
-      device()->add_and_norm(device().put(sum, sum_type, kAligned),
+      device()->add_and_norm(device().put(sum, out_type, kAligned),
                              biased ? device().put_floats(bias) : nullptr, residual,
                              device().put_floats(weight), kEpsilon, out);
       const Grid after = device().get(residual);

@@ -6,8 +6,8 @@
 #include <random>
 #include <vector>
 
-#include "base/dtype.hpp"
-#include "base/range.hpp"
+#include "core/dtype.hpp"
+#include "core/range.hpp"
 
 namespace tandem::test {
 

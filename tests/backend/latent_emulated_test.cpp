@@ -1,4 +1,4 @@
-// What the CUDA backend does about latent attention at start-up.
+// What the CUDA backend does about MLA at start-up.
 
 #include "tests/backend/cuda_subjects.hpp"
 #include "tests/backend/latent_layer.hpp"
@@ -13,14 +13,14 @@ OpLimits limits_of(int64_t latent, int64_t rotary) {
   return {.rows = 1, .head_dim = latent + rotary, .query_heads = 1, .latent_dim = latent};
 }
 
-TEST(EmulatedLatent, RefusesOtherSizesByName) {
+TEST(EmulatedMla, RefusesOtherSizesByName) {
   const auto backend = make_cuda_backend(0, DType::kBFloat16);
   EXPECT_THAT([&] { backend->reserve(limits_of(256, 64)); },
               Refuses("kv_lora_rank 256", "--device cpu"));
   EXPECT_THAT([&] { backend->reserve(limits_of(512, 16)); }, Refuses("qk_rope_head_dim 16"));
 }
 
-TEST(EmulatedLatent, SoundKernelsPassTheStartUpCheck) {
+TEST(EmulatedMla, SoundKernelsPassTheStartUpCheck) {
   for (const DType type : {DType::kBFloat16, DType::kFloat16}) {
     for (const OpLimits& limits : {limits_of(64, 32), limits_of(512, 64)}) {
       const auto backend = make_cuda_backend(0, type);
@@ -30,17 +30,16 @@ TEST(EmulatedLatent, SoundKernelsPassTheStartUpCheck) {
   }
 }
 
-TEST(EmulatedLatent, ThePlainKernelStandsInForABrokenOne) {
-  const LatentShape shape{3, 64, 32, 16, 16, {DType::kBFloat16, true}};
+TEST(EmulatedMla, ThePlainKernelStandsInForABrokenOne) {
+  const MlaShape shape{3, 64, 32, 16, 16, {DType::kBFloat16, true}};
   for (const char* kernel : {"latent::prefill", "latent::split", "decode::merge"}) {
     SCOPED_TRACE(kernel);
     const ScopedVariable broken("TANDEM_EMULATOR_BROKEN", kernel);
     Device device(make_cuda_backend(0, DType::kBFloat16), shape.limits(138));
     EXPECT_THAT(device->check_kernels(), testing::ElementsAre(HasSubstr("fast attention")));
-    LatentLayer layer(device, shape, {140, 2}, std::mt19937(1));
-    layer.step(LatentLayer::Op::kNone, {{0, {0, 138}}});
-    EXPECT_TRUE(
-        layer.step_matches(LatentLayer::Op::kAttendAbsorbed, {{0, {138, 139}}, {1, {0, 2}}}));
+    MlaLayer layer(device, shape, {140, 2}, std::mt19937(1));
+    layer.step(MlaLayer::Op::kNone, {{0, {0, 138}}});
+    EXPECT_TRUE(layer.step_matches(MlaLayer::Op::kAttendAbsorbed, {{0, {138, 139}}, {1, {0, 2}}}));
   }
 }
 

@@ -1,45 +1,45 @@
-// Latent attention's tensor-core kernels, called directly: so nothing can fall back to the plain
+// MLA's tensor-core kernels, called directly: so nothing can fall back to the plain
 // one, and the work is cut as for cards of any size.
 
 #include <cmath>
 #include <numeric>
 
-#include "kernels/cuda/latent.hpp"
+#include "kernels/cuda/mla.hpp"
 #include "tests/backend/cuda_subjects.hpp"
 #include "tests/backend/latent_layer.hpp"
 
 namespace tandem::test {
 namespace {
 
-using Op = LatentLayer::Op;
-using Part = LatentLayer::Part;
+using Op = MlaLayer::Op;
+using Part = MlaLayer::Part;
 
 constexpr Op kAttend = Op::kAttendAbsorbed;
-constexpr int kH100Sms = 132;
 
-class TensorCoreLatent : public Ops {
+class TensorCoreMla : public Ops {
  protected:
-  LatentShape shape_of(int32_t heads, int32_t latent = 64, int32_t rotary = 32) {
+  MlaShape shape_of(int32_t heads, int32_t latent = 64, int32_t rotary = 32) {
     return {heads, latent, rotary, 16, 16, {activation(), true}};
   }
 
   cudaStream_t stream() { return static_cast<cudaStream_t>(device()->native_stream()); }
 
   /// Each call gets a workspace of NaN, no larger than it is promised.
-  LatentLayer::Attend as_on(int sm_count) {
-    EXPECT_EQ(cuda::prepare_fast_latent(), cudaSuccess);
-    return [this, sm_count](const Batch& batch, TensorView absorbed, TensorView queries,
-                            const KvCache& cache, float scale, TensorView out) {
-      void* workspace = device().poisoned(cuda::fast_latent_workspace_bytes(
-          batch.row_count, out.cols / cache.latent_dim, cache.latent_dim, sm_count));
-      EXPECT_EQ(cuda::fast_attend_absorbed(stream(), batch, absorbed, queries, cache, scale, out,
-                                           workspace, sm_count),
-                cudaSuccess);
-    };
+  MlaLayer::Attend as_on(int sm_count, size_t shared_bytes = kH100SharedBytes) {
+    EXPECT_EQ(cuda::prepare_fast_mla(), cudaSuccess);
+    return
+        [this, sm_count, shared_bytes](const Batch& batch, TensorView absorbed, TensorView queries,
+                                       const KvCache& cache, float scale, TensorView out) {
+          void* workspace = device().poisoned(cuda::fast_mla_workspace_bytes(
+              batch.row_count, out.cols / cache.latent_dim, cache.latent_dim, sm_count));
+          EXPECT_EQ(cuda::fast_attend_absorbed(stream(), batch, absorbed, queries, cache, scale,
+                                               out, workspace, {sm_count, shared_bytes}),
+                    cudaSuccess);
+        };
   }
 
   /// Stores all but the last token of each sequence, and returns the step that decodes those.
-  static std::vector<Part> prepare_decodes(LatentLayer& layer, const std::vector<int>& lengths) {
+  static std::vector<Part> prepare_decodes(MlaLayer& layer, const std::vector<int>& lengths) {
     std::vector<Part> decodes;
     for (int i = 0; i < std::ssize(lengths); ++i) {
       if (lengths[i] > 1) layer.step(Op::kNone, {{i, {0, lengths[i] - 1}}});
@@ -64,9 +64,9 @@ class TensorCoreLatent : public Ops {
     };
     KvCache cache{.type = activation(), .kv_heads = 1, .head_dim = 96, .latent_dim = 64};
     cache.data = device().poisoned(pages.size() * cache.page_bytes());
-    const LatentRotation rotation{.frequencies = device().put_floats(Grid(1, 16)),
-                                  .amplitude = 1,
-                                  .latent_norm = device().put_floats(Grid(1, 64, 0.125))};
+    const MlaRotation rotation{.frequencies = device().put_floats(Grid(1, 16)),
+                               .amplitude = 1,
+                               .latent_norm = device().put_floats(Grid(1, 64, 0.125))};
     EXPECT_EQ(cuda::rotate_and_store_latent(stream(), batch_of({0, keys.rows}), {}, 0,
                                             device().put(keys, activation()), rotation, cache),
               cudaSuccess);
@@ -83,12 +83,12 @@ Grid marked_keys(int tokens) {
   return keys;
 }
 
-INSTANTIATE_TEST_SUITE_P(Cuda, TensorCoreLatent, testing::ValuesIn(fast_cuda_subjects()),
+INSTANTIATE_TEST_SUITE_P(Cuda, TensorCoreMla, testing::ValuesIn(fast_cuda_subjects()),
                          subject_name);
 
-TEST_P(TensorCoreLatent, IsWhatTheBackendRunsOnAlignedViews) {
-  const LatentShape shape = shape_of(3);
-  LatentLayer layer(renew_device(shape.limits(20)), shape, {20}, random_);
+TEST_P(TensorCoreMla, IsWhatTheBackendRunsOnAlignedViews) {
+  const MlaShape shape = shape_of(3);
+  MlaLayer layer(renew_device(shape.limits(20)), shape, {20}, random_);
   const auto result = [&] { return layer.step(kAttend, {{0, {0, 20}}})[0].out; };
   const Grid by_backend = result();
   layer.attend_with(as_on(1));
@@ -100,9 +100,9 @@ TEST_P(TensorCoreLatent, IsWhatTheBackendRunsOnAlignedViews) {
   EXPECT_FALSE(identical(by_backend, result()));
 }
 
-TEST_P(TensorCoreLatent, DecodesAtTheEdgesOfPagesAndSplits) {
+TEST_P(TensorCoreMla, DecodesAtTheEdgesOfPagesAndSplits) {
   const std::vector<int> lengths{1, 15, 16, 17, 64, 65, 129, 700};
-  LatentLayer layer(device(), shape_of(3), lengths, random_);
+  MlaLayer layer(device(), shape_of(3), lengths, random_);
   const std::vector<Part> decodes = prepare_decodes(layer, lengths);
   for (const int sm_count : {1, 4, kH100Sms}) {
     layer.attend_with(as_on(sm_count));
@@ -110,15 +110,15 @@ TEST_P(TensorCoreLatent, DecodesAtTheEdgesOfPagesAndSplits) {
   }
 }
 
-TEST_P(TensorCoreLatent, MergesMoreSplitsThanItHasTeams) {
-  LatentLayer layer(device(), shape_of(2, 512, 64), {590}, random_);
+TEST_P(TensorCoreMla, MergesMoreSplitsThanItHasTeams) {
+  MlaLayer layer(device(), shape_of(2, 512, 64), {590}, random_);
   layer.attend_with(as_on(kH100Sms));
   EXPECT_TRUE(layer.step_matches(kAttend, prepare_decodes(layer, {590})));
 }
 
 // A few tokens dominate a sharp softmax, and rounding hides one that is lost from a flat one. Here
 // all weights are exactly 1, and a column's result counts the tokens that have a 1 in it.
-TEST_P(TensorCoreLatent, CountsEveryTokenOnce) {
+TEST_P(TensorCoreMla, CountsEveryTokenOnce) {
   constexpr int kLength = 777;
   for (const Range rows : {Range{700, kLength}, {kLength - 1, kLength}}) {
     Bounded shares = exactly(Grid(rows.size(), 64));
@@ -134,9 +134,9 @@ TEST_P(TensorCoreLatent, CountsEveryTokenOnce) {
   }
 }
 
-TEST_P(TensorCoreLatent, TakesUpTo128Heads) {
+TEST_P(TensorCoreMla, TakesUpTo128Heads) {
   for (const int heads : {17, 128}) {
-    LatentLayer layer(device(), shape_of(heads), {80}, random_);
+    MlaLayer layer(device(), shape_of(heads), {80}, random_);
     layer.attend_with(as_on(16));
     layer.step(Op::kNone, {{0, {0, 77}}});
     EXPECT_TRUE(layer.step_matches(kAttend, {{0, {77, 79}}}));
@@ -144,29 +144,29 @@ TEST_P(TensorCoreLatent, TakesUpTo128Heads) {
   }
 }
 
-TEST_P(TensorCoreLatent, MixesPrefillsWithLongDecodes) {
-  LatentLayer layer(device(), shape_of(3, 512, 32), {17, 130, 66, 1, 2}, random_);
+TEST_P(TensorCoreMla, MixesPrefillsWithLongDecodes) {
+  MlaLayer layer(device(), shape_of(3, 512, 32), {17, 130, 66, 1, 2}, random_);
   layer.attend_with(as_on(8));
   layer.step(Op::kNone, {{1, {0, 129}}, {2, {0, 54}}});
   EXPECT_TRUE(layer.step_matches(
       kAttend, {{0, {0, 17}}, {1, {129, 130}}, {2, {54, 66}}, {3, {0, 1}}, {4, {0, 2}}}));
 }
 
-TEST_P(TensorCoreLatent, PaddingGetsZerosAndChangesNoBit) {
+TEST_P(TensorCoreMla, PaddingGetsZerosAndChangesNoBit) {
   const std::vector<int> lengths{3, 170, 3, 300};
-  LatentLayer layer(device(), shape_of(3), lengths, random_);
+  MlaLayer layer(device(), shape_of(3), lengths, random_);
   layer.attend_with(as_on(8));
   std::vector<Part> parts = prepare_decodes(layer, lengths);
-  const std::vector<LatentLayer::Result> unpadded = layer.step(kAttend, parts);
+  const std::vector<MlaLayer::Result> unpadded = layer.step(kAttend, parts);
   const Grid zeros(1, 3 * 64);
   parts.resize(8, AttentionLayer::kPadding);
-  const std::vector<LatentLayer::Result> padded = layer.step(kAttend, parts);
+  const std::vector<MlaLayer::Result> padded = layer.step(kAttend, parts);
   for (size_t i = 0; i < padded.size(); ++i) {
     EXPECT_TRUE(identical(padded[i].out, i < unpadded.size() ? unpadded[i].out : zeros)) << i;
   }
 }
 
-TEST_P(TensorCoreLatent, PassesOnANaNKeyFromAnySplit) {
+TEST_P(TensorCoreMla, PassesOnANaNKeyFromAnySplit) {
   for (const int token : {0, 100, 192}) {
     Grid keys = marked_keys(193);
     keys.at(token, 90) = NAN;  // in the rotary part, which only one warp sees

@@ -31,7 +31,7 @@ Range head_cols(int64_t head, int64_t width) { return Range{head, head + 1}.scal
 
 }  // namespace
 
-OpLimits LatentShape::limits(int64_t rows) const {
+OpLimits MlaShape::limits(int64_t rows) const {
   OpLimits limits = limits_for(rows, {keys(), values()});
   limits.head_dim = latent + rotary;
   limits.latent_dim = latent;
@@ -39,14 +39,14 @@ OpLimits LatentShape::limits(int64_t rows) const {
   return limits;
 }
 
-std::string describe(const LatentShape& shape) {
+std::string describe(const MlaShape& shape) {
   return fmt::format("{} heads, latent {} + {}, {} cache, aligned {}, keys {}", shape.heads,
                      shape.latent, shape.rotary, name_of(shape.storage.kv_type),
                      shape.storage.aligned, describe(shape.keys()));
 }
 
-LatentLayer::LatentLayer(Device& device, const LatentShape& shape, const std::vector<int>& lengths,
-                         std::mt19937 random)
+MlaLayer::MlaLayer(Device& device, const MlaShape& shape, const std::vector<int>& lengths,
+                   std::mt19937 random)
     : device_(device),
       shape_(shape),
       random_(random),
@@ -66,9 +66,8 @@ LatentLayer::LatentLayer(Device& device, const LatentShape& shape, const std::ve
              .latent_dim = shape.latent} {
   int64_t count = 3;  // some that nobody owns
   for (const int length : lengths) count += ceil_div(length, kPageTokens);
-  cache_.data = device.poisoned(count * cache_.page_bytes());
   std::vector<int32_t> pool(count);
-  std::iota(pool.begin(), pool.end(), 0);
+  std::iota(pool.begin(), pool.end(), device.place_pages(cache_, count));
   std::ranges::shuffle(pool, random_);
 
   const DType type = device.activation_type();
@@ -85,7 +84,7 @@ LatentLayer::LatentLayer(Device& device, const LatentShape& shape, const std::ve
   }
 }
 
-void LatentLayer::turn(bool neighbours) {
+void MlaLayer::turn(bool neighbours) {
   turns_ = true;
   frequencies_ = rotary_frequencies(shape_.rotary);
   norm_ = random_grid(random_, 1, shape_.latent, DType::kFloat32);
@@ -101,11 +100,11 @@ void LatentLayer::turn(bool neighbours) {
   }
 }
 
-int LatentLayer::margin() const {
+int MlaLayer::margin() const {
   return shape_.storage.aligned ? Device::kAlignedMargin : Device::kOddMargin;
 }
 
-TensorView LatentLayer::put(Grid Sequence::*input, const std::vector<Part>& parts, int64_t rows) {
+TensorView MlaLayer::put(Grid Sequence::*input, const std::vector<Part>& parts, int64_t rows) {
   Grid all(rows, (sequences_[0].*input).cols, NAN);
   int64_t row = 0;
   for (const Part& part : parts) {
@@ -117,7 +116,7 @@ TensorView LatentLayer::put(Grid Sequence::*input, const std::vector<Part>& part
   return device_.put(all, device_.activation_type(), margin());
 }
 
-std::vector<LatentLayer::Result> LatentLayer::step(Op op, const std::vector<Part>& parts) {
+std::vector<MlaLayer::Result> MlaLayer::step(Op op, const std::vector<Part>& parts) {
   std::vector<Chunk> chunks;
   for (const Part& part : parts) {
     chunks.push_back({.slot = part.sequence,
@@ -142,7 +141,7 @@ std::vector<LatentLayer::Result> LatentLayer::step(Op op, const std::vector<Part
   if (op == Op::kAttendAbsorbed) {
     attend_(batch, put(&Sequence::absorbed, parts, batch.row_count), queries, cache_, scale_, out);
   } else {
-    device_->attend_latent(batch, queries, weights_, cache_, scale_, blank(2 * shape_.latent), out);
+    device_->attend_mla(batch, queries, weights_, cache_, scale_, blank(2 * shape_.latent), out);
   }
 
   const Result all{device_.get(queries), device_.get(out)};
@@ -155,13 +154,13 @@ std::vector<LatentLayer::Result> LatentLayer::step(Op op, const std::vector<Part
   return results;
 }
 
-Bounded LatentLayer::turned(const Grid& rotary, int start) const {
+Bounded MlaLayer::turned(const Grid& rotary, int start) const {
   if (!turns_) return exactly(rotary);
   return reference::rotate(exactly(rotary), start, frequencies_, rotation_.amplitude,
                            rotation_.neighbours);
 }
 
-Bounded LatentLayer::expected_queries(const Part& part) const {
+Bounded MlaLayer::expected_queries(const Part& part) const {
   Bounded queries = exactly(sequences_[part.sequence].queries.slice_rows(part.positions));
   for (int head = 0; head < shape_.heads && turns_; ++head) {
     const int64_t end = head_cols(head, shape_.plain + shape_.rotary).end;
@@ -173,7 +172,7 @@ Bounded LatentLayer::expected_queries(const Part& part) const {
   return queries;
 }
 
-Bounded LatentLayer::expected_keys(const Part& part) const {
+Bounded MlaLayer::expected_keys(const Part& part) const {
   Bounded keys = exactly(sequences_[part.sequence].keys.slice_rows({0, part.positions.end}));
   if (!turns_) return keys;
   keys.paste_cols(0, reference::rms_norm(keys.value.slice_cols({0, shape_.latent}), norm_,
@@ -183,7 +182,7 @@ Bounded LatentLayer::expected_keys(const Part& part) const {
   return stored_as(cache_.type, keys);
 }
 
-Bounded LatentLayer::expected_out(Op op, const Part& part, const Grid& queries) const {
+Bounded MlaLayer::expected_out(Op op, const Part& part, const Grid& queries) const {
   const DType activation = device_.activation_type();
   const bool whole = op == Op::kAttendLatent;
   const int64_t width = whole ? shape_.value : shape_.latent;
@@ -211,7 +210,7 @@ Bounded LatentLayer::expected_out(Op op, const Part& part, const Grid& queries) 
   return out;
 }
 
-testing::AssertionResult LatentLayer::step_matches(Op op, const std::vector<Part>& parts) {
+testing::AssertionResult MlaLayer::step_matches(Op op, const std::vector<Part>& parts) {
   const std::vector<Result> results = step(op, parts);
   for (size_t i = 0; i < parts.size(); ++i) {
     const Result& result = results[i];

@@ -9,7 +9,7 @@
 
 namespace tandem::test {
 
-struct LatentShape {
+struct MlaShape {
   int32_t heads;
   int32_t latent;  // a multiple of 8
   int32_t rotary;
@@ -20,16 +20,16 @@ struct LatentShape {
   int64_t scale_rows = 0;
   int64_t scale_cols = 0;
 
-  MatrixFormat keys() const { return {latent, plain, stored, heads, scale_rows, scale_cols}; }
-  MatrixFormat values() const { return {value, latent, stored, heads, scale_rows, scale_cols}; }
+  MatrixFormat keys() const { return {latent, plain, {stored, scale_rows, scale_cols}, heads}; }
+  MatrixFormat values() const { return {value, latent, {stored, scale_rows, scale_cols}, heads}; }
   OpLimits limits(int64_t rows) const;
 };
 
-std::string describe(const LatentShape& shape);
+std::string describe(const MlaShape& shape);
 
-/// Drives latent attention's ops over random sequences, in a cache whose pages are shuffled and
+/// Drives MLA's ops over random sequences, in a cache whose pages are shuffled and
 /// start as NaN. Until `turn` is called the cache's contents are known exactly, for tight bounds.
-class LatentLayer {
+class MlaLayer {
  public:
   using Part = AttentionLayer::Part;
 
@@ -44,8 +44,8 @@ class LatentLayer {
     Grid out;
   };
 
-  LatentLayer(Device& device, const LatentShape& shape, const std::vector<int>& lengths,
-              std::mt19937 random);
+  MlaLayer(Device& device, const MlaShape& shape, const std::vector<int>& lengths,
+           std::mt19937 random);
 
   /// Gives the rotation and the norm something to do. Precedes any step.
   void turn(bool neighbours);
@@ -75,17 +75,17 @@ class LatentLayer {
   Bounded expected_out(Op op, const Part& part, const Grid& queries) const;
 
   Device& device_;
-  LatentShape shape_;
+  MlaShape shape_;
   std::mt19937 random_;
   std::vector<Sequence> sequences_;
   Stack keys_;
   Stack values_;
-  LatentWeights weights_;
+  MlaWeights weights_;
   float scale_;
   bool turns_ = false;
   Grid frequencies_;
   Grid norm_;
-  LatentRotation rotation_;
+  MlaRotation rotation_;
   KvCache cache_;
   Attend attend_ = [this](const auto&... arguments) { device_->attend_absorbed(arguments...); };
 };

@@ -1,4 +1,4 @@
-// The ops of latent attention.
+// The ops of MLA.
 
 #include "tests/backend/latent_layer.hpp"
 #include "tests/backend/ops.hpp"
@@ -6,15 +6,15 @@
 namespace tandem::test {
 namespace {
 
-using Op = LatentLayer::Op;
+using Op = MlaLayer::Op;
 
-constexpr LatentLayer::Part kPadding = AttentionLayer::kPadding;
+constexpr MlaLayer::Part kPadding = AttentionLayer::kPadding;
 
-LatentShape narrow(int32_t heads, AttentionStorage storage) {
+MlaShape narrow(int32_t heads, AttentionStorage storage) {
   return {heads, 64, 32, 32, 48, storage};
 }
 
-LatentShape published(int32_t heads, AttentionStorage storage) {
+MlaShape published(int32_t heads, AttentionStorage storage) {
   return {heads, 512, 64, 128, 128, storage};
 }
 
@@ -58,8 +58,8 @@ TEST_P(Ops, AttendsAtEveryLatentSize) {
     std::vector<std::pair<int, int>> sizes{{64, 32}, {64, 64}, {128, 32}, {128, 64}, {512, 64}};
     if (on_cpu()) sizes.insert(sizes.end(), {{24, 6}, {40, 18}});
     for (const auto& [latent, rotary] : sizes) {
-      const LatentShape shape{3, latent, rotary, 16, 16, storage};
-      LatentLayer layer(renew_device(shape.limits(18)), shape, {19}, random_);
+      const MlaShape shape{3, latent, rotary, 16, 16, storage};
+      MlaLayer layer(renew_device(shape.limits(18)), shape, {19}, random_);
       EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {0, 18}}}));
       EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {18, 19}}}));
     }
@@ -69,8 +69,8 @@ TEST_P(Ops, AttendsAtEveryLatentSize) {
 TEST_P(Ops, AttendsOverLatentsWithAnyHeadCount) {
   for (const AttentionStorage storage : attention_storages(activation())) {
     for (const int heads : {0, 1, 3, 16, 20, 37}) {
-      const LatentShape shape = narrow(heads, storage);
-      LatentLayer layer(renew_device(shape.limits(15)), shape, {20}, random_);
+      const MlaShape shape = narrow(heads, storage);
+      MlaLayer layer(renew_device(shape.limits(15)), shape, {20}, random_);
       layer.step(Op::kNone, {{0, {0, 15}}});
       EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {15, 18}}}));
       EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {18, 19}}}));
@@ -82,8 +82,8 @@ TEST_P(Ops, AttendsOverLatentsWithAnyHeadCount) {
 TEST_P(Ops, MixesLatentPrefillWithDecode) {
   for (const AttentionStorage storage : attention_storages(activation())) {
     for (const Op op : {Op::kAttendAbsorbed, Op::kAttendLatent}) {
-      const LatentShape shape = narrow(3, storage);
-      LatentLayer layer(renew_device(shape.limits(66)), shape, {72, 18, 34, 2}, random_);
+      const MlaShape shape = narrow(3, storage);
+      MlaLayer layer(renew_device(shape.limits(66)), shape, {72, 18, 34, 2}, random_);
       EXPECT_TRUE(layer.step_matches(op, {{1, {0, 15}}, {0, {0, 7}}, {2, {0, 31}}}));
       EXPECT_TRUE(
           layer.step_matches(op, {{2, {31, 32}}, {0, {7, 70}}, {1, {15, 16}}, {3, {0, 1}}}));
@@ -95,8 +95,8 @@ TEST_P(Ops, MixesLatentPrefillWithDecode) {
 
 TEST_P(Ops, AttendsOverALongLatentContext) {
   for (const AttentionStorage storage : attention_storages(activation())) {
-    const LatentShape shape = narrow(3, storage);
-    LatentLayer layer(renew_device(shape.limits(606)), shape, {611, 3}, random_);
+    const MlaShape shape = narrow(3, storage);
+    MlaLayer layer(renew_device(shape.limits(606)), shape, {611, 3}, random_);
     layer.step(Op::kNone, {{0, {0, 606}}});
     EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {606, 609}}}));
     EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {609, 610}}}));
@@ -106,15 +106,15 @@ TEST_P(Ops, AttendsOverALongLatentContext) {
 
 TEST_P(Ops, AttendsFromChunksLongEnoughToExpand) {
   const std::vector<AttentionStorage> storages = attention_storages(activation());
-  std::vector<LatentShape> shapes{narrow(1, storages.back())};
+  std::vector<MlaShape> shapes{narrow(1, storages.back())};
   if (on_cpu()) {
     shapes.insert(shapes.end(), {{17, 8, 2, 5, 4, storages[0], DType::kBFloat16},
                                  {2, 40, 6, 37, 21, storages[1], DType::kFloat8, 16, 4},
                                  {1, 16, 2, 128, 128, storages[0], DType::kFloat32},
                                  {1, 16, 2, 130, 8, storages[0], DType::kFloat16}});
   }
-  for (const LatentShape& shape : shapes) {
-    LatentLayer layer(renew_device(shape.limits(394)), shape, {400, 2, 200}, random_);
+  for (const MlaShape& shape : shapes) {
+    MlaLayer layer(renew_device(shape.limits(394)), shape, {400, 2, 200}, random_);
     EXPECT_TRUE(layer.step_matches(Op::kAttendLatent, {{0, {0, 201}}}));
     EXPECT_TRUE(
         layer.step_matches(Op::kAttendLatent, {{2, {0, 193}}, {1, {0, 2}}, {0, {201, 400}}}));
@@ -122,8 +122,8 @@ TEST_P(Ops, AttendsFromChunksLongEnoughToExpand) {
 }
 
 TEST_P(Ops, AttendsAtThePublishedLatentShape) {
-  const LatentShape shape = published(16, attention_storages(activation()).back());
-  LatentLayer layer(renew_device(shape.limits(66)), shape, {71}, random_);
+  const MlaShape shape = published(16, attention_storages(activation()).back());
+  MlaLayer layer(renew_device(shape.limits(66)), shape, {71}, random_);
   layer.step(Op::kNone, {{0, {0, 66}}});
   EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {66, 69}}}));
   EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {69, 70}}}));
@@ -133,8 +133,8 @@ TEST_P(Ops, AttendsAtThePublishedLatentShape) {
 TEST_P(Ops, TurnsAndNormalisesLatents) {
   for (const AttentionStorage storage : attention_storages(activation())) {
     for (const bool neighbours : {true, false}) {
-      for (const LatentShape& shape : {narrow(3, storage), published(1, storage)}) {
-        LatentLayer layer(renew_device(shape.limits(11)), shape, {18}, random_);
+      for (const MlaShape& shape : {narrow(3, storage), published(1, storage)}) {
+        MlaLayer layer(renew_device(shape.limits(11)), shape, {18}, random_);
         layer.turn(neighbours);
         EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {0, 7}}})) << neighbours;
         EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {7, 18}}})) << neighbours;
@@ -146,8 +146,8 @@ TEST_P(Ops, TurnsAndNormalisesLatents) {
 TEST_P(Ops, LatentPaddingStoresNothingAndGetsZeros) {
   if (!device()->info().graphs) GTEST_SKIP() << "only a backend with graphs is given padding";
   for (const AttentionStorage storage : attention_storages(activation())) {
-    const LatentShape shape = narrow(3, storage);
-    LatentLayer layer(renew_device(shape.limits(4)), shape, {3, 3}, random_);
+    const MlaShape shape = narrow(3, storage);
+    MlaLayer layer(renew_device(shape.limits(4)), shape, {3, 3}, random_);
     for (int64_t position = 0; position < 3; ++position) {
       const Range next{position, position + 1};
       EXPECT_TRUE(layer.step_matches(position < 2 ? Op::kAttendAbsorbed : Op::kAttendLatent,

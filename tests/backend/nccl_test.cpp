@@ -3,13 +3,18 @@
 #include <algorithm>
 #include <cstdlib>
 #include <numeric>
+#include <thread>
 
 #include "backend/cuda/cuda_backend.hpp"
-#include "comm/nccl/nccl_group.hpp"
-#include "comm/nccl/nccl_network.hpp"
+#include "comm/nccl/nccl_communicator.hpp"
+#include "comm/nccl/nccl_environment.hpp"
+#include "comm/nccl_settings.hpp"
 #include "tandem/mpi.hpp"
 #include "tests/backend/ops.hpp"
+#include "tests/emulator/tally.hpp"
 #include "tests/support/errors.hpp"
+#include "tests/support/files.hpp"
+#include "tests/support/scoped_variable.hpp"
 
 namespace tandem::test {
 namespace {
@@ -17,29 +22,35 @@ namespace {
 class Nccl : public testing::Test {
  protected:
   void SetUp() override {
-    for (const char* name : {"NCCL_HOSTID", "NCCL_DEBUG", "NCCL_DEBUG_FILE"}) unsetenv(name);
+    control_.rely_on_heartbeats();
+    for (const char* name :
+         {"NCCL_HOSTID", "NCCL_DEBUG", "NCCL_DEBUG_FILE", "NCCL_DEBUG_SUBSYS", "NCCL_CUMEM_ENABLE",
+          "NCCL_RUNTIME_CONNECT", "NCCL_NET", "NCCL_P2P_DISABLE", "NCCL_SHM_DISABLE"})
+      unsetenv(name);
   }
   void TearDown() override { unsetenv("TANDEM_EMULATOR_MISSING"); }
 
-  std::unique_ptr<Group> join(Device& device) {
+  std::unique_ptr<Communicator> join(Device& device,
+                                     CommunicatorUse use = CommunicatorUse::kCollectives,
+                                     Seconds deadline = kNcclStartUpDeadline) {
     const Reporter reporter{.on_log = [this](LogLevel level, std::string_view line) {
       if (level == LogLevel::kWarning) warnings_.emplace_back(line);
     }};
     std::vector<int> all(size_);
     std::iota(all.begin(), all.end(), 0);
     prepare_nccl(*device, control_, reporter);
-    return make_nccl_group(*device, control_, all);
+    return make_nccl_communicator(*device, control_, all, use, {}, deadline);
   }
 
   /// Rank r contributes (r + 1) times some small integers, so that every sum is exact.
-  void expect_sums(Device& device, Group& group) {
+  void expect_sums(Device& device, Communicator& group) {
     Grid mine(7, 33);
     Grid total = mine;
     for (size_t i = 0; i < mine.values.size(); ++i) {
       mine.values[i] = static_cast<double>(i % 11) * (rank_ + 1);
       total.values[i] = static_cast<double>(i % 11) * size_ * (size_ + 1) / 2;
     }
-    const TensorView sum = device.put(mine, group.sum_type(), 0);
+    const TensorView sum = device.put(mine, group.reduce_type(), 0);
     group.all_reduce(sum);
     group.all_reduce(sum.first_rows(0));
     EXPECT_TRUE(identical(device.get(sum), total));
@@ -47,17 +58,22 @@ class Nccl : public testing::Test {
     group.check();
   }
 
-  Control control_{mpi::ranks(MPI_COMM_WORLD), Seconds(30)};
+  static Control met() {
+    MPI_Barrier(MPI_COMM_WORLD);
+    return {mpi::ranks(MPI_COMM_WORLD), Seconds(1)};
+  }
+
+  Control control_ = met();
   const int rank_ = control_.rank();
   const int size_ = control_.size();
   std::vector<std::string> warnings_;
 };
 
-TEST_F(Nccl, SumsInTheActivationType) {
+TEST_F(Nccl, AllReducesInTheActivationType) {
   for (const DType type : {DType::kBFloat16, DType::kFloat16}) {
     Device device(make_cuda_backend(rank_, type));
-    const std::unique_ptr<Group> group = join(device);
-    EXPECT_EQ(group->sum_type(), type);
+    const std::unique_ptr<Communicator> group = join(device);
+    EXPECT_EQ(group->reduce_type(), type);
     expect_sums(device, *group);
   }
   EXPECT_THAT(warnings_, testing::IsEmpty());
@@ -68,7 +84,7 @@ TEST_F(Nccl, GathersInRankOrder) {
   Device device(make_cuda_backend(rank_, DType::kBFloat16));
   std::vector<int32_t> expected;
   for (int rank = 0; rank < size_; ++rank) expected.insert(expected.end(), {rank, -rank, 7});
-  const std::unique_ptr<Group> group = join(device);
+  const std::unique_ptr<Communicator> group = join(device);
   int32_t* all = device.put(std::vector<int32_t>(expected.size()));
   group->all_gather(device.put(std::vector{rank_, -rank_, 7}), all, 3 * sizeof(int32_t));
   EXPECT_EQ(device.get(all, expected.size()), expected);
@@ -102,6 +118,90 @@ TEST_F(Nccl, KeepsItsLogOffStdout) {
   EXPECT_STREQ(std::getenv("NCCL_DEBUG_FILE"), "mine.log");
 }
 
+TEST_F(Nccl, TheSitesFileWinsOverEveryDefault) {
+  const TempFolder folder;
+  const std::vector<std::pair<std::string, std::string>> settings{
+      {"NCCL_DEBUG", "WARN"},        {"NCCL_DEBUG_FILE", folder.path() / "site.log"},
+      {"NCCL_DEBUG_SUBSYS", "COLL"}, {"NCCL_RUNTIME_CONNECT", "1"},
+      {"NCCL_CUMEM_ENABLE", "1"},    {"NCCL_NET", "IB"},
+      {"NCCL_P2P_DISABLE", "0"},     {"NCCL_SHM_DISABLE", "0"}};
+  std::string text = "# NCCL_NET=Socket\r\nNCCL_HOSTID=node7\r\n";
+  for (const auto& [name, value] : settings) text += fmt::format("{}={}\r\n", name, value);
+  const ScopedVariable old("TANDEM_EMULATOR_NCCL", "22105");
+  const ScopedVariable file("NCCL_CONF_FILE", folder.write("nccl.conf", text).c_str());
+  Device device(make_cuda_backend(0, DType::kBFloat16));
+  expect_sums(device, *join(device));
+  for (const auto& [name, value] : settings) EXPECT_EQ(nccl_setting(name.c_str()), value) << name;
+  EXPECT_EQ(nccl_setting("NCCL_HOSTID"), fmt::format("node7-rank{}", rank_));
+}
+
+TEST_F(Nccl, OnlyOldReleasesAreKeptFromCuMem) {
+  for (const auto& [release, setting] :
+       {std::pair<const char*, const char*>{"22203", nullptr}, {"22105", "0"}}) {
+    const ScopedVariable posed("TANDEM_EMULATOR_NCCL", release);
+    Device device(make_cuda_backend(rank_, DType::kBFloat16));
+    join(device);
+    EXPECT_STREQ(std::getenv("NCCL_CUMEM_ENABLE"), setting);
+  }
+}
+
+TEST_F(Nccl, APipelineIsConnectedBeforeItsFirstSend) {
+  Device device(make_cuda_backend(rank_, DType::kBFloat16));
+  const std::unique_ptr<Communicator> group = join(device, CommunicatorUse::kPipeline);
+  int32_t* value = device.put(std::vector{rank_ + 5});
+  emulator::take_tally();
+  if (rank_ > 0) group->receive(value, sizeof *value, rank_ - 1);
+  if (rank_ < size_ - 1) group->send(value, sizeof *value, rank_ + 1);
+  const emulator::Tally tally = emulator::take_tally();
+  EXPECT_EQ(tally.waits + tally.allocations, 0);
+  EXPECT_EQ(device.get(value, 1)[0], 5);
+}
+
+TEST_F(Nccl, APipelineThatCannotSendFailsAtStartUp) {
+  for (const char* fault : {"send-fails", "send-hangs"}) {
+    const ScopedVariable broken("TANDEM_EMULATOR_NCCL_FAULT", fault);
+    Device device(make_cuda_backend(rank_, DType::kBFloat16));
+    EXPECT_THAT([&] { join(device, CommunicatorUse::kPipeline, Seconds(2)); },
+                testing::ThrowsMessage<Error>(
+                    testing::HasSubstr("could not send from one pipeline stage")));
+  }
+}
+
+TEST_F(Nccl, TroubleWithinAHostIsNotBlamedOnTheNetwork) {
+  using testing::HasSubstr;
+  for (const char* fault : {"shm", "acs"}) {
+    const ScopedVariable broken("TANDEM_EMULATOR_NCCL_FAULT", fault);
+    Device device(make_cuda_backend(rank_, DType::kBFloat16));
+    EXPECT_THAT([&] { join(device, CommunicatorUse::kCollectives, Seconds(2)); },
+                testing::ThrowsMessage<Error>(testing::AllOf(
+                    HasSubstr("PCIe ACS"), HasSubstr("NCCL_P2P_DISABLE=1"), HasSubstr("/dev/shm"),
+                    testing::Not(HasSubstr("NCCL_SOCKET_IFNAME")))));
+  }
+  const ScopedVariable broken("TANDEM_EMULATOR_NCCL_FAULT", "acs");
+  setenv("NCCL_P2P_DISABLE", "1", 1);
+  Device device(make_cuda_backend(rank_, DType::kBFloat16));
+  expect_sums(device, *join(device));
+}
+
+TEST_F(Nccl, AFaultFreesAThreadThatIsBlockedInALaunch) {
+  Device device(make_cuda_backend(rank_, DType::kBFloat16));
+  const std::unique_ptr<Communicator> group = join(device);
+  if (rank_ != 0) return group->abandon();
+  const TensorView sum = device.put(Grid(1, 8), group->reduce_type(), 0);
+  device.wait();
+  group->all_reduce(sum);
+  const ScopedVariable shallow("TANDEM_EMULATOR_QUEUE", "1");
+  std::atomic<bool> raised = false;
+  const std::jthread health([&] {
+    std::this_thread::sleep_for(Seconds(0.1));
+    raised = true;
+    control_.give_up(std::make_exception_ptr(Error(ErrorKind::kRank, "rank 1 is gone")));
+  });
+  for (int launch = 0; launch < 2; ++launch) device->zero(sum);
+  EXPECT_TRUE(raised);
+  EXPECT_THAT([&] { group->check(); }, Fails(ErrorKind::kRank, "after a fault"));
+}
+
 TEST_F(Nccl, OneRanksFailureReachesAll) {
   Device device(make_cuda_backend(rank_, DType::kBFloat16));
   if (rank_ == 1) setenv("TANDEM_EMULATOR_MISSING", "libnccl", 1);
@@ -111,9 +211,9 @@ TEST_F(Nccl, OneRanksFailureReachesAll) {
 
 TEST_F(Nccl, AbandoningFreesTheStreamFromAnAbsentPeer) {
   Device device(make_cuda_backend(rank_, DType::kBFloat16));
-  std::unique_ptr<Group> group = join(device);
+  std::unique_ptr<Communicator> group = join(device);
   if (rank_ == 0) {
-    group->all_reduce(device.put(Grid(1, 8), group->sum_type(), 0));
+    group->all_reduce(device.put(Grid(1, 8), group->reduce_type(), 0));
     const Fence fence = device->fence();
     for (int poll = 0; poll < 100; ++poll) EXPECT_FALSE(device->reached(fence));
   }

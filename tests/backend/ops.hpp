@@ -15,6 +15,7 @@
 namespace tandem::test {
 
 inline constexpr std::array kAllTypes{DType::kFloat32, DType::kBFloat16, DType::kFloat16};
+inline constexpr int kAligned = Device::kAlignedMargin;
 inline constexpr std::array kMargins{Device::kAlignedMargin, Device::kOddMargin};
 
 /// A backend under test.

@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "base/sampling.hpp"
+#include "core/sampling.hpp"
 #include "kernels/common/op_arguments.hpp"
 #include "tests/backend/grid.hpp"
 

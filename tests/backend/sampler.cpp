@@ -12,7 +12,9 @@ Sampler::Sampler(Device& device, int32_t vocab_size)
 
 std::vector<SampledToken> Sampler::step(const std::vector<Chunk>& chunks, const Grid& logits,
                                         const std::vector<int64_t>& cuts) {
-  const Batch batch = device_.batch(chunks);
+  Batch batch = device_.batch(chunks);
+  batch.targets = targets_;
+  batch.masks = masks_;
   device_->record_history(batch, state_);
 
   const size_t shards = cuts.size() + 1;

@@ -22,6 +22,12 @@ class Sampler {
   std::vector<SampledToken> draw(const Grid& logits, const SamplingSettings& settings, int count,
                                  const std::vector<int64_t>& cuts = {});
 
+  /// For the steps that follow, as in Batch.
+  void restrict_to(const std::vector<int32_t>& targets, const std::vector<uint32_t>& masks) {
+    targets_ = device_.put(targets);
+    masks_ = device_.put(masks);
+  }
+
   /// Those of the last step, as [shards, logit rows].
   const std::vector<Proposal>& proposals() const { return proposals_; }
   std::vector<int32_t> last_outputs();
@@ -29,6 +35,8 @@ class Sampler {
  private:
   Device& device_;
   SamplerState state_;
+  const int32_t* targets_ = nullptr;
+  const uint32_t* masks_ = nullptr;
   std::vector<Proposal> proposals_;
 };
 

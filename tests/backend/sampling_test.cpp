@@ -30,7 +30,7 @@ std::vector<Cuts> splits(const SamplingSettings& settings, const Cuts& cuts) {
   return {Cuts{}, cuts};
 }
 
-std::string describe(const SamplingSettings& settings, const Cuts& cuts) {
+std::string describe_draw(const SamplingSettings& settings, const Cuts& cuts) {
   return fmt::format("temperature {}, top-k {}, top-p {}, min-p {}, {} shards",
                      settings.temperature, settings.top_k, settings.top_p, settings.min_p,
                      cuts.size() + 1);
@@ -72,7 +72,7 @@ TEST_P(Ops, DrawsTheReferenceTokenUnderEveryFilter) {
       const std::vector<SampledToken> tokens = sampler.draw(logits, settings, 7, cuts);
       for (int position = 0; position < 7; ++position) {
         ASSERT_EQ(tokens[position].id, reference::sample(logits, settings, position))
-            << describe(settings, cuts);
+            << describe_draw(settings, cuts);
       }
       expect_logprobs(tokens[0], logits, 0);
     }
@@ -88,7 +88,7 @@ TEST_P(Ops, SamplesAVocabularyOfRealSize) {
         .seed = 7, .temperature = 0.7F, .top_p = 0.8F, .top_k = top_k, .top_logprobs = 3};
     const Cuts cuts = splits(settings, {kVocab / 2}).back();
     const SampledToken token = sampler.draw(logits, settings, 1, cuts)[0];
-    ASSERT_EQ(token.id, reference::sample(logits, settings, 0)) << describe(settings, cuts);
+    ASSERT_EQ(token.id, reference::sample(logits, settings, 0)) << describe_draw(settings, cuts);
     expect_logprobs(token, logits, 3);
   }
 }
@@ -116,7 +116,7 @@ TEST_P(Ops, FiltersKeepExactlyTheirTokens) {
       for (const SampledToken& token : sampler.draw(logits, one.settings, 48, cuts)) {
         drawn.insert(token.id);
       }
-      EXPECT_EQ(drawn, one.kept) << describe(one.settings, cuts);
+      EXPECT_EQ(drawn, one.kept) << describe_draw(one.settings, cuts);
     }
   }
 }
@@ -181,6 +181,26 @@ TEST_P(Ops, ReportsLogprobsBeforeTemperature) {
       expect_logprobs(token, logits, std::min(vocab, 11));
     }
   }
+}
+
+TEST_P(Ops, ListsAnyNumberOfLogprobsUpToItsCapacity) {
+  for (const int vocab : {90, 600}) {  // on a GPU, one slice and two
+    Sampler sampler(device(), vocab);
+    const Grid logits = random(1, vocab, DType::kFloat32);
+    for (const int wanted : {0, 1, 2, kMaxTopLogprobs - 1, kMaxTopLogprobs, kMaxTopLogprobs + 1}) {
+      for (const Cuts& cuts : {Cuts{}, Cuts{40}}) {
+        expect_logprobs(sampler.draw(logits, {.top_logprobs = wanted}, 1, cuts)[0], logits,
+                        std::min(wanted, kMaxTopLogprobs));
+        EXPECT_LE(sampler.proposals()[0].top_count, kMaxTopLogprobs);
+      }
+    }
+  }
+}
+
+TEST_P(Ops, AShardThatLacksOneTokenStillProposesItsTopK) {
+  Sampler sampler(device(), 4);
+  sampler.draw(row_of({1, 2, 3, 4}), {.temperature = 1, .top_k = 2}, 1, {3});
+  EXPECT_EQ(sampler.proposals()[0].candidate_count, 2);
 }
 
 TEST_P(Ops, SurvivesATemperatureThatOverflowsScores) {
@@ -290,6 +310,33 @@ TEST_P(Ops, BiasesChangeTheDrawButNotTheLogprobs) {
     EXPECT_EQ(tokens[0].id, best[2]);
     EXPECT_EQ(tokens[1].id, best[699]);
     expect_logprobs(tokens[1], row, 0);
+  }
+}
+
+TEST_P(Ops, ARowIsScoredOrDrawnFromWhatItsMaskAllows) {
+  constexpr int kVocab = 700;
+  const Grid row = random(1, kVocab, DType::kFloat32);
+  const std::vector<int32_t> best = reference::ranking(row.values);
+  Grid logits(5, kVocab);
+  for (int index = 0; index < 5; ++index) logits.paste(index, 0, row);
+  std::vector<uint32_t> masks(2 * mask_words(kVocab));
+  const auto allow = [&](int mask, int id) {
+    masks[mask * mask_words(kVocab) + id / 32] |= 1U << id % 32;
+  };
+  for (int place = 300; place < kVocab; ++place) allow(0, best[place]);
+  allow(1, kVocab - 1);
+  Sampler sampler(device(), kVocab);
+  sampler.restrict_to({0, best[699], kSampled, kFirstMask, kFirstMask - 1}, masks);
+  for (const Cuts& cuts : {Cuts{}, Cuts{100, 433}}) {
+    const std::vector<SampledToken> tokens = sampler.step(
+        {{.tokens = {1, 2, 3, 4}, .logit_rows = {0, 1, 2, 3}, .biases = {{best[0], 100}}},
+         {.slot = 1, .tokens = {1}, .logit_rows = {0}, .sampling = {.temperature = 1, .top_k = 5}}},
+        logits, cuts);
+    const int32_t expected[] = {0, best[699], best[0], best[300], kVocab - 1};
+    for (int index = 0; index < 5; ++index) {
+      EXPECT_EQ(tokens[index].id, expected[index]);
+      expect_logprobs(tokens[index], row, 0);
+    }
   }
 }
 

@@ -13,9 +13,11 @@ namespace tandem::test {
 /// A Matrix's contents, on the host.
 struct Stack {
   MatrixFormat format;
-  Grid values;                 // [count × rows, cols]; under kFloat8, each code times its scale
-  std::vector<uint8_t> codes;  // under kFloat8
+  Grid values;                 // [count × rows, cols]; of codes, what they stand for
+  std::vector<uint8_t> codes;  // a byte each
   std::vector<float> scales;
+  std::vector<uint8_t> zeros;
+  std::vector<float> row_scales;  // of FP4
 
   Grid weight(int64_t index) const {
     return values.slice_rows(Range{index, index + 1}.scaled(format.rows));
@@ -27,6 +29,15 @@ double float8_value(uint8_t code);
 
 Stack float8_stack(const MatrixFormat& format, std::vector<uint8_t> codes,
                    std::vector<float> scales);
+
+/// Each type of code with each type of scale, and each size of group.
+inline constexpr WeightFormat kGroupedFormats[] = {
+    {DType::kUInt4, 1, 32, DType::kFloat16}, {DType::kUInt4, 1, 128, DType::kBFloat16},
+    {DType::kUInt4, 1, 16, DType::kFloat32}, {DType::kUInt8, 1, 64, DType::kFloat32},
+    {DType::kUInt8, 1, 16, DType::kFloat16}, {DType::kFloat4, 1, 16, DType::kFloat8}};
+
+/// Sets the values from the codes.
+Stack grouped_stack(Stack stack);
 
 /// Weights that keep a product's outputs about as large as its inputs, and that both 16-bit types
 /// hold, so a backend may widen them to either. `density` is the share that is not zero.

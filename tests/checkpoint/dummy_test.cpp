@@ -29,7 +29,7 @@ TEST(Dummy, AValueDependsOnNeitherTheSliceNorTheType) {
   }
 }
 
-TEST(Dummy, AProductKeepsTheScaleOfItsInput) {
+TEST(Dummy, AGemmKeepsTheScaleOfItsInput) {
   for (const int64_t cols : {64, 896, 4864, 29'568}) {
     const std::vector<float> values = whole("w", 200'000 / cols, cols);
     const std::vector<float> ones(values.size(), 1);

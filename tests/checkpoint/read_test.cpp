@@ -5,10 +5,10 @@
 #include <numeric>
 #include <random>
 
-#include "base/units.hpp"
 #include "tests/checkpoint/slices.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/files.hpp"
+#include "util/strings.hpp"
 
 namespace {
 bool kernel_can_populate = true;
@@ -152,6 +152,14 @@ TEST_P(Read, AFileCutReplacedOrRemovedAfterOpeningIsAnError) {
   EXPECT_THAT(reading, Refuses(file, "changed while"));
   fs::remove(file);
   EXPECT_THAT(reading, Refuses(file, "is missing"));
+}
+
+TEST_P(Read, AFileOverwrittenDuringTheLastWindowIsAnError) {
+  const auto checkpoint = store(DType::kBFloat16, 4, 64);
+  const auto overwrite = [&](int64_t, TensorView) {
+    fs::last_write_time(file, fs::last_write_time(file) + std::chrono::seconds(5));
+  };
+  EXPECT_THAT([&] { read_whole(*checkpoint, overwrite); }, Refuses(file, "changed while"));
 }
 
 INSTANTIATE_TEST_SUITE_P(Windows, Read, testing::Bool(),

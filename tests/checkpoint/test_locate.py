@@ -2,12 +2,14 @@
 
 import fcntl
 import json
+import math
 import random
 import shutil
 import socket
 import ssl
 import subprocess
 import threading
+import time
 
 import pytest
 
@@ -73,6 +75,18 @@ def ranges(hub):
     return [request.headers.get("Range") for request in hub.transfers(WEIGHTS)]
 
 
+def assert_one_question(hub):
+    """Whether the branch has moved. The hub redirects it once."""
+    assert [(r.method, r.name) for r in hub.requests] == [("HEAD", "config.json")] * 2
+    hub.requests.clear()
+
+
+def move_main(hub):
+    newer = hub.commits["d1" * 20] = WANTED | {"config.json": b"{ }", WEIGHTS: b"newer"}
+    hub.refs["main"] = "d1" * 20
+    return newer
+
+
 class TestPaths:
     @pytest.mark.parametrize("argument", [MODEL, f"./{MODEL}/", f"~/{MODEL}"])
     def test_a_folder_wins_over_the_hub(self, hub, argument):
@@ -121,6 +135,8 @@ class TestCache:
         assert str((hub.snapshot / WEIGHTS).readlink()) == f"../../blobs/{BLOB}"
         hub.requests.clear()
         assert hub.locate().files() == WANTED
+        assert_one_question(hub)
+        assert hub.locate(MODEL, "everything", COMMIT).files() == WANTED
         assert not hub.requests
 
     def test_a_model_without_a_tokenizer_is_warm_too(self, hub):
@@ -128,7 +144,7 @@ class TestCache:
         hub.locate().folder()
         hub.requests.clear()
         assert hub.locate().folder() == hub.snapshot
-        assert not hub.requests
+        assert_one_question(hub)
 
     def test_an_older_tokenizer_is_fetched_only_if_there_is_no_other(self, hub):
         older = {"vocab.json": b"[]", "merges.txt": b"a b"}
@@ -157,12 +173,12 @@ class TestCache:
         )
         assert report == f"[] ['main'] {hub.snapshot / WEIGHTS} True"
 
-    def test_we_read_pythons_cache_without_the_network(self, hub):
+    def test_we_read_pythons_cache(self, hub):
         folder = hub.python("print(hf.snapshot_download(MODEL))")
         assert not (hub.repo / ".no_exist").exists()
         hub.requests.clear()
         assert str(hub.locate().folder()) == folder
-        assert not hub.requests
+        assert_one_question(hub)
 
     def test_a_bare_snapshot_works_offline_and_is_completed_online(self, hub, dead_endpoint):
         hub.python(f"[hf.hf_hub_download(MODEL, name) for name in ('config.json', {WEIGHTS!r})]")
@@ -186,14 +202,27 @@ class TestCache:
         hub.locate(MODEL, "everything", "v9").assert_fails(INPUT, 'no revision "v9"')
         hub.locate(MODEL, "everything", "../x").assert_fails(INPUT, "not a valid revision")
 
-    @pytest.mark.parametrize("history_kept", [True, False])
-    def test_commits_are_never_mixed_when_the_branch_moves(self, hub, history_kept):
-        hub.locate(MODEL, "description").folder()
-        newer = hub.commits["d1" * 20] = WANTED | {"config.json": b"{ }", WEIGHTS: b"newer"}
-        hub.refs["main"] = "d1" * 20
-        if not history_kept:
-            del hub.commits[COMMIT]
-        assert hub.locate().files() == (WANTED if history_kept else newer)
+    @pytest.mark.parametrize("cached", ["description", "everything"])
+    def test_a_branch_that_moves_is_followed_whole(self, hub, cached):
+        hub.locate(MODEL, cached).folder()
+        newer = move_main(hub)
+        assert hub.locate().files() == newer
+        assert hub.locate(HF_HUB_OFFLINE="1").files() == newer
+
+    def test_the_cached_commit_runs_until_the_new_one_is_whole(self, hub, dead_endpoint):
+        hub.locate().folder()
+        move_main(hub)
+        assert hub.locate(MODEL, "description").folder().name == "d1" * 20
+        assert hub.locate(HF_ENDPOINT=dead_endpoint).files() == WANTED
+        hub.faults["GET", WEIGHTS] = [status(410)]
+        failed = hub.locate()
+        assert failed.files() == WANTED and "its update failed" in failed.stderr
+
+    def test_a_bare_404_is_not_recorded(self, hub):
+        hub.faults["HEAD", "generation_config.json"] = [status(404)]
+        hub.locate().folder()
+        assert not list(hub.repo.glob(".no_exist/*/generation_config.json"))
+        assert hub.locate().files() == WANTED
 
     def test_the_variables_that_place_the_cache_in_order_of_rank(self, hub):
         variables = {}
@@ -307,6 +336,23 @@ class TestTransfers:
         hub.faults["HEAD", "config.json"] = [hang_up, status(429, {"Retry-After": "0"})]
         hub.faults["GET", WEIGHTS] = [cut_after(1000), status(503)]
         assert hub.locate().files() == WANTED
+
+    def test_waits_for_the_rate_limit_to_reset(self, hub):
+        reset = time.monotonic() + 6
+
+        def limited(handler):
+            if (left := reset - time.monotonic()) <= 0:
+                hub.faults.clear()
+                return handler.do_HEAD()
+            return handler.reply(429, {"RateLimit": f'"resolvers";r=0;t={math.ceil(left)}'})
+
+        hub.faults["HEAD", WEIGHTS] = [limited] * 9
+        outcome = hub.locate()
+        assert outcome.files() == WANTED and "rate of requests; waiting" in outcome.stderr
+
+    def test_a_long_rate_limit_is_not_waited_for(self, hub):
+        hub.faults["HEAD", WEIGHTS] = [status(429, {"RateLimit": '"resolvers";r=0;t=4000'})]
+        hub.locate().assert_fails(SYSTEM, "4000 s", "HF_TOKEN")
 
     def test_resumes_after_a_stall(self, hub):
         def stall(handler):

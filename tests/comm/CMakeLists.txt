@@ -1,1 +1,1 @@
-tandem_test(comm SOURCES comm_test.cpp diagnosis_test.cpp LINK tandem_comm)
+tandem_test(comm SOURCES comm_test.cpp LINK tandem_comm)

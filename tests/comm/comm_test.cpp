@@ -4,8 +4,8 @@
 #include <future>
 #include <numeric>
 
-#include "base/error.hpp"
-#include "comm/host_group.hpp"
+#include "comm/host_communicator.hpp"
+#include "core/error.hpp"
 #include "tests/support/errors.hpp"
 #include "tests/support/thread_ranks.hpp"
 
@@ -70,10 +70,10 @@ TensorView view_of(std::vector<float>& values) {
   return TensorView::dense(values.data(), DType::kFloat32, 1, std::ssize(values));
 }
 
-std::unique_ptr<Group> group_of_all(Control& control, DType wire) {
+std::unique_ptr<Communicator> group_of_all(Control& control, DType wire) {
   std::vector<int> members(control.size());
   std::iota(members.rbegin(), members.rend(), 0);
-  return make_host_group(control, members, wire);
+  return make_host_communicator(control, members, wire);
 }
 
 std::vector<float> reduce(Control& control, DType wire, size_t count) {
@@ -82,7 +82,7 @@ std::vector<float> reduce(Control& control, DType wire, size_t count) {
   return values;
 }
 
-TEST(HostGroup, AllRanksGetTheSameSumWhateverItsLength) {
+TEST(HostCommunicator, AllRanksGetTheSameSumWhateverItsLength) {
   const std::pair<DType, double> roundings[] = {
       {DType::kFloat32, 0x1p-22}, {DType::kBFloat16, 0x1p-8}, {DType::kFloat16, 0x1p-11}};
   for (const int ranks : {2, 3, 5}) {
@@ -105,10 +105,31 @@ TEST(HostGroup, AllRanksGetTheSameSumWhateverItsLength) {
   }
 }
 
-TEST(HostGroup, TwoOpenSumsGiveWhatEachGivesAlone) {
+TEST(HostCommunicator, WhatOverflowsFloat16IsExactAndMovesNoOtherValue) {
+  for (const int ranks : {2, 3}) {
+    with_control(ranks, [ranks](Control& control) {
+      const std::unique_ptr<Communicator> group = group_of_all(control, DType::kFloat16);
+      std::vector<float> sums[] = {terms(control, 20001), terms(control, 5)};
+      for (std::vector<float>& sum : sums) {
+        sum[1] = control.rank() == 0 ? 1e6F : control.rank() == 1 ? 3 - 1e6F : 0;
+        sum.back() = 40000;
+        group->begin_reduce(view_of(sum));
+      }
+      for (std::vector<float>& sum : sums) group->all_reduce(view_of(sum));
+      for (std::vector<float>& sum : sums) {
+        std::vector<float> expected = reduce(control, DType::kFloat16, sum.size());
+        expected[1] = 3;
+        expected.back() = 40000.F * static_cast<float>(ranks);
+        EXPECT_EQ(sum, expected);
+      }
+    });
+  }
+}
+
+TEST(HostCommunicator, TwoOpenAllReducesGiveWhatEachGivesAlone) {
   for (const int ranks : {2, 3}) {
     with_control(ranks, [](Control& control) {
-      const std::unique_ptr<Group> group = group_of_all(control, DType::kBFloat16);
+      const std::unique_ptr<Communicator> group = group_of_all(control, DType::kBFloat16);
       std::vector<float> sums[] = {terms(control, 20001), terms(control, 5)};
       for (std::vector<float>& sum : sums) group->begin_reduce(view_of(sum));
       for (std::vector<float>& sum : sums) group->all_reduce(view_of(sum));

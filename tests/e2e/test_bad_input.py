@@ -145,3 +145,13 @@ def test_a_nan_weight_fails_the_request_with_the_reason(tmp_path, device, tensor
     assert result.status in (1, 2), result
     assert (result.stdout.strip(), len(result.errors())) == ("", 1), result
     assert re.search("NaN|finite", result.errors()[0]), result
+
+
+def test_a_message_whose_content_is_misspelt(tmp_path):
+    (tmp_path / "chat").write_text('[{"role": "user", "contents": "Hi"}]')
+    assert_refused(tandem("generate", DEMO, "--messages", tmp_path / "chat"), "has no content")
+
+
+def test_the_launcher_of_another_mpi():
+    result = tandem("generate", DEMO, *HI, env={"PMI_RANK": "1", "PMI_SIZE": "2"})
+    assert_refused(result, "MPICH", "Open MPI")

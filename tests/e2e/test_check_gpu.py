@@ -65,15 +65,51 @@ def test_every_item_passes_and_is_called_emulated(emulate):
         assert rows[f"DeepSeek-V2-Lite {name}"]["figures"]["share"] > 0
     for family in ("Qwen3-MoE", "DeepSeek-V2-Lite", "DeepSeek-V3-FP8"):
         assert rows[f"{family} in bfloat16 against the CPU"]["status"] == "ok"
-    for name in ("gated product", "FP8 gated product", "expert products", "FP8 expert products"):
+    for name in ("gated GEMM", "FP8 gated GEMM", "expert GEMMs", "FP8 expert GEMMs"):
         assert math.isfinite(rows[f"{name}, 1 row"]["figures"]["share"])
     assert "latent decode, 2 heads over 160, 1 row" in rows
     assert "latent prefill, 2 heads over 24, 24 rows" in rows
+    for count in (4, 64):
+        assert f"prefill attention over 160, {count} rows" in rows
+        assert f"latent prefill, 2 heads over 160, {count} rows" in rows
+    for kind in ("FP8", "int4"):
+        assert all(f"{kind} gated GEMM, {count} rows" in rows for count in (33, 64, 128, 256))
+    assert math.isfinite(rows["cost of timing"]["figures"]["share"])
+
+    def layout(name):
+        return rows[f"{name} against the CPU"]["figures"]["layout"]
+
+    assert layout("-pp 2")["pp"] == 2
+    assert layout("expert parallelism")["expert_parallel"]
+    assert layout("DP attention")["dp_attention"]
+    assert rows["server on 2 ranks, many batch sizes"]["status"] == "ok"
 
     assert all(row["emulated"] for row in rows.values())
     assert result.stdout.startswith("EMULATED")
     table = [line for line in result.stdout.splitlines() if line.startswith("|")][2:]
     assert len(table) == len(rows) and all("| emulated: " in line for line in table)
+
+
+def test_items_that_never_start_are_skipped_and_the_next_stage_has_its_own_time(emulate, tmp_path):
+    script(tmp_path / "bin" / "tandem-emulated", "exec sleep 600")
+    options = ["--stage", "nccl", "--stage", "correctness", "--only", "graphs", "--time-limit", 0.5]
+    result, rows = emulate(*options, env={"TANDEM_BUILD_DIR": str(tmp_path)})
+    assert (result.status, statuses(rows)) == (1, ["FAILED", "skipped", "FAILED"])
+    assert "2 failed and 1 were skipped" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("env", "detail"),
+    [
+        ({"TANDEM_EMULATOR_BROKEN": "rotate_kernel"}, "FAILED"),
+        ({"TANDEM_EMULATOR_MISSING": "libcublas"}, "cannot load libcublas"),
+    ],
+    ids=["wrong", "does-not-start"],
+)
+def test_a_broken_server_fails(emulate, env, detail):
+    result, rows = emulate("--only", "server, many", env=env)
+    assert (result.status, statuses(rows)) == (1, ["FAILED"])
+    assert detail in result.stdout
 
 
 def test_it_carries_on_past_a_failure(emulate):
@@ -100,13 +136,13 @@ def test_the_packaged_programs_fail_where_they_see_no_gpu(check):
 @pytest.mark.parametrize(
     ("body", "detail"),
     [
-        ("""echo 'NCCL version 2'; echo '{"text": "Who?"}'""", "Who?"),
-        ("echo garbage", "unexpected output"),
+        ("""echo '{"text": "Who?"}'""", "Who?"),
+        ("""echo 'NCCL version 2'; echo '{"text": "Who?"}'""", "unexpected output"),
         ("kill -SEGV $$", "signal 11"),
         ("exec sleep 600", "ran out of time"),
         ("echo 'tandem: warning: so the slower plain one is used' >&2", "plain one is used"),
     ],
-    ids=["wrong", "garbage", "crash", "hang", "fallback"],
+    ids=["wrong", "noise", "crash", "hang", "fallback"],
 )
 def test_a_misbehaving_program_fails(emulate, tmp_path, body, detail):
     script(tmp_path / "bin" / "tandem-emulated", body)
@@ -157,7 +193,7 @@ def test_a_near_tie_costs_only_its_gap():
     assert error({9: -0.5, 4: -2}) == pytest.approx(1.5)
 
 
-# The weights that a token meets in the layers. With its output head, V2-Lite has 2.45 billion.
+# The weights that a token meets in the layers. With its LM head, V2-Lite has 2.45 billion.
 @pytest.mark.parametrize(
     ("shape", "weights"), [("qwen2.5-7b", 6.53e9), ("deepseek-v2-lite", 2.45e9 - 102400 * 2048)]
 )

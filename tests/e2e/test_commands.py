@@ -180,6 +180,21 @@ def test_an_untidy_file_reads_as_the_clean_one(tmp_path, flag, clean, untidy):
     assert tokenize(DEMO, flag, tmp_path / "untidy") == tokenize(DEMO, flag, tmp_path / "clean")
 
 
+def test_a_raw_prompt_keeps_its_last_line_end(tmp_path):
+    (tmp_path / "code").write_bytes(as_notepad_saves("def f():\n"))
+    assert tokenize(DEMO, "--raw", "--prompt-file", tmp_path / "code")["text"] == "def f():\n"
+
+
+def test_control_codes_are_escaped_on_a_terminal_alone():
+    words = [TANDEM, "tokenize", DEMO, "--raw", "-p", "a\x1b[2J\x9b\tb"]
+    assert run(words).output().startswith("a\x1b[2J\x9b\tb\n")
+    screen, terminal = os.openpty()
+    with open(screen, "rb", buffering=0) as shown, open(terminal, "wb") as stdout:
+        subprocess.run(words, stdout=stdout, check=True, timeout=TIMEOUT_S)
+        assert shown.read(15) == b"a\\x1b[2J\\x9b\tb\r"
+    assert "\x1b" not in run([TANDEM, "tokenize", "/no/\x1b[2J", "-p", "a"]).stderr
+
+
 def test_an_untidy_hostfile(tmp_path):
     (tmp_path / "hosts").write_bytes(as_notepad_saves("\n# here\n\nlocalhost slots=2"))
     answer = tandem("generate", DEMO, "-p", WHO, "--json", "--hostfile", tmp_path / "hosts").json()

@@ -2,13 +2,14 @@
 
 import functools
 import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.support.checkpoints import published_tensors, write_model, write_reference
+from tests.support.checkpoints import edit_json, published_tensors, write_model, write_reference
 from tests.support.families import (
     FP8,
     QWEN3_FP8,
@@ -111,6 +112,13 @@ UNEQUAL_MSCALES = V3["rope_scaling"] | {"mscale": 1.0, "mscale_all_dim": 0.5}
 )
 def test_other_settings(model_of, config):
     model_of(config).check_exact(SHORT_PROMPT, ranks=3)
+
+
+def test_kimi_k2_is_v3_with_one_group_of_experts(tmp_path, model_of):
+    v3 = model_of(V3 | FEW | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.827})
+    shutil.copytree(v3.published, tmp_path / "kimi")
+    edit_json(tmp_path / "kimi/config.json", model_type="kimi_k2")
+    Model(tmp_path / "kimi", v3.reference).check_exact(SHORT_PROMPT, ranks=2)
 
 
 @pytest.mark.parametrize(

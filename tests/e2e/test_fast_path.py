@@ -25,7 +25,7 @@ def test_a_broken_fast_kernel_gives_a_warning_and_the_right_answer(emulator):
 
 
 def test_the_plain_kernels_can_be_chosen(emulator):
-    broken = {"TANDEM_EMULATOR_BROKEN": "product_kernel"}
+    broken = {"TANDEM_EMULATOR_BROKEN": "gemv_kernel"}
     result = generate(env={"TANDEM_CUDA_KERNELS": "plain", **broken})
     assert result.json()["text"] == answer_to(PROMPT)
     assert "the fast" not in result.stderr

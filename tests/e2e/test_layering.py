@@ -8,10 +8,11 @@ from tests.support.command import ROOT
 
 PUBLIC = r"tandem/.*"
 PUBLIC_VALUES = r"tandem/(error|events|export|options|request)\.hpp"
-BASE = rf"base/.*|{PUBLIC_VALUES}"
+BASE = rf"(core|util)/.*|health/(device_)?progress\.hpp|{PUBLIC_VALUES}"
 KERNEL_COMMON = r"kernels/common/.*"
 BACKEND = r"backend/[^/]*"
 COMM = r"comm/[^/]*"
+MODEL = [BASE, BACKEND, COMM, "(models|layers|parallel)/.*", r"scheduler/step\.hpp"]
 
 # Besides its own headers. A file follows the rule of its innermost folder here.
 ALLOWED = {
@@ -19,10 +20,11 @@ ALLOWED = {
     "kernels/common": [BASE],
     "kernels/cpu": [BASE, KERNEL_COMMON],
     "kernels/cuda": [BASE, KERNEL_COMMON],
-    "src/base": [PUBLIC_VALUES],
+    "src/util": [r"core/error\.hpp"],
+    "src/core": ["util/.*", PUBLIC_VALUES],
     "src/checkpoint": [BASE],
     "src/text": [BASE],
-    "src/layout": [BASE],
+    "src/parallel": [BASE],
     "src/scheduler": [BASE],
     "src/backend": [BASE, KERNEL_COMMON],
     "src/backend/cpu": [BASE, BACKEND, KERNEL_COMMON, "kernels/cpu/.*"],
@@ -30,24 +32,21 @@ ALLOWED = {
     "src/comm": [BASE, BACKEND],
     "src/comm/mpi": [BASE, BACKEND, COMM, r"tandem/mpi\.hpp"],
     "src/comm/nccl": [BASE, BACKEND, COMM, r"backend/cuda/(cuda_error|shared_library)\.hpp"],
-    "src/probe": [BASE, BACKEND, COMM, "layout/.*"],
-    "src/layers": [BASE, BACKEND, COMM, "layout/.*", "checkpoint/.*"],
-    "src/models": [BASE, BACKEND, "layers/.*", "layout/.*", r"checkpoint/config\.hpp"],
-    "src/worker": [BASE, BACKEND, COMM, "models/.*", "layers/.*", "layout/.*", "scheduler/step.*"],
-    "src/engine": [r"(?!cluster/|kernels/|launcher/|tests/).*"],
-    "src/cluster": [BASE, BACKEND, COMM, "layout/.*"],
-    "src/server": [PUBLIC, "base/.*"],
+    "src/health": [BASE, COMM],
+    "src/layers": [BASE, BACKEND, COMM, "parallel/.*", "checkpoint/.*"],
+    "src/models": [BASE, BACKEND, "layers/.*", "parallel/.*", r"checkpoint/config\.hpp"],
+    "src/worker": MODEL,
+    "src/planner": [*MODEL, "worker/.*", r"backend/(cpu/cpu_backend|cuda/reserved_bytes)\.hpp"],
+    "src/runtime": [r"(?!engine/|kernels/|launcher/|server/|tests/).*"],
+    "src/engine": [PUBLIC, BASE, COMM, "(checkpoint|health|runtime|scheduler|text)/.*"],
+    "src/server": [PUBLIC, BASE],
     "launcher": [
         PUBLIC,
-        "server/.*",
         BASE,
-        "checkpoint/.*",
-        "cluster/.*",
-        "text/.*",
-        "layout/.*",
-        "probe/.*",
-        r"comm/(control|health)\.hpp",
-        r"engine/(checkup|plan_report|survey)\.hpp",
+        "(checkpoint|parallel|planner|server|text)/.*",
+        r"comm/(control|nccl_settings)\.hpp",
+        r"health/monitor\.hpp",
+        r"runtime/(checkup|plan_report|survey)\.hpp",
     ],
     "examples": [PUBLIC],
 }
@@ -110,7 +109,8 @@ def test_includes_follow_the_rules():
         ("src/backend/new.hpp", "backend/cpu/cpu_backend.hpp"),
         ("kernels/cpu/new.cpp", "backend/backend.hpp"),
         ("src/engine/new.cpp", "cuda_runtime.h"),
-        ("src/server/new.cpp", "engine/intake.hpp"),
+        ("src/server/new.cpp", "engine/input_processor.hpp"),
+        ("launcher/new.cpp", "engine/replica.hpp"),
         ("include/tandem/new.hpp", "fmt/format.h"),
     ],
 )

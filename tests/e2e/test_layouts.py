@@ -24,7 +24,7 @@ from tests.support.routing import steady_tokens
 
 PROMPT = random_prompt(150)
 EXACT = (*GREEDY, *FLOAT32, "--max-num-batched-tokens", 64)
-LANES = "--enable-dp-attention"
+DP_ATTENTION = "--enable-dp-attention"
 EXPERTS = "--enable-expert-parallel"
 
 
@@ -43,7 +43,7 @@ def assert_same(answer, expected):
 
 def flags_of(layout):
     sizes = [f"-{name} {layout[name]}" for name in ("tp", "pp", "dp") if layout[name] > 1]
-    switches = [LANES] * layout.get("dp_attention", 0) + [EXPERTS] * layout.get(
+    switches = [DP_ATTENTION] * layout.get("dp_attention", 0) + [EXPERTS] * layout.get(
         "expert_parallel", 0
     )
     return " ".join(sizes + switches)
@@ -54,8 +54,8 @@ def flags_of(layout):
     [
         (16, "-tp 16"),
         (16, "-tp 8 -pp 2"),
-        (8, f"-tp 8 -dp 8 {LANES}"),
-        (8, f"-tp 4 -pp 2 -dp 2 {LANES} {EXPERTS}"),
+        (8, f"-tp 8 -dp 8 {DP_ATTENTION}"),
+        (8, f"-tp 4 -pp 2 -dp 2 {DP_ATTENTION} {EXPERTS}"),
         (3, f"-tp 3 {EXPERTS}"),
         (3, "-pp 3"),
     ],
@@ -74,7 +74,7 @@ def test_dp_attention_divides_the_cache(v3):
         ranks = tandem("bench", v3, *words, ranks=4, layout=layout).json()["ranks"]
         return max(rank["kv_bytes"] for rank in ranks)
 
-    assert 4 * cache_room(f"-tp 4 {LANES}") == cache_room("-tp 4")
+    assert 4 * cache_room(f"-tp 4 {DP_ATTENTION}") == cache_room("-tp 4")
 
 
 def test_two_groups_on_two_hosts(hosts, v3):
@@ -102,8 +102,8 @@ SMALL_QWEN = QWEN3_MOE | {"num_experts": 12, "num_experts_per_tok": 3}
     [
         pytest.param(SMALL_V3, 4, "-tp 2 -pp 2", id="stages"),
         pytest.param(SMALL_V3, 3, f"-tp 3 {EXPERTS}", id="experts"),
-        pytest.param(SMALL_V3, 2, f"-tp 2 {LANES}", id="latent-lanes"),
-        pytest.param(SMALL_QWEN, 2, f"-tp 2 {LANES} {EXPERTS}", id="lanes"),
+        pytest.param(SMALL_V3, 2, f"-tp 2 {DP_ATTENTION}", id="mla-dp-attention"),
+        pytest.param(SMALL_QWEN, 2, f"-tp 2 {DP_ATTENTION} {EXPERTS}", id="dp-attention"),
         pytest.param(SMALL_QWEN, 4, "-tp 2 -dp 2", id="replicas"),
     ],
 )

@@ -45,7 +45,13 @@ def test_two_ranks_load_only_the_package(package, tmp_path):
 
     ours = [pair for pair in libraries_by_process(tmp_path) if pair[0] in ("tandem", "mpirun")]
     assert {name for name, _ in ours} == {"tandem", "mpirun"}
-    files = {file for _, loaded in ours for file in loaded}
+    # The library that keeps mpirun on loopback comes from tandem's own memory.
+    files = {
+        file
+        for name, loaded in ours
+        for file in loaded
+        if not (name == "mpirun" and file.match("/proc/*/fd/*"))
+    }
     assert any(file.name == "mca_pml_ob1.so" for file in files)
     foreign = {file for file in files if not file.is_relative_to(package)}
     assert not {file for file in foreign if not RUNTIME.fullmatch(file.name)}
@@ -74,6 +80,12 @@ def test_another_host_uses_the_package_and_ssh_does_not(hosts, package, tmp_path
     command = (tmp_path / "command").read_text()
     assert f"{package}/bin/orted" in command and "LD_LIBRARY_PATH" not in command
     assert not re.search(f"^LD_.*{package}", (tmp_path / "seen").read_text(), re.MULTILINE)
+
+
+def test_an_architecture_that_cannot_apply_is_refused(tmp_path):
+    for options in (["--arch", "75"], ["--arch", "H100"], ["--arch", "90", "--from", tmp_path]):
+        result = run([ROOT / "scripts" / "package", *options])
+        assert result.status == 2 and "--arch" in result.stderr, result
 
 
 def test_a_folder_with_no_build_is_refused(tmp_path):

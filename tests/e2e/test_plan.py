@@ -34,6 +34,16 @@ def sizes(answer):
     return tuple(answer["layout"][name] for name in ("tp", "pp", "dp"))
 
 
+def test_kimi_k2_is_planned_from_its_config(tmp_path):
+    config = json.loads((SHAPES / "deepseek-v3/config.json").read_text())
+    config |= {"model_type": "kimi_k2", "vocab_size": 163840, "first_k_dense_replace": 1}
+    config |= {"num_attention_heads": 64, "n_routed_experts": 384, "n_group": 1, "topk_group": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    report = plan(tmp_path, CLUSTERS / "2x8-h100-infiniband.yaml", "--json").json()
+    held = sum(rank["weight_bytes"] for rank in report["layouts"][0]["ranks"])
+    assert held == pytest.approx(1.03e12, rel=0.02)  # a byte for each of its parameters
+
+
 @pytest.mark.parametrize(
     ("model", "cluster", "goal", "choice"),
     [

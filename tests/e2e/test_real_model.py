@@ -8,9 +8,10 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.constants import HF_HUB_CACHE
 from transformers import AutoTokenizer
 
-from tests.support.command import tandem
+from tests.support.command import EMULATED, MPIRUN_AS_ROOT, TANDEM, run, tandem
 from tests.support.reference import (
     FLOAT32,
     GREEDY,
@@ -57,3 +58,18 @@ def test_greedy_text_and_logprobs(folder, expected, ranks):
     ).json()
     assert {key: answer[key] for key in expected} == expected
     assert_greedy_parity(answer, reference_logits(folder, answer))
+
+
+def test_the_cuda_path_on_two_hosts_gives_the_cpus_text(emulator, hosts, folder):
+    def text(program, device):
+        words = ["generate", MODEL, "--device", device, "-tp", 2, "-p", "Who are you?"]
+        cache = ["-x", f"HF_HUB_CACHE={HF_HUB_CACHE}", "-x", "HF_HUB_OFFLINE"]
+        line = hosts.on("a", "mpirun", "-H", "a,b", *cache, program, *words)
+        result = run(line, env=hosts.env | MPIRUN_AS_ROOT, timeout=900)
+        assert f"on {device} (" in result.stderr and "on 2 hosts" in result.stderr, result
+        assert "the fast" not in result.stderr, result
+        return result.output()
+
+    expected = text(TANDEM, "cpu")
+    assert len(expected.split()) > 5
+    assert text(EMULATED, "cuda") == expected

@@ -72,3 +72,10 @@ def test_ignore_eos_passes_both_end_tokens(say):
     answer = say(tokens, "--ignore-eos", "--json").json()
     assert answer["token_ids"] == [ID[token] for token in tokens]
     assert (answer["text"], answer["finish_reason"]) == ("abc", "length")
+
+
+@pytest.mark.parametrize(("stop", "text"), [("<|im_end|>", "ab"), ("b<|im_end|>c", "a")])
+def test_a_stop_string_sees_a_special_token(say, stop, text):
+    tokens = ["a", "b", "<|im_end|>", "c", "d"]
+    assert say(tokens, "--ignore-eos", "--stop", stop, ranks=2).output() == text + "\n"
+    assert say(tokens, "--ignore-eos", "--stop", stop + "!").output() == "abcd\n"

@@ -5,19 +5,21 @@ find_package(Boost CONFIG REQUIRED COMPONENTS context)
 
 tandem_library(emulator
   SOURCES card.cpp fault.cpp machine.cpp memory.cpp streams.cpp
-          device/access_checks.cpp device/block.cpp device/shared_memory.cpp
-          device/async_copies.cpp device/matrix_instructions.cpp
+          device/access_checks.cpp device/async_copies.cpp device/block.cpp
+          device/device_races.cpp device/matrix_instructions.cpp device/races.cpp
+          device/shared_memory.cpp
           libraries/cublas.cpp libraries/elements.cpp libraries/shared_library.cpp
           runtime/devices.cpp runtime/graphs.cpp runtime/launches.cpp runtime/queues.cpp
           runtime/transfers.cpp
-  PUBLIC tandem_base
+  PUBLIC tandem_core
   PRIVATE Boost::context ${CMAKE_DL_LIBS})
 target_include_directories(tandem_emulator SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 # Optimised in every build type. Sanitizers cannot follow the fibres.
 target_compile_options(tandem_emulator PRIVATE -O2 -fno-sanitize=all -ftls-model=initial-exec)
 
 if(TANDEM_HAVE_NCCL)
-  target_sources(tandem_emulator PRIVATE libraries/collective.cpp libraries/nccl.cpp libraries/transfer.cpp)
+  target_sources(tandem_emulator PRIVATE libraries/collective.cpp libraries/nccl.cpp
+                 libraries/nccl_host.cpp libraries/transfer.cpp)
   target_include_directories(tandem_emulator SYSTEM PUBLIC ${TANDEM_NCCL_INCLUDE_DIR})
   target_link_libraries(tandem_emulator PRIVATE MPI::MPI_CXX)
   set_source_files_properties(libraries/shared_library.cpp PROPERTIES
@@ -29,7 +31,7 @@ endif()
 function(tandem_emulate_kernels)
   set(options
     -include ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/device/prelude.hpp
-    -O2 -g1 -fno-strict-aliasing -fno-math-errno -ftls-model=initial-exec -U_FORTIFY_SOURCE
+    -O2 -g1 -fwrapv -fno-strict-aliasing -fno-math-errno -ftls-model=initial-exec -U_FORTIFY_SOURCE
     -ftrivial-auto-var-init=pattern
     -fno-sanitize=all -fsanitize=thread,alignment,bounds -fno-sanitize-recover=all)
   set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${options}")

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "tests/emulator/fault.hpp"
+#include "util/process.hpp"
 
 namespace tandem::emulator {
 namespace {
@@ -36,11 +37,34 @@ std::optional<int> parse_device(std::string_view entry) {
 
 size_t memory_bytes() { return static_cast<size_t>(setting("TANDEM_EMULATOR_MIB", 512)) << 20; }
 int compute_capability() { return setting("TANDEM_EMULATOR_SM", 80); }
+bool is_integrated() { return setting("TANDEM_EMULATOR_INTEGRATED", 0) != 0; }
+bool is_confined() { return setting("TANDEM_EMULATOR_CONFINED", 0) != 0; }
 int driver_version() { return setting("TANDEM_EMULATOR_DRIVER", CUDART_VERSION); }
 bool protection_keys_allowed() { return setting("TANDEM_EMULATOR_PKEYS", 1) != 0; }
 uint64_t order_seed() { return setting("TANDEM_EMULATOR_SEED", 1); }
 
+size_t shared_bytes_per_sm() {
+  const int sm = compute_capability();
+  return size_t{1024} * (sm == 80 || sm == 87 ? 164 : sm >= 90 && sm < 120 ? 228 : 100);
+}
+
+std::optional<size_t> queue_limit() {
+  const int limit = setting("TANDEM_EMULATOR_QUEUE", 0);
+  return limit > 0 ? std::optional<size_t>(limit) : std::nullopt;
+}
+
+Trouble trouble() {
+  const char* prefix = std::getenv("TANDEM_EMULATOR_TROUBLE");
+  if (prefix == nullptr) return Trouble::kNone;
+  const std::string word =
+      word_after(fmt::format("{}{}", prefix, setting("OMPI_COMM_WORLD_RANK", 0)));
+  if (word == "hung") return Trouble::kHung;
+  if (word == "slow") return Trouble::kSlow;
+  return word == "nccl" ? Trouble::kNcclHung : Trouble::kNone;
+}
+
 std::vector<int> visible_devices() {
+  if (is_confined()) return {setting("OMPI_COMM_WORLD_LOCAL_RANK", 0)};
   const int installed = setting("TANDEM_EMULATOR_DEVICES", 8);
   std::vector<int> devices;
   const char* list = std::getenv("CUDA_VISIBLE_DEVICES");

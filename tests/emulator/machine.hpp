@@ -18,6 +18,10 @@ namespace tandem::emulator {
 struct Event {
   int device = 0;
   Marker recorded;
+  // If its last record was captured: on which stream, and where the latest replay passed it.
+  std::weak_ptr<Capture> capture;
+  const Stream* captured_on = nullptr;
+  std::shared_ptr<Marker> replayed;
 };
 
 /// All that the driver would hold for this process.
@@ -32,6 +36,7 @@ struct Machine {
   Tally tally;
   std::map<std::pair<int, const void*>, size_t> shared_bytes_allowed;  // by device and kernel
   Random random{order_seed()};
+  uint64_t attempts = 0;  // to run queued work
 };
 
 /// Sole use of the machine for one call into a stand-in. Queued work runs inside the call that
@@ -59,11 +64,16 @@ class Driver {
   void wait(const Marker& marker);
   void wait_for_device(int device);
 
+  /// Blocks as a launch does while the stream's queue is full.
+  void make_room(const std::shared_ptr<Stream>& stream);
+
   /// Makes progress towards `marker`, but often stops short. True once it is reached.
   bool poll(const Marker& marker);
 
- private:
   bool try_reach(const Marker& marker) const;
+
+ private:
+  void block_until(const Marker& marker);
 
   std::unique_lock<std::mutex> lock_;
   Machine& machine_;

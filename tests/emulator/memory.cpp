@@ -9,6 +9,7 @@
 #include <cstring>
 #include <span>
 
+#include "core/range.hpp"
 #include "tests/emulator/card.hpp"
 #include "tests/emulator/fault.hpp"
 
@@ -18,6 +19,8 @@ namespace {
 constexpr size_t kAddressSpaceBytes = size_t{1} << 40;
 constexpr size_t kGuardBytes = size_t{512} << 10;
 constexpr size_t kAlignment = 256;
+/// For one allocation. Linux allows a process 65,530.
+constexpr int64_t kMostMappings = 1024;
 
 const Memory* watched_memory = nullptr;
 struct sigaction earlier_handler;
@@ -50,11 +53,8 @@ Memory::Memory() {
   madvise(space, kAddressSpaceBytes, MADV_DONTDUMP);
   base_ = static_cast<std::byte*>(space);
 
-  // All ones is NaN in every floating-point type, and -1 in every integer.
-  const std::vector<unsigned char> ones(kSlotBytes, 0xff);
   nan_file_ = memfd_create("emulated-cuda-memory", MFD_CLOEXEC);
   require(nan_file_ >= 0, "memfd_create");
-  require(write(nan_file_, ones.data(), kSlotBytes) == static_cast<ssize_t>(kSlotBytes), "write");
 
   if (protection_keys_allowed()) protection_key_ = pkey_alloc(0, PKEY_DISABLE_ACCESS);
 
@@ -63,6 +63,21 @@ Memory::Memory() {
   action.sa_sigaction = on_segmentation_fault;
   action.sa_flags = SA_SIGINFO;
   sigaction(SIGSEGV, &action, &earlier_handler);
+}
+
+void Memory::grow_nan_file(size_t bytes) {
+  for (; nan_bytes_ < bytes; nan_bytes_ += kSlotBytes) {
+    // All ones is NaN in every floating-point type, and -1 in every integer.
+    const std::vector<unsigned char> ones(kSlotBytes, 0xff);
+    require(pwrite(nan_file_, ones.data(), kSlotBytes, static_cast<off_t>(nan_bytes_)) > 0,
+            "pwrite");
+  }
+}
+
+std::shared_ptr<void> Memory::hold(size_t bytes, int device) {
+  void* start = allocate(bytes, device);
+  if (start == nullptr) return nullptr;
+  return {start, [this](void* held) { release(*find(held)); }};
 }
 
 void* Memory::allocate(size_t bytes, int device) {
@@ -79,8 +94,9 @@ void* Memory::allocate(size_t bytes, int device) {
 
   std::byte* pages = base_ + first_slot * kSlotBytes + kGuardBytes;
   const int protection = device == kPinnedHost ? PROT_READ | PROT_WRITE : PROT_NONE;
-  for (size_t done = 0; done < mapped; done += kSlotBytes) {
-    require(mmap(pages + done, std::min(kSlotBytes, mapped - done), protection,
+  grow_nan_file(ceil_div(mapped, kMostMappings));
+  for (size_t done = 0; done < mapped; done += nan_bytes_) {
+    require(mmap(pages + done, std::min(nan_bytes_, mapped - done), protection,
                  MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, nan_file_, 0) != MAP_FAILED,
             "mmap");
   }
@@ -130,9 +146,10 @@ std::string Memory::describe(const void* address, size_t bytes) const {
   const std::string place = allocation->device == kPinnedHost
                                 ? "of pinned host memory"
                                 : fmt::format("on device {}", allocation->device);
-  const char* verdict = allocation->freed                   ? ", already freed"
-                        : allocation->holds(address, bytes) ? ""
-                                                            : ", out of bounds";
+  const char* verdict = allocation->freed                         ? ", already freed"
+                        : !allocation->holds(address, bytes)      ? ", out of bounds"
+                        : !allocation->view_holds(address, bytes) ? ", outside its view"
+                                                                  : "";
   return fmt::format("{} at offset {} of allocation {} ({} bytes {}){}", amount,
                      static_cast<const std::byte*>(address) - allocation->start, allocation->serial,
                      allocation->bytes, place, verdict);

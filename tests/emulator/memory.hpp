@@ -11,16 +11,34 @@ namespace tandem::emulator {
 
 inline constexpr int kPinnedHost = -1;  // in place of a device's ordinal
 
+/// The only rows of an allocation that kernels may touch, if there is a `first`.
+struct Frame {
+  const std::byte* first = nullptr;
+  size_t rows = 0;
+  size_t row_bytes = 0;
+  size_t pitch = 0;
+};
+
 struct Allocation {
   std::byte* start = nullptr;
   size_t bytes = 0;
   int device = 0;
   int serial = 0;
   bool freed = false;
+  Frame frame;
+  mutable bool watched = false;  // for races, in the running launch
 
   bool holds(const void* address, size_t size) const {
     const size_t offset = reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(start);
     return !freed && offset <= bytes && size <= bytes - offset;
+  }
+  bool serves(const void* address, size_t size, int user) const {
+    return holds(address, size) && (device == user || device == kPinnedHost);
+  }
+  bool view_holds(const void* address, size_t size) const {
+    if (frame.first == nullptr) return true;
+    const size_t offset = static_cast<const std::byte*>(address) - frame.first;
+    return offset < frame.rows * frame.pitch && offset % frame.pitch + size <= frame.row_bytes;
   }
 };
 
@@ -46,6 +64,9 @@ class Memory {
   /// Null if the device is full.
   void* allocate(size_t bytes, int device);
   void release(const Allocation& allocation);
+  /// For a library's own use: it is released with the last copy, whose owner holds the Driver.
+  std::shared_ptr<void> hold(size_t bytes, int device);
+  void confine(const Frame& frame) { live_.at(find(frame.first)->serial)->frame = frame; }
   size_t used_bytes(int device) const;
 
   /// The allocation at or around `address`, live or freed. Null for pageable host memory.
@@ -58,8 +79,7 @@ class Memory {
   /// Whether code on `device` may use this range.
   bool reachable(const void* address, size_t bytes, int device) const {
     const Allocation* allocation = find(address);
-    return allocation != nullptr && allocation->holds(address, bytes) &&
-           (allocation->device == device || allocation->device == kPinnedHost);
+    return allocation != nullptr && allocation->serves(address, bytes, device);
   }
 
   /// Faults unless the range is reachable. `user` names the call and its argument.
@@ -74,9 +94,11 @@ class Memory {
   static constexpr size_t kSlotBytes = size_t{2} << 20;
 
   void set_accessible(bool accessible) const;
+  void grow_nan_file(size_t bytes);
 
   std::byte* base_ = nullptr;
-  int nan_file_ = -1;  // one slot of NaN, mapped copy-on-write so that unused memory costs nothing
+  int nan_file_ = -1;  // mapped again and again, copy-on-write, so that unused memory costs nothing
+  size_t nan_bytes_ = 0;
   int protection_key_ = -1;
   std::vector<std::unique_ptr<Allocation>> allocations_;
   std::vector<Allocation*> slots_;

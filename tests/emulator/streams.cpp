@@ -7,25 +7,44 @@
 
 namespace tandem::emulator {
 
+namespace {
+
+const Marker* first_unreached(const Stream::Task& task) {
+  const auto found = std::ranges::find(task.after, false, &Marker::reached);
+  return found == task.after.end() ? nullptr : &*found;
+}
+
+/// Runs the stream's next task, all of whose markers are reached.
+bool run_next(Stream& stream) {
+  const Step& step = stream.pending.front().step;
+  if (step && !step()) return false;
+  stream.pending.pop_front();
+  ++stream.finished;
+  std::erase_if(stream.urgent_waiters, [](const std::shared_ptr<Stream>& waiter) {
+    while (!waiter->pending.empty() && first_unreached(waiter->pending.front()) == nullptr &&
+           run_next(*waiter)) {
+    }
+    return waiter->pending.empty();
+  });
+  return true;
+}
+
+}  // namespace
+
 bool Marker::reached() const { return stream == nullptr || stream->finished >= tasks; }
 
 bool advance(const Marker& marker) {
   while (!marker.reached()) {
-    const Stream::Task& task = marker.stream->pending.front();
-    for (const Marker& earlier : task.after) {
-      if (!advance(earlier)) return false;
-    }
-    if (task.step && !task.step()) return false;
-    marker.stream->pending.pop_front();
-    ++marker.stream->finished;
+    const Marker* earlier = first_unreached(marker.stream->pending.front());
+    if (earlier != nullptr ? !advance(Marker(*earlier)) : !run_next(*marker.stream)) return false;
   }
   return true;
 }
 
-cudaStream_t Streams::create(int device, bool blocking) {
+cudaStream_t Streams::create(int device, bool blocking, bool urgent) {
   // A number and not an address, so that a destroyed handle never becomes valid again.
   auto* handle = reinterpret_cast<cudaStream_t>(++created_ << 4);
-  handles_[handle] = std::make_shared<Stream>(Stream{device, blocking});
+  handles_[handle] = std::make_shared<Stream>(Stream{device, blocking, urgent});
   return handle;
 }
 
@@ -42,7 +61,12 @@ std::shared_ptr<Stream> Streams::find(cudaStream_t handle, int device) {
 }
 
 void submit_node(const std::shared_ptr<Stream>& stream, Node node) {
-  stream->capture ? stream->capture->push_back(std::move(node)) : node(stream);
+  Capture* capture = stream->capture.get();
+  if (capture == nullptr) return node(stream);
+  if (capture->origin == stream.get()) return capture->graph.push_back(std::move(node));
+  capture->unjoined.insert(stream.get());
+  capture->graph.emplace_back([branch = capture->branches.at(stream),
+                               node = std::move(node)](const auto& /*origin*/) { node(branch); });
 }
 
 void Streams::submit(const std::shared_ptr<Stream>& stream, Step step) {
@@ -51,7 +75,7 @@ void Streams::submit(const std::shared_ptr<Stream>& stream, Step step) {
 
 Marker Streams::enqueue(const std::shared_ptr<Stream>& stream, Step step,
                         std::vector<Marker> after) {
-  if (stream->capture) fault("a wait, an event or a pageable copy on a stream during its capture");
+  if (stream->capture) fault("a wait or a pageable copy on a stream during its capture");
   std::erase_if(busy_, [](const auto& other) { return other->pending.empty(); });
   if (stream->blocking) {
     const std::shared_ptr<Stream> default_stream = find(nullptr, stream->device);
@@ -61,6 +85,9 @@ Marker Streams::enqueue(const std::shared_ptr<Stream>& stream, Step step,
         after.push_back(end_of(other));
       }
     }
+  }
+  for (const Marker& earlier : after) {
+    if (stream->urgent && !earlier.reached()) earlier.stream->urgent_waiters.insert(stream);
   }
   if (stream->pending.empty()) busy_.push_back(stream);
   stream->pending.push_back({std::move(after), std::move(step)});

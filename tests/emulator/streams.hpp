@@ -7,7 +7,7 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <optional>
+#include <set>
 #include <vector>
 
 namespace tandem::emulator {
@@ -30,6 +30,14 @@ using Step = std::function<bool()>;
 using Node = std::function<void(const std::shared_ptr<Stream>&)>;
 using Graph = std::vector<Node>;
 
+/// A graph in the making. Other streams become branches of it by waiting for one of its events.
+struct Capture {
+  Graph graph;
+  Stream* origin = nullptr;
+  std::map<std::shared_ptr<Stream>, std::shared_ptr<Stream>> branches;  // and where each replays
+  std::set<const Stream*> unjoined;
+};
+
 struct Stream {
   struct Task {
     std::vector<Marker> after;
@@ -38,10 +46,12 @@ struct Stream {
 
   int device = 0;
   bool blocking = false;  // ordered with the device's default stream
+  bool urgent = false;    // of high priority: its work runs as soon as it can
+  std::set<std::shared_ptr<Stream>> urgent_waiters;
   std::deque<Task> pending;
   uint64_t finished = 0;
   uint64_t last_used = 0;
-  std::optional<Graph> capture;
+  std::shared_ptr<Capture> capture;
 };
 
 /// Enqueues `node` on `stream`, or adds it to the graph that the stream is capturing.
@@ -52,13 +62,14 @@ inline Marker end_of(const std::shared_ptr<Stream>& stream) {
 }
 
 /// Runs the tasks before `marker` and those that they wait for, and no others: work that nobody
-/// waits for is as late as CUDA allows. False if a task has to be called again.
+/// waits for is as late as CUDA allows, unless it is urgent. False if a task has to be called
+/// again.
 bool advance(const Marker& marker);
 
 /// Every stream of the process.
 class Streams {
  public:
-  cudaStream_t create(int device, bool blocking);
+  cudaStream_t create(int device, bool blocking, bool urgent = false);
 
   /// The handle dies, while the stream's work stays queued. False for a bad handle.
   bool destroy(cudaStream_t handle);
@@ -74,6 +85,7 @@ class Streams {
   /// The ends of the busy streams of `device`. The last used comes first, as that order is the
   /// one most likely to show a missing wait.
   std::vector<Marker> ends_on(int device) const;
+  const std::vector<std::shared_ptr<Stream>>& busy() const { return busy_; }
 
  private:
   std::map<cudaStream_t, std::shared_ptr<Stream>> handles_;

@@ -18,7 +18,7 @@ struct Case {
   int data;
   bool expert = false;
   bool dp_attention = false;
-  bool large_head = false;  // so that two stages share it
+  bool large_head = false;
 
   int ranks() const { return tensor * pipeline * (dp_attention ? 1 : data); }
 
@@ -99,7 +99,7 @@ TEST_P(Layouts, CancelAndStopWithStepsInFlight) {
   }
 }
 
-TEST(Halves, GiveTheBitsOfStepsTooSmallToHalve) {
+TEST(MicroBatches, GiveTheBitsOfStepsTooSmallToHalve) {
   const auto logprobs_with = [](int ranks, int step_tokens) {
     EngineOptions options = demo();
     options.max_num_batched_tokens = step_tokens;
@@ -126,7 +126,7 @@ std::string name_of(const testing::TestParamInfo<Case>& info) {
   const Case& layout = info.param;
   return "tp" + std::to_string(layout.tensor) + "pp" + std::to_string(layout.pipeline) + "dp" +
          std::to_string(layout.data) + (layout.expert ? "Experts" : "") +
-         (layout.dp_attention ? "Lanes" : "") + (layout.large_head ? "SharedHead" : "");
+         (layout.dp_attention ? "DpAttention" : "") + (layout.large_head ? "LargeLmHead" : "");
 }
 
 INSTANTIATE_TEST_SUITE_P(Engine, Layouts,

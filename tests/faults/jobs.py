@@ -12,7 +12,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tests.server.serving import wait_until
-from tests.support.command import BUILD, MPIRUN_AS_ROOT, TANDEM, Environment, Words, run, started
+from tests.support.command import (
+    BUILD,
+    EMULATED,
+    MPIRUN_AS_ROOT,
+    TANDEM,
+    Environment,
+    Words,
+    run,
+    started,
+)
 from tests.support.hosts import ADDRESSES, LINK, Hosts
 
 SABOTEUR = BUILD / "tests" / "lib" / "libsaboteur.so"
@@ -61,15 +70,24 @@ class Job:
         (thread,) = [name.parent.name for name in names if name.read_text() == "tandem-engine\n"]
         assert ctypes.CDLL(None).tgkill(pid, int(thread), signal.SIGUSR2) == 0
 
-    def ends_within(self, seconds: float) -> None:
-        """With a failure, and with no process left on either host."""
+    def trouble_gpu(self, rank: int, trouble: str) -> None:
+        (self.hosts.folder / f"trouble{rank}").write_text(trouble)
+
+    def hang_gpu(self, rank: int) -> None:
+        self.trouble_gpu(rank, "hung")
+
+    def hang_nccl(self, rank: int) -> None:
+        self.trouble_gpu(rank, "nccl")
+
+    def ends_within(self, seconds: float, *, fails: bool = True) -> None:
+        """With no process left on either host."""
         deadline = time.monotonic() + seconds
         while self.process.poll() is None or self.processes():
             if time.monotonic() > deadline:
                 left = run(["ps", "-o", "stat,args", *self.processes()]).stdout
                 raise AssertionError(f"after {seconds} s these are left:\n{left}\n{self.log}")
             time.sleep(0.05)
-        assert self.process.returncode != 0
+        assert (self.process.returncode != 0) == fails
 
     def wait_for(self, condition, what: str) -> None:
         wait_until(lambda: condition() or self.process.poll() is not None, what)
@@ -86,10 +104,23 @@ def preloading(sabotage: Environment) -> Words:
 
 @contextlib.contextmanager
 def job_on(
-    hosts: Hosts, words: Words, sabotage: Environment | None = None, *, launch: str = "mpirun"
+    hosts: Hosts,
+    words: Words,
+    sabotage: Environment | None = None,
+    *,
+    launch: str = "mpirun",
+    gpu: Environment | None = None,
 ) -> Iterator[Job]:
-    """Runs `tandem WORDS` with a rank on each host. Only plain mpirun takes the saboteur along."""
-    words = [TANDEM, *words, "--device", "cpu"]
+    """Runs `tandem WORDS` with a rank on each host. Only plain mpirun takes the saboteur along.
+
+    With `gpu`, which adds to the emulator's settings, the ranks have emulated GPUs.
+    """
+    if gpu is None:
+        words = [TANDEM, *words, "--device", "cpu"]
+    else:
+        words = [EMULATED, *words, "--device", "cuda"]
+        trouble = {"TANDEM_EMULATOR_TROUBLE": str(hosts.folder / "trouble")}
+        sabotage = {"TANDEM_EMULATOR_QUEUE": "1024", **trouble, **gpu, **(sabotage or {})}
     if launch == "mpirun":
         words = ["mpirun", "-H", "a,b", *preloading(sabotage or {}), *words]
     else:

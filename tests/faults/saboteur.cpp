@@ -17,7 +17,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "base/linux_calls.hpp"
+#include "util/linux_calls.hpp"
 
 namespace {
 

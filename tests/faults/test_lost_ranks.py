@@ -12,12 +12,13 @@ import pytest
 
 from tests.faults.jobs import NAMES, Job, job_on, slow
 from tests.support.checkpoints import small_config, write_model
-from tests.support.command import open_mpi_version, started
+from tests.support.command import started
 
 STALL_S = 2
 LIMIT_S = STALL_S + 5
+LINK_GRACE_S = 1.5  # before a link between live ranks is blamed
 URL = "http://127.0.0.1:8000"
-ENDLESS = {"model": "m", "prompt": [1], "max_tokens": 900_000, "ignore_eos": True, "stream": True}
+ENDLESS = {"model": "m", "prompt": [1], "max_tokens": 800_000, "ignore_eos": True, "stream": True}
 
 FAULTS = [
     *[(fault, rank) for fault in (Job.kill, Job.freeze, Job.hang_thread) for rank in (0, 1)],
@@ -30,7 +31,7 @@ every_fault = pytest.mark.parametrize(
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    config = small_config(num_hidden_layers=4, max_position_embeddings=1_000_000)
+    config = small_config(head_dim=32, num_hidden_layers=4, max_position_embeddings=1_000_000)
     return write_model(tmp_path_factory.mktemp("model"), config, files=12)
 
 
@@ -44,10 +45,15 @@ def generate(model, *options):
 
 
 def assert_named(job, fault, rank):
+    if fault is Job.hang_nccl:
+        assert job.errors() and "has hung:" not in job.log and "is stuck" not in job.log, job.log
+        assert all("NCCL_SOCKET_IFNAME" in error for error in job.errors()), job.log
+        return
     if fault is Job.cut_link:
         assert any(all(name in error for name in NAMES) for error in job.errors()), job.log
         return
     blamed = [f"{NAMES[rank]} has not answered", f"{NAMES[rank]} is stuck"]
+    blamed.append(f"the GPU of {NAMES[rank]} has hung")
     innocent = [text.replace(NAMES[rank], NAMES[1 - rank]) for text in blamed]
     # Of a death on its own host, mpirun is the only one whose words still reach the user.
     by_mpirun = fault is Job.kill and rank == 0 and re.search("rank 0 .* on node a exited", job.log)
@@ -92,14 +98,14 @@ def test_idle(hosts, model, fault, rank):
 def strike_mid_stream(job, fault, rank):
     with streaming(job) as client, ThreadPoolExecutor() as reader:
         rest = reader.submit(client.stdout.read)
-        fault(job, rank)
         try:
-            job.ends_within(LIMIT_S)
+            fault(job, rank)
+            job.ends_within(LIMIT_S + (LINK_GRACE_S if fault is Job.hang_nccl else 0))
         finally:
             client.kill()
     assert_named(job, fault, rank)
     # A rank 0 that is dead or frozen can only drop the connection.
-    if rank != 0 or fault is Job.hang_thread:
+    if rank != 0 or fault in (Job.hang_thread, Job.hang_gpu):
         assert b'"error"' in rest.result()[-1000:]
 
 
@@ -116,6 +122,46 @@ def test_mid_stream_in_other_layouts(hosts, model, layout, fault):
         strike_mid_stream(job, fault, 1)
 
 
+GPU_FAULTS = [
+    *[(fault, rank, "-tp 2") for fault, rank in FAULTS],
+    (Job.hang_gpu, 0, "-tp 2"),
+    (Job.hang_gpu, 1, "-tp 2"),
+    (Job.hang_gpu, 1, "-pp 2"),
+    (Job.hang_nccl, 1, "-tp 2"),
+    (Job.hang_nccl, 1, "-pp 2"),
+]
+
+
+@pytest.mark.parametrize(
+    ("fault", "rank", "layout"), GPU_FAULTS, ids=lambda value: getattr(value, "__name__", None)
+)
+def test_mid_stream_on_gpus(emulator, hosts, model, fault, rank, layout):
+    with job_on(hosts, serve(model, layout), gpu={}) as job:
+        strike_mid_stream(job, fault, rank)
+
+
+def test_loading_on_gpus(emulator, hosts, model, tmp_path):
+    with job_on(hosts, serve(model), slow("read", 1, tmp_path / "mark"), gpu={}) as job:
+        job.wait_for((tmp_path / "mark").exists, "the slow call")
+        job.freeze(1)
+        job.ends_within(LIMIT_S)
+        assert_named(job, Job.freeze, 1)
+
+
+def test_a_rank_that_is_blocked_in_a_launch_is_not_blamed(emulator, hosts, model):
+    words = [*serve(model), "--enforce-eager"]
+    with job_on(hosts, words, gpu={"TANDEM_EMULATOR_QUEUE": "4"}) as job:
+        strike_mid_stream(job, Job.hang_gpu, 1)
+
+
+def test_a_slow_gpu_is_no_fault_but_is_named(emulator, hosts, model):
+    with job_on(hosts, serve(model), gpu={}) as job, streaming(job):
+        job.trouble_gpu(1, "slow")
+        job.wait_for(lambda: "is slow" in job.log, "the warning")
+        assert f"the GPU of {NAMES[1]} is slow" in job.log
+        assert job.process.poll() is None and job.errors() == []
+
+
 def test_a_rank_that_never_joins(hosts, model, tmp_path):
     with job_on(hosts, serve(model), slow("init", 1, tmp_path / "mark")) as job:
         job.wait_for((tmp_path / "mark").exists, "MPI_Init")
@@ -129,7 +175,7 @@ def test_a_signal_to_the_launcher_ends_every_rank(hosts, model, sent):
     with job_on(hosts, serve(model), launch="--hosts") as job:
         job.wait_for(lambda: "serving m at" in job.log, "the server")
         os.kill(job.process.pid, sent)
-        job.ends_within(LIMIT_S)
+        job.ends_within(LIMIT_S, fails=sent == signal.SIGKILL)
         assert job.errors() == []
 
 
@@ -144,11 +190,9 @@ def test_a_reader_that_leaves_ends_every_rank(hosts, model):
 def test_a_host_that_cannot_connect_back(hosts, model):
     Job(hosts, None, []).cut_link(1)
     with job_on(hosts, serve(model), launch="--hosts") as job:
-        assert job.process.wait(30) != 0
-        # Open MPI 5 says so on stdout.
-        assert "daemon" in (
-            job.log if open_mpi_version() < 5 else job.process.stdout.read().decode()
-        )
+        job.ends_within(30)
+        # Open MPI 5 may give up first, and says so on stdout.
+        assert "started no rank" in job.log or b"daemon" in job.process.stdout.read(), job.log
 
 
 def assert_succeeds(job):

@@ -60,6 +60,15 @@ def test_a_shard_of_another_revision_is_named_with_its_host(hosts, copies, tmp_p
     assert_refused(on_each(hosts, *map(generate, copies)), shard.name, *NAMES)
 
 
+@pytest.mark.parametrize("tensor", ["0.post_attention_layernorm", "1.mlp.up_proj"])
+def test_a_copy_that_differs_in_one_tensor_is_refused(hosts, copies, tensor):
+    weights = random_weights(CONFIG)
+    changed = weights[f"model.layers.{tensor}.weight"]
+    changed[7 if changed.dim() == 1 else ...] *= 2
+    write_model(copies[1], CONFIG, weights, files=3)
+    assert_refused(on_each(hosts, *map(generate, copies)), ".safetensors", *NAMES)
+
+
 def test_another_config_is_named(hosts, copies):
     (copies[1] / "config.json").write_text(json.dumps(CONFIG | {"rope_theta": 5}))
     assert_refused(on_each(hosts, *map(generate, copies)), "config.json", *NAMES)

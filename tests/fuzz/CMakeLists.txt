@@ -23,4 +23,5 @@ tandem_fuzz_target(safetensors tandem_checkpoint)
 tandem_fuzz_target(config tandem_models)
 tandem_fuzz_target(tokenizer tandem_text)
 tandem_fuzz_target(template tandem_text)
-tandem_fuzz_target(request tandem_protocol tandem_text)
+tandem_fuzz_target(request tandem_protocol tandem_engine tandem_without_cuda
+                   $<TARGET_OBJECTS:tandem_runtime>)

@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "base/text_file.hpp"
 #include "tests/fuzz/target.hpp"
+#include "util/files.hpp"
 
 int main(int count, char** arguments) {
   if (count != 2) {

@@ -3,14 +3,14 @@
 
 #include <string>
 
-#include "base/request_limits.hpp"
-#include "base/utf8.hpp"
+#include "core/request_limits.hpp"
 #include "server/protocol/api_error.hpp"
 #include "server/protocol/completion_request.hpp"
 #include "server/protocol/json.hpp"
 #include "server/protocol/reply_parser.hpp"
 #include "tests/fuzz/target.hpp"
 #include "text/conversation.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem::fuzz {
 namespace {

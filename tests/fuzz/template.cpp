@@ -1,10 +1,10 @@
 // An input is a template, and perhaps a JSON object of its variables.
 
-#include "base/utf8.hpp"
 #include "tests/fuzz/target.hpp"
 #include "text/jinja/evaluator.hpp"
 #include "text/jinja/parser.hpp"
 #include "text/json.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem::fuzz {
 namespace {

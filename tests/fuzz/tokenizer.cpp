@@ -3,11 +3,11 @@
 
 #include <string>
 
-#include "base/utf8.hpp"
 #include "tests/fuzz/target.hpp"
 #include "text/text_codec.hpp"
-#include "text/text_stream.hpp"
 #include "text/tokenizer/unicode.hpp"
+#include "util/text_stream.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem::fuzz {
 namespace {

@@ -59,6 +59,40 @@ TEST(CommandLine, OverridesTheSettingsFile) {
               Refuses("bad.yaml, line"));
 }
 
+TEST(CommandLine, ReplacesTheSettingsFilesListsAndIsNotSwallowedByThem) {
+  const test::TempFolder folder;
+  const std::string file =
+      folder.write("f.yaml", "optimize-for: latency\napi-key: old\nserved-model-name: [a, b]");
+  const Invocation parsed =
+      parse_command_line({"serve", "m", "--config", file, "--api-key", "new"});
+  EXPECT_EQ(parsed.engine.model, "m");
+  EXPECT_EQ(parsed.engine.optimize_for, Goal::kLatency);
+  EXPECT_THAT(parsed.serve.api_keys, ElementsAre("new"));
+  EXPECT_THAT(parsed.serve.model_names, ElementsAre("a", "b"));
+}
+
+TEST(CommandLine, TheSettingsFileTakesAMappingAndServesPlanToo) {
+  const test::TempFolder folder;
+  const std::string file = folder.write(
+      "f.yaml",
+      "tp: 2\ntop-p: 0.5\nchat_template_kwargs:\n  think: False\n  x: [1.5, '2', y z, ~]");
+  EXPECT_EQ(parse_command_line({"chat", "m", "--config", file}).request.chat_template_kwargs_json,
+            R"({"think":false,"x":[1.5,"2","y z",null]})");
+  EXPECT_EQ(parse_command_line({"plan", "m", "--config", file}).engine.tensor_parallel_size, 2);
+}
+
+TEST(CommandLine, NamesThePlaceOfABadSetting) {
+  const test::TempFolder folder;
+  for (const std::string setting :
+       {"max_num_seqs: many", "max_num_seqs: {a: 1}", "enforce_eager: 1", "colour: red"}) {
+    const std::string place = "f.yaml, line 2, " + setting.substr(0, setting.find(':'));
+    EXPECT_THAT(parsing({"plan", "m", "--config", folder.write("f.yaml", "tp: 2\n" + setting)}),
+                Refuses(place));
+  }
+  const std::string endless = folder.write("f.yaml", "chat-template-kwargs: &a {b: *a}");
+  EXPECT_THAT(parsing({"chat", "m", "--config", endless}), Refuses("over 1024 values"));
+}
+
 TEST(CommandLine, TheSettingsFileCanTurnADefaultOff) {
   const test::TempFolder folder;
   const std::string file = folder.write("settings.yaml", "enable_prefix_caching: false");

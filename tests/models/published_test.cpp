@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <set>
 
-#include "backend/cpu/cpu_backend.hpp"
 #include "checkpoint/safetensors.hpp"
 #include "models/model.hpp"
 #include "tests/support/files.hpp"
@@ -53,9 +52,11 @@ Declared declare(const fs::path& folder, int ranks = 1) {
   const Layout layout = make_layout(spec.shape, {.tensor = ranks}, hosts);
   Weights weights(checkpoint, spec.shape, layout.shards.back());
   spec.build(weights);
-  const std::unique_ptr<Backend> backend = make_cpu_backend(1);
-  declared.bytes = static_cast<double>(weights.bytes_on(*backend));
-  declared.step_bytes = static_cast<double>(weights.step_bytes_on(*backend));
+  const ShardCost cost = weights.cost(ElementTypes::on(false, DType::kBFloat16));
+  const ExpertShape& experts = spec.shape.experts;
+  declared.bytes = cost.weight_bytes();
+  declared.step_bytes =
+      cost.decode_bytes(1.0 * experts.chosen / std::max<int64_t>(experts.count, 1));
   return declared;
 }
 

@@ -25,15 +25,19 @@ int32_t next_token(const Tokens& context) {
 class FakeWorker {
  public:
   explicit FakeWorker(const SchedulerLimits& limits)
-      : cache_(size_t{kPageTokens} * limits.pages, -7), last_output_(limits.sequences, -7) {}
+      : cache_(size_t{kPageTokens} * limits.pages, -7),
+        last_output_(limits.sequences, -7),
+        pages_(limits.sequences) {}
 
   StepResult run(const StepPlan& plan) {
     StepResult result{.step = plan.step};
     for (const SequenceStep& step : plan.sequences) {
+      Tokens& pages = pages_.at(step.slot);
+      pages.resize(step.kept_pages, -7);
+      pages.insert(pages.end(), step.pages.begin(), step.pages.end());
       Tokens context;
       for (int32_t at = 0; at < step.start + std::ssize(step.tokens); ++at) {
-        int32_t& cached =
-            cache_.at(step.pages.at(at / kPageTokens) * kPageTokens + at % kPageTokens);
+        int32_t& cached = cache_.at(pages.at(at / kPageTokens) * kPageTokens + at % kPageTokens);
         if (at >= step.start) cached = step.tokens[at - step.start];
         if (cached == kLastOutput) cached = last_output_.at(step.slot);
         context.push_back(cached);
@@ -50,6 +54,7 @@ class FakeWorker {
  private:
   Tokens cache_;
   Tokens last_output_;
+  std::vector<Tokens> pages_;
 };
 
 Tokens answer_alone(const Submission& submission, int32_t context) {
@@ -193,6 +198,35 @@ TEST(Scheduler, ComputesOnlyWhatThePrefixCacheLacks) {
   EXPECT_EQ(first_step(prompt).start, 16);
   prompt[0] = 4;
   EXPECT_EQ(first_step(prompt).start, 0);
+}
+
+TEST(Scheduler, ADecodeStepCarriesOnlyThePageThatItAdds) {
+  const SchedulerLimits limits{.sequences = 1, .step_tokens = 9999, .context = 9999, .pages = 625};
+  for (const int length : {10 * kPageTokens, 600 * kPageTokens}) {
+    Scheduler scheduler(limits);
+    FakeWorker worker(limits);
+    scheduler.submit({1, Tokens(length), 3});
+    std::vector<int64_t> carried;
+    while (const std::optional<StepPlan> plan = scheduler.plan()) {
+      carried.push_back(std::ssize(plan->sequences[0].pages));
+      scheduler.commit(worker.run(*plan));
+    }
+    EXPECT_THAT(carried, ElementsAre(length / kPageTokens, 1, 0));
+  }
+}
+
+TEST(Scheduler, NeverGoesBackInAStateThatCannotBeRewound) {
+  for (const bool rewindable : {true, false}) {
+    SchedulerLimits limits{.sequences = 1, .step_tokens = 99, .context = 99, .pages = 9};
+    limits.idle_pages = limits.draft_tokens = 7;
+    limits.rewindable = rewindable;
+    Scheduler scheduler(limits);
+    FakeWorker worker(limits);
+    for (const RequestId id : {1, 2}) scheduler.submit({id, Tokens(40, 3), 30});
+    while (const auto plan = scheduler.plan()) scheduler.commit(worker.run(*plan));
+    EXPECT_EQ(scheduler.counts().cached_tokens > 0, rewindable);
+    EXPECT_EQ(scheduler.counts().draft_tokens > 0, rewindable);
+  }
 }
 
 TEST(Scheduler, GivesEachStageAShareOfTheDecodesAndOfALongPrompt) {

@@ -15,14 +15,14 @@ using testing::AllOf;
 using testing::HasSubstr;
 using testing::Not;
 
-const Dialect kQwen = Dialect::of("{{ tools }} <tool_call> </think>");
+const Dialect kQwenDialect = Dialect::of("{{ tools }} <tool_call> </think>");
 const Dialect kDeepSeek = Dialect::of(std::string(marker::kDeepSeekCall));
 const std::string kTools = R"("tools": [{"type": "function", "function": {"name": "f"}}])";
 const std::string kPastCall = R"("messages": [{"role": "assistant", "content": null, "tool_calls":
     [{"id": "1", "function": {"name": "f", "arguments": "{\"b\": 1, \"a\": 2}"}}]}])";
 
 CompletionRequest read(const std::string& fields, Endpoint endpoint = Endpoint::kChat,
-                       const Dialect& dialect = kQwen) {
+                       const Dialect& dialect = kQwenDialect) {
   Json body = parse_body(R"({"prompt": "a", "messages": [{"role": "user", "content": "a"}]})");
   body.update(parse_body("{" + fields + "}"));
   return read_completion_request(body, endpoint, dialect);
@@ -30,7 +30,7 @@ CompletionRequest read(const std::string& fields, Endpoint endpoint = Endpoint::
 
 /// The field that the 400 names.
 std::string refused(const std::string& fields, Endpoint endpoint = Endpoint::kChat,
-                    const Dialect& dialect = kQwen) {
+                    const Dialect& dialect = kQwenDialect) {
   try {
     read(fields, endpoint, dialect);
   } catch (const ApiError& error) {
@@ -136,9 +136,9 @@ TEST(Requests, ToolsAreDescribedOnlyIfTheTemplateDoesNotListThem) {
 }
 
 TEST(Dialects, ThePromptsEndDecidesWhereReasoningBegins) {
-  EXPECT_EQ(kQwen.reasoning_after("assistant\n"), Reasoning::kMayOpen);
-  EXPECT_EQ(kQwen.reasoning_after("<think>\n"), Reasoning::kOpen);
-  EXPECT_EQ(kQwen.reasoning_after("<think>\n\n</think>\n\n"), Reasoning::kNever);
+  EXPECT_EQ(kQwenDialect.reasoning_after("assistant\n"), Reasoning::kMayOpen);
+  EXPECT_EQ(kQwenDialect.reasoning_after("<think>\n"), Reasoning::kOpen);
+  EXPECT_EQ(kQwenDialect.reasoning_after("<think>\n\n</think>\n\n"), Reasoning::kNever);
   EXPECT_EQ(Dialect().reasoning_after("assistant\n"), Reasoning::kNever);
 }
 

@@ -81,6 +81,23 @@ TEST(Reasoning, ACallThatIsOnlyConsideredIsNotMade) {
             (Reply{qwen("f", "{}"), "", {{"g", "{}"}}}));
 }
 
+TEST(Reasoning, ThatNeverClosesEndsAtACall) {
+  const Reply expected{"a <b>", "", {{"f", "{}"}, {"g", "{}"}}};
+  EXPECT_EQ(parse("<think>a <b>\n" + qwen("f", "{}") + "\n" + qwen("g", "{}"), kMayOpen, kQwen),
+            expected);
+  EXPECT_EQ(
+      parse("a <b>" + kCalls + v31("f", "{}") + v31("g", "{}") + kCallsEnd, kOpen, kDeepSeekV31),
+      expected);
+  EXPECT_EQ(parse("a <tool_call> b", kOpen, kQwen), (Reply{"a <tool_call> b"}));
+
+  const std::string considered = qwen("f", "{}") + " or";
+  ReplyParser parser(kOpen, kQwen);
+  Reply reply;
+  parser.push(considered, reply);
+  parser.finish(reply, /*cut_short=*/true);
+  EXPECT_EQ(reply, Reply{considered});
+}
+
 TEST(ToolCalls, KeepTheirArgumentsAsWrittenInEveryFormat) {
   const std::string tricky = R"({"q": "\"}, </tool_call> ```é\\", "end": ")" + kCallEnd +
                              R"(", "arguments": [1.10, 123456789012345678901234567890]})";

@@ -82,7 +82,7 @@ class Server:
     def begin(self, path: str, body: Any) -> socket.socket:
         """Sends a request, and leaves the answer unread."""
         data = json.dumps(body).encode()
-        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(data)}\r\n\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n"
         return self.connect(head.encode() + data)
 
     def metrics(self) -> dict[str, float]:
@@ -111,10 +111,10 @@ class Server:
         """Process ids, by rank."""
         pid = self.process.pid
         by_rank = {}
-        for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split():
+        for child in descendants(pid):
             environment = Path(f"/proc/{child}/environ").read_bytes()
             if rank := re.search(rb"OMPI_COMM_WORLD_RANK=(\d+)", environment):
-                by_rank[int(rank[1])] = int(child)
+                by_rank[int(rank[1])] = child
         return [by_rank[rank] for rank in sorted(by_rank)] or [pid]
 
     def cpu_shares(self, seconds: float) -> list[float]:
@@ -122,6 +122,11 @@ class Server:
         before = {rank: cpu_seconds(rank) for rank in self.ranks()}
         time.sleep(seconds)
         return [(cpu_seconds(rank) - used) / seconds for rank, used in before.items()]
+
+
+def descendants(pid: int) -> list[int]:
+    children = map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())
+    return [found for child in children for found in (child, *descendants(child))]
 
 
 def cpu_seconds(pid: int) -> float:

@@ -4,15 +4,17 @@ import fcntl
 import json
 import os
 import re
+import select
 import signal
+from pathlib import Path
 
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from tests.server.serving import CHAT, NAME, TEXT, Server, user, wait_until
-from tests.support.checkpoints import small_config, write_model
-from tests.support.command import DEMO, TANDEM, run, started
+from tests.support.checkpoints import random_weights, small_config, write_model
+from tests.support.command import DEMO, TANDEM, TIMEOUT_S, run, started
 from tests.support.demo import STORY, WHO, answer_to
 
 ENDLESS = 100_000
@@ -199,6 +201,108 @@ def test_results_are_written_as_they_come_and_outlive_a_rank(tmp_path, roomy_mod
     assert "resuming after 20 results" in run([*words, "--resume"]).stderr
     assert output.read_text().startswith(kept)
     assert [custom_id for _, custom_id, _ in gist(output.read_text())] == [*map(str, range(40))]
+
+
+def statuses(path):
+    return [result["response"]["status_code"] for result in results_in(path.read_text())]
+
+
+def named(number, model, tokens=4):
+    return line(str(number), TEXT, model=model, prompt=[1], max_tokens=tokens, ignore_eos=True)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_run_in_which_every_line_fails_is_an_error_and_can_be_redone(tmp_path, ranks):
+    requests = write_lines(tmp_path / "in", [named(n, "other") for n in range(3)])
+    words = ["-i", requests, "-o", tmp_path / "out", "--resume"]
+    assert "every request failed" in refusal(batch(*words, ranks=ranks))
+    assert statuses(tmp_path / "out") == [404] * 3
+    batch(*words, "--served-model-name", "other", ranks=ranks).output()
+    assert statuses(tmp_path / "out") == [200] * 3
+
+
+@pytest.mark.parametrize("piped", [False, True])
+def test_resuming_redoes_failed_lines_between_answers(tmp_path, piped):
+    lines = [named(n, "other" if n in (1, 2, 5) else NAME) for n in range(6)]
+    requests, output, link = (
+        write_lines(tmp_path / "in", lines),
+        tmp_path / "out",
+        tmp_path / "link",
+    )
+    batch("-i", requests, "-o", output).output()
+    output.chmod(0o640)
+    link.symlink_to(output)
+    before = output.read_text().splitlines()
+
+    write_lines(requests, [lines[0], named(1, NAME), *lines[2:5], named(5, NAME), counting(6)])
+    stdin = requests.read_bytes()
+    batch("-i", "-" if piped else requests, "-o", link, "--resume", stdin=stdin).output()
+    assert statuses(output) == [200, 200, 404, 200, 200, 200, 200]
+    after = output.read_text().splitlines()
+    assert [after[n] for n in (0, 3, 4)] == [before[n] for n in (0, 3, 4)]
+    assert sorted(tmp_path.iterdir()) == [requests, link, output]
+    assert link.is_symlink() and output.stat().st_mode & 0o777 == 0o640
+
+
+def test_a_kill_while_lines_are_redone_loses_no_answer(tmp_path, roomy_model):
+    lines = [named(0, "other"), named(1, "other"), named(2, NAME)]
+    requests, output, copy = tmp_path / "in", tmp_path / "out", tmp_path / "out.redo"
+    words = command("-i", write_lines(requests, lines), "-o", output, "--resume", model=roomy_model)
+    run(words).output()
+    before = output.read_text()
+    write_lines(requests, [named(0, NAME), named(1, NAME, ENDLESS), lines[2]])
+    with started(words) as process:
+        wait_until(lambda: copy.exists() and "\n" in copy.read_text(), "the first line")
+        process.kill()
+    redone = copy.read_text()
+    assert output.read_text() == before
+
+    write_lines(requests, [named(n, NAME) for n in range(3)])
+    run(words).output()
+    first, _, last = output.read_text().splitlines(keepends=True)
+    assert (first, statuses(output)) == (redone, [200] * 3) and before.endswith(last)
+    assert not copy.exists()
+
+
+def test_resuming_with_another_model_is_refused(tmp_path):
+    weights = random_weights(small_config())
+    first = write_model(tmp_path / "first", small_config(), weights)
+    weights["model.layers.1.input_layernorm.weight"][5] *= 2
+    tuned = write_model(tmp_path / "tuned", small_config(), weights)
+    requests, output = write_lines(tmp_path / "in", [counting(0)]), tmp_path / "out"
+    words = ["-i", requests, "-o", output, "--resume"]
+    batch(*words, model=first).output()
+    before = output.read_text()
+    write_lines(requests, map(counting, range(2)))
+    assert "another model" in refusal(batch(*words, model=tuned, ranks=2))
+    assert output.read_text() == before
+    batch(*words, model=first.rename(tmp_path / "moved"), ranks=2).output()
+    assert statuses(output) == [200, 200]
+
+
+@pytest.mark.parametrize("stored", ["8b4b99a", "fingerprinted"])
+def test_the_results_of_earlier_releases_resume(tmp_path, stored):
+    """Each holds an answer, a failure and an answer. They are never to be made anew."""
+    before = (Path(__file__).parent / "stored" / f"results-{stored}.jsonl").read_text()
+    output = tmp_path / "out"
+    output.write_text(before)
+    lines = [named(0, NAME), named(1, "other"), named(2, NAME), named(3, NAME)]
+    words = ["-i", write_lines(tmp_path / "in", lines), "-o", output, "--resume"]
+    batch(*words, "--served-model-name", "other").output()
+    assert statuses(output) == [200] * 4
+    assert output.read_text().splitlines()[0:3:2] == before.splitlines()[0:3:2]
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_producer_may_wait_for_each_answer(ranks):
+    with started(command("-i", "-", ranks=ranks)) as process:
+        for number in range(3):
+            process.stdin.write(counting(number).encode() + b"\n")
+            process.stdin.flush()
+            assert select.select([process.stdout], [], [], TIMEOUT_S)[0]
+            assert json.loads(process.stdout.readline())["custom_id"] == str(number)
+        process.stdin.close()
+        assert process.wait(TIMEOUT_S) == 0
 
 
 def test_a_full_disk_is_an_error(tmp_path):

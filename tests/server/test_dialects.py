@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.server.serving import NAME, serving, user
+from tests.server.serving import CHAT, NAME, serving, user
 from tests.support.checkpoints import small_config, write_scripted_model
 from tests.support.command import DEMO
 
@@ -41,7 +41,7 @@ DIALECTS = {
 }
 
 
-def write_speaker(folder, shows, prompt_end, pieces):
+def write_speaker(folder, shows, prompt_end, pieces, specials=()):
     """The demo's tokenizer with a token for each piece, and weights that say them in turn."""
     tokenizer = json.loads((DEMO / "tokenizer.json").read_text())
     vocab, added = tokenizer["model"]["vocab"], tokenizer["added_tokens"]
@@ -51,6 +51,8 @@ def write_speaker(folder, shows, prompt_end, pieces):
             ids[piece] = added[-1]["id"] + 1
             special = piece in (GROUP, GROUP_END, CALL, CALL_END, SEPARATOR)
             added.append(added[-1] | {"id": ids[piece], "content": piece, "special": special})
+    for token in added:
+        token["special"] |= token["content"] in specials
     script = [vocab["\u010a"], *(ids[piece] for piece in pieces), END_OF_TURN]  # from a line break
     write_scripted_model(folder, small_config(vocab_size=672, eos_token_id=END_OF_TURN), script)
     shutil.copy(DEMO / "tokenizer_config.json", folder)
@@ -83,3 +85,46 @@ def test_reasoning_then_content_then_calls(speaker, connect, stream, parallel):
     assert calls == (CALLS if parallel else CALLS[:1])
     assert len({call.id for call in message.tool_calls}) == len(calls)
     assert choice.finish_reason == "tool_calls"
+
+
+def test_a_past_call_beside_text_reaches_a_template_that_shows_only_one(tmp_path):
+    write_speaker(tmp_path, "", "", [])
+    (tmp_path / "chat_template.jinja").write_text(
+        f"{{# {CALL} ```json #}}{{% for message in messages %}}"
+        "{% if message['role'] == 'assistant' and message['content'] is none %}"
+        "[{{ message.tool_calls[0].function.name }}]"
+        "{% else %}{{ '' + message.content }}{% endif %}"
+        "{% endfor %}"
+    )
+    call = {"function": {"name": "now", "arguments": "{}"}}
+    messages = [*user("a"), {"role": "assistant", "content": "b", "tool_calls": [call]}]
+    with serving(model=tmp_path, ranks=1) as server:
+        ids = server.json("/tokenize", {"messages": messages})["tokens"]
+        assert server.json("/detokenize", {"tokens": ids})["prompt"] == "ab[now]"
+
+
+def reply(server, **fields):
+    (choice,) = server.json(CHAT, {"messages": user("Hi"), "temperature": 0, **fields})["choices"]
+    message = choice["message"]
+    return message.get("reasoning"), message["content"], choice["finish_reason"]
+
+
+THOUGHT = ["<think>", "is it odd?", "</think>", "\n\nIt", "<|turn|>", " is odd", ".\nYes"]
+
+
+@pytest.mark.parametrize("specials", [THOUGHT[4:5], THOUGHT[0:5:2]], ids=["plain", "special"])
+def test_stop_strings_apply_to_the_answer_and_not_to_reasoning(tmp_path, specials):
+    with serving(model=write_speaker(tmp_path, "</think>", "\\n", THOUGHT, specials)) as server:
+        assert reply(server) == ("is it odd?", "It is odd.\nYes", "stop")
+        assert reply(server, stop="odd", max_tokens=6) == ("is it odd?", "It is ", "stop")
+        assert reply(server, stop="\n") == ("is it odd?", "It is odd.", "stop")
+        assert reply(server, stop="<|turn|>") == ("is it odd?", "It", "stop")
+        assert reply(server, stop=["It", "Yes"], min_tokens=5)[1] == "It is odd.\n"
+        assert reply(server, stop="</think>") == ("is it odd?", None, "stop")
+
+
+def test_a_named_parser_splits_what_the_template_does_not_show(tmp_path):
+    pieces = [*THOUGHT[:2], '<tool_call>{"name": "now", "arguments": {}}', "</tool_call>"]
+    parsers = ["--reasoning-parser", "deepseek_r1", "--tool-call-parser", "hermes"]
+    with serving(*parsers, model=write_speaker(tmp_path, "tools", "\\n", pieces)) as server:
+        assert reply(server, tools=TOOLS) == ("is it odd?", None, "tool_calls")

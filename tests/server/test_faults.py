@@ -180,9 +180,21 @@ def test_a_signal_ends_open_requests_properly(roomy_model, ranks, sent, target):
                 assert idle.recv(1) == b""
         assert last["choices"][0]["finish_reason"] == "abort" and totals["usage"]
         assert "shutting down" in whole.result()["error"]["message"]
-        status = server.process.wait(30)
-        assert status == 0 or (ranks, target) == (2, "command")  # there it is mpirun's own
+        assert server.process.wait(30) == 0
         assert not [line for line in server.log if "error" in line]
+
+
+def test_a_signal_that_reaches_another_rank_late_is_still_a_clean_stop():
+    with serving(ranks=2) as server:
+        leader, follower = server.ranks()
+        handle = os.pidfd_open(follower)
+        os.kill(leader, signal.SIGTERM)
+        with contextlib.suppress(ProcessLookupError):
+            while server.process.poll() is None:
+                signal.pidfd_send_signal(handle, signal.SIGTERM)
+                time.sleep(0.002)
+        os.close(handle)
+        assert server.process.wait(30) == 0, server.log
 
 
 @pytest.mark.parametrize(("ranks", "split"), [(1, "-tp"), (2, "-tp"), (2, "-pp"), (2, "-dp")])

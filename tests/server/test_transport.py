@@ -11,7 +11,18 @@ import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.server.serving import CHAT, NAME, TEXT, events, read_all, serving, user, wait_until
+from tests.server.serving import (
+    CHAT,
+    NAME,
+    TEXT,
+    Server,
+    events,
+    read_all,
+    serving,
+    user,
+    wait_until,
+)
+from tests.support.command import DEMO, TANDEM, started
 from tests.support.demo import WHO
 
 SHORT = {"prompt": "Hello", "max_tokens": 4, "ignore_eos": True}
@@ -120,7 +131,8 @@ def test_cors(server, guarded):
     stranger = guarded.call(TEXT, SHORT, Origin="http://other.test", **KEY)[0]
     assert stranger.status == 403 and "Access-Control-Allow-Origin" not in stranger.headers
     for body in (SHORT, SHORT | {"stream": True}, {}):
-        assert server.call(TEXT, body, Origin=PAGE)[0].headers["Access-Control-Allow-Origin"] == "*"
+        headers = server.call(TEXT, body, Origin="http://localhost:3000")[0].headers
+        assert headers["Access-Control-Allow-Origin"] == "http://localhost:3000"
 
 
 def test_api_keys(guarded, connect):
@@ -192,3 +204,19 @@ def test_the_status_line(server):
     server.json(TEXT, SHORT)
     line = re.compile(r"generation [\d.]+ tok/s; \d+ running.*KV cache.*compute \d+%, network \d+%")
     wait_until(lambda: any(map(line.search, server.log)), "a status line")
+
+
+@pytest.mark.parametrize("reads_again", [False, True])
+def test_a_log_that_nobody_reads_holds_nothing_up(reads_again):
+    words = [TANDEM, "serve", DEMO, "--port", 0, "--device", "cpu", "--log-level", "debug"]
+    with started(words) as process:
+        server = Server(process, int(process.stdout.readline().rpartition(b":")[2]))
+        with contextlib.closing(server.session()) as connection:
+            for _ in range(4000):  # more lines than the pipe and the queue hold
+                connection.request("GET", "/" + "x" * 40)
+                assert connection.getresponse().read()
+        assert server.json(TEXT, {"prompt": "Hi", "max_tokens": 1})["usage"]
+        process.terminate()
+        if reads_again:
+            assert b"lines were dropped" in process.stderr.read()
+        assert process.wait(30) == 0

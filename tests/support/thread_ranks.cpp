@@ -19,7 +19,7 @@ struct Links {
   int size;
   std::mutex mutex;
   std::map<MessageId, std::vector<std::byte>> messages;
-  std::map<std::pair<int, Channel>, std::deque<Letter>> letters;  // by recipient
+  std::map<std::pair<int, Channel>, std::deque<RankMessage>> posted;  // by recipient
 };
 
 class ThreadTransport final : public Transport {
@@ -67,18 +67,19 @@ class ThreadTransport final : public Transport {
 
   void post(int peer, Channel channel, std::string bytes) override {
     const std::lock_guard lock(links_.mutex);
-    links_.letters[{peer, channel}].push_back({rank_, std::move(bytes)});
+    links_.posted[{peer, channel}].push_back({rank_, std::move(bytes)});
   }
 
-  std::optional<Letter> poll(Channel channel, int from) override {
+  std::optional<RankMessage> poll(Channel channel, int from) override {
     const std::lock_guard lock(links_.mutex);
-    std::deque<Letter>& letters = links_.letters[{rank_, channel}];
-    const auto found = std::ranges::find_if(
-        letters, [&](const Letter& letter) { return from == kAnyRank || letter.from == from; });
-    if (found == letters.end()) return std::nullopt;
-    Letter letter = std::move(*found);
-    letters.erase(found);
-    return letter;
+    std::deque<RankMessage>& posted = links_.posted[{rank_, channel}];
+    const auto found = std::ranges::find_if(posted, [&](const RankMessage& message) {
+      return from == kAnyRank || message.from == from;
+    });
+    if (found == posted.end()) return std::nullopt;
+    RankMessage message = std::move(*found);
+    posted.erase(found);
+    return message;
   }
 
   bool flushed(Channel /*channel*/) override { return true; }

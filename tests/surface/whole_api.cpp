@@ -81,7 +81,9 @@ const Request kQuestion{.messages = {Message{.role = "user", .content = "Who are
                         .top_logprobs = 2,
                         .min_tokens = 1,
                         .stop_token_ids = {0},
-                        .skip_special_tokens = true};
+                        .skip_special_tokens = true,
+                        .sample_by_default = false,
+                        .cache_salt = "a"};
 
 template <typename Call>
 void expect_error(ErrorKind kind, Call call) {

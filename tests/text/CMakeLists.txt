@@ -1,5 +1,5 @@
 tandem_test(text SOURCES jinja_test.cpp merge_queue_test.cpp text_codec_test.cpp
-            text_stream_test.cpp LINK tandem_text)
+            LINK tandem_text)
 
 # The Python conformance tests talk to this program.
 add_executable(text_driver text_driver.cpp)

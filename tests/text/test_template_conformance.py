@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 
 import pytest
-from text_support import Refused, published, random_text
+from text_support import Refused, as_trained, published, random_text
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -92,17 +92,11 @@ def is_tidy(message):
     return None not in message.values() and not {"reasoning", "reasoning_content"} & set(message)
 
 
-def has_llamas_splitter(reference):
-    """Older releases put it in wherever the config names that class, and then lose bytes."""
-    return isinstance(reference.backend_tokenizer.pre_tokenizer, pre_tokenizers.Metaspace)
-
-
 def assert_same_chats(driver, folder, count=150):
-    reference = AutoTokenizer.from_pretrained(folder)
+    reference = as_trained(folder)
     driver.ask(load=str(folder))
     rendered = 0
     tidies = tidies_messages(reference)
-    compare_ids = tidies or not has_llamas_splitter(reference)
     for messages, tools, variables in random_chats(count):
         if not tidies and not all(map(is_tidy, messages)):
             continue
@@ -115,7 +109,7 @@ def assert_same_chats(driver, folder, count=150):
             again = driver.chat(messages, tools, **variables)["text"]
             assert again == expected_text(reference, messages, tools, variables)
         else:
-            if compare_ids:
+            if "<|im_end|>" not in json.dumps(messages):
                 assert prompt["ids"] == reference(expected, add_special_tokens=False)["input_ids"]
             rendered += 1
     assert rendered > 0

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import try_to_load_from_cache
-from text_support import published, random_texts
+from text_support import as_trained, published, random_texts
 from tokenizers import (
     AddedToken,
     Regex,
@@ -19,7 +19,6 @@ from tokenizers import (
     processors,
     trainers,
 )
-from transformers import AutoTokenizer
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BYTES_ONLY = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -31,7 +30,7 @@ EVERY_CHARACTER = "".join(chr(c) for c in range(0x110000) if not 0xD800 <= c < 0
 
 
 def assert_same_tokenizer(driver, folder, count=300):
-    reference = AutoTokenizer.from_pretrained(folder)
+    reference = as_trained(folder)
     assert driver.ask(load=str(folder))["eos_token"] == reference.eos_token_id
     added = list(reference.get_added_vocab())
     for text in random_texts(count, added[:30] + added[-30:] + ["<think>"]):
@@ -55,6 +54,18 @@ def test_published_tokenizer(driver, name):
     reference = assert_same_tokenizer(driver, published(name), count=2000)
     for text in ["ab" * 50_000, " " * 50_000 + "x", "\n " * 20_000, "世" * 30_000, "7" * 20_000]:
         assert driver.ask(prompt=text)["ids"] == reference(text)["input_ids"], repr(text[:4])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "ids"),
+    [
+        ("DeepSeek-V3", "Hello", [0, 19923]),
+        ("SmolLM2-135M-Instruct", "Steps:\n\n1", [21831, 42, 1116, 33]),
+    ],
+)
+def test_the_publishers_files_win_over_transformers(driver, name, text, ids):
+    driver.ask(load=str(published(name)))
+    assert driver.ask(prompt=text)["ids"] == ids
 
 
 @pytest.mark.parametrize("name", ["Qwen3-8B", "Qwen2.5-7B-Instruct"])

@@ -277,7 +277,7 @@ TEST_F(TextCodecTest, RefusesBadMessages) {
       {R"({"role": "user"})", "not an array"},
       {"[]", "the messages are empty"},
       {R"(["hello"])", "message 1 is a string"},
-      {R"([{"role": "user"}, {"content": "a"}])", "message 2 has no role"},
+      {R"([{"role": "user", "content": ""}, {"content": "a"}])", "message 2 has no role"},
       {"[\n{\"role\" 1}]", "line 2, column 9"},
       {R"([{"role": "\ud800"}])", "surrogate"},
       {"[1e999]", "number overflow"},

@@ -20,9 +20,9 @@
 #include "text/jinja/printing.hpp"
 #include "text/json.hpp"
 #include "text/text_codec.hpp"
-#include "text/text_stream.hpp"
 #include "text/tokenizer/pre_tokenizer.hpp"
 #include "text/tokenizer/unicode.hpp"
+#include "util/text_stream.hpp"
 
 namespace tandem {
 namespace {

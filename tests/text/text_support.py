@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from tests.support.command import BUILD
 
@@ -47,6 +49,20 @@ def published(name: str = "") -> Path:
     if "TANDEM_TEST_MODELS" not in os.environ:
         pytest.skip("TANDEM_TEST_MODELS is not set")
     return Path(os.environ["TANDEM_TEST_MODELS"]) / name
+
+
+def as_trained(folder: Path) -> Any:
+    """transformers' tokenizer, with the steps of tokenizer.json where its class replaced them."""
+    reference = AutoTokenizer.from_pretrained(folder)
+    if (folder / "tokenizer.json").exists():
+        file = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        reference.backend_tokenizer.normalizer = file.normalizer
+        reference.backend_tokenizer.pre_tokenizer = file.pre_tokenizer
+    settings = folder / "tokenizer_config.json"
+    adds_bos = settings.exists() and json.loads(settings.read_text()).get("add_bos_token")
+    if adds_bos and not reference("")["input_ids"]:
+        reference.add_bos_token = True
+    return reference
 
 
 WORDS = []

@@ -5,19 +5,18 @@
 #include <vector>
 
 #include "backend/cpu/cpu_matrix.hpp"
-#include "backend/cpu/expanded_attention.hpp"
+#include "backend/cpu/expanded_mla.hpp"
 #include "backend/cpu/expert_mixer.hpp"
 #include "backend/cpu/host_memory.hpp"
 #include "backend/cpu/paged_attention.hpp"
 #include "backend/cpu/read_ahead.hpp"
 #include "backend/cpu/workers.hpp"
-#include "base/error.hpp"
-#include "base/strings.hpp"
+#include "core/error.hpp"
 #include "kernels/cpu/kv_page.hpp"
-#include "kernels/cpu/rotary.hpp"
-#include "kernels/cpu/routing.hpp"
 #include "kernels/cpu/sampling.hpp"
+#include "kernels/cpu/scalar_kernels.hpp"
 #include "kernels/cpu/vector_kernels.hpp"
+#include "util/strings.hpp"
 
 namespace tandem {
 namespace {
@@ -40,25 +39,30 @@ uint32_t* history_of(const SamplerState& state, const BatchSequence& sequence) {
   return state.history + int64_t{sequence.slot} * state.vocab_size;
 }
 
-cpu::Draw draw_at(const Batch& batch, int32_t row) {
+cpu::Draw draw_at(const Batch& batch, const SamplerState& state, int32_t logit_row) {
+  const int32_t row = batch.logit_rows[logit_row];
   const BatchSequence& sequence = sequence_of(batch, row);
   return {sequence.sampling, sequence.position_of(row),
-          std::span(batch.biases + sequence.first_bias, sequence.bias_count)};
+          std::span(batch.biases + sequence.first_bias, sequence.bias_count),
+          AllowedTokens::of(batch, logit_row, state.vocab_size)};
 }
 
 /// The ops that need memory of their own.
 struct Scratch {
   ExpertMixer experts;
-  ExpandedAttention expansion;
+  ExpandedMla expansion;
+  InputRounder round;
 };
 
-Scratch lay_out_scratch(const OpLimits& limits, Arena& arena) {
-  return {ExpertMixer(limits, arena), ExpandedAttention(limits, arena)};
+Scratch lay_out_scratch(const OpLimits& limits, DType precision, Arena& arena) {
+  return {ExpertMixer(limits, arena), ExpandedMla(limits, arena),
+          InputRounder(precision, ExpertMixer::most_rows(limits), limits.linear_inputs, arena)};
 }
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(int threads) : workers_(threads) {}
+  CpuBackend(int threads, ProgressTracker* tracker, DType precision)
+      : workers_(threads, tracker), precision_(precision) {}
 
   DeviceInfo info() const override {
     return {.kind = "cpu",
@@ -80,13 +84,11 @@ class CpuBackend final : public Backend {
     for (int i = 0; i < workers_.size(); ++i) samplers_.emplace_back(limits.vocab_size);
     scratch_memory_ = map_lazily(reserved_bytes(limits));
     Arena arena(scratch_memory_.get());
-    scratch_ = lay_out_scratch(limits, arena);
+    scratch_ = lay_out_scratch(limits, precision_, arena);
   }
 
   size_t reserved_bytes(const OpLimits& limits) const override {
-    Arena measure;
-    lay_out_scratch(limits, measure);
-    return measure.used();
+    return cpu_reserved_bytes(limits);
   }
 
   Buffer allocate(size_t bytes) override { return map_lazily(bytes); }
@@ -96,9 +98,7 @@ class CpuBackend final : public Backend {
   std::unique_ptr<Matrix> create_matrix(const MatrixFormat& format) override {
     auto matrix = std::make_unique<CpuMatrix>();
     static_cast<MatrixFormat&>(*matrix) = format;
-    matrix->first = {nullptr,          format.stored,       format.rows,
-                     format.cols,      kernels_.block_rows, format.scale_rows,
-                     format.scale_cols};
+    matrix->first = {nullptr, format.weight, format.rows, format.cols, kernels_.block_rows};
     matrix->bytes = format.count * matrix->first.bytes();
     matrix->first.data = weights_.take(matrix->bytes);
     return matrix;
@@ -108,6 +108,13 @@ class CpuBackend final : public Backend {
     workers_.for_ranges(host_rows.rows, host_rows.cols, [&](Range rows) {
       cpu::pack_rows(host_rows.slice_rows(rows), first_row % matrix.rows + rows.begin,
                      packed(matrix, first_row / matrix.rows));
+    });
+  }
+
+  void write_groups(Matrix& matrix, int64_t first_row, const QuantizedRows& host_rows) override {
+    workers_.for_ranges(host_rows.rows, host_rows.cols, [&](Range rows) {
+      cpu::pack_groups(host_rows.slice_rows(rows), first_row % matrix.rows + rows.begin,
+                       packed(matrix, first_row / matrix.rows));
     });
   }
 
@@ -137,37 +144,40 @@ class CpuBackend final : public Backend {
   }
   Fence fence() override { return 0; }
   bool reached(Fence /*fence*/) override { return true; }
-  void read_ahead() override { ahead_.advance(); }
+  ThreadPool& threads() { return workers_; }
+  bool read_ahead() { return ahead_.advance(); }
 
   void embed(const Batch& batch, const SamplerState& state, const Matrix& table, int64_t first_id,
-             TensorView sum) override {
-    workers_.for_rows(sum, [&](int64_t row) {
+             TensorView partial) override {
+    workers_.for_rows(partial, [&](int64_t row) {
       const int64_t index = token_of(batch, state, row) - first_id;
       if (Range{0, table.rows}.contains(index)) {
-        cpu::unpack_row(packed(table), index, sum.row<float>(row));
+        (table.weight.grouped() ? cpu::unpack_grouped_row : cpu::unpack_row)(
+            packed(table), index, partial.row<float>(row));
       } else {
-        std::fill_n(sum.row<float>(row), sum.cols, 0.0F);
+        std::fill_n(partial.row<float>(row), partial.cols, 0.0F);
       }
     });
   }
 
   void linear(TensorView activation, const Matrix& weight, const float* bias,
-              TensorView sum) override {
-    if (sum.empty()) return;
+              TensorView partial) override {
+    if (partial.empty()) return;
     const cpu::PackedMatrix matrix = packed(weight);
-    const int64_t block_work = matrix.block_rows * (matrix.cols + 1) * sum.rows;
+    const TensorView input = scratch_.round(workers_, matrix, activation);
+    const int64_t block_work = matrix.block_rows * (matrix.cols + 1) * partial.rows;
     workers_.for_ranges(matrix.blocks(), block_work, [&](Range blocks) {
-      kernels_.multiply(activation, matrix, blocks, bias, sum);
+      kernels_.multiply(input, matrix, blocks, bias, partial);
     });
     // A model creates its weights in the order in which it uses them.
     ahead_.aim_at(weights_.taken_from(matrix.data + weight.bytes));
   }
 
-  void add_and_norm(TensorView sum, const float* bias, TensorView residual, const float* weight,
+  void add_and_norm(TensorView partial, const float* bias, TensorView residual, const float* weight,
                     float epsilon, TensorView activation) override {
     workers_.for_rows(residual, [&](int64_t row) {
       float* total = residual.row<float>(row);
-      kernels_.add(sum.row<float>(row), total, residual.cols);
+      kernels_.add(partial.row<float>(row), total, residual.cols);
       if (bias != nullptr) kernels_.add(bias, total, residual.cols);
       kernels_.rms_norm(total, weight, epsilon, activation.row<float>(row), residual.cols);
     });
@@ -198,13 +208,13 @@ class CpuBackend final : public Backend {
     if (out.empty()) return;
     workers_.multiply_all({0, weights.count}, [&](int64_t head) {
       const int64_t first = head * input.cols / weights.count;
-      return CpuProduct{input.slice_cols({first, first + weights.cols}), packed(weights, head),
-                        out.slice_cols(Range{head, head + 1}.scaled(weights.rows))};
+      return CpuGemm{input.slice_cols({first, first + weights.cols}), packed(weights, head),
+                     out.slice_cols(Range{head, head + 1}.scaled(weights.rows))};
     });
   }
 
   void rotate_and_store_latent(const Batch& batch, TensorView queries, int32_t heads,
-                               TensorView keys, const LatentRotation& rotation,
+                               TensorView keys, const MlaRotation& rotation,
                                const KvCache& cache) override {
     workers_.for_rows(queries, [&](int64_t row) {
       cpu::rotate_and_store_latent(
@@ -218,9 +228,8 @@ class CpuBackend final : public Backend {
     attend_absorbed_rows(batch, {0, out.rows}, absorbed, queries, cache, scale, out);
   }
 
-  void attend_latent(const Batch& batch, TensorView queries, const LatentWeights& weights,
-                     const KvCache& cache, float scale, TensorView scratch,
-                     TensorView out) override {
+  void attend_mla(const Batch& batch, TensorView queries, const MlaWeights& weights,
+                  const KvCache& cache, float scale, TensorView scratch, TensorView out) override {
     if (out.empty()) return;
     const TensorView absorbed = scratch.slice_cols({0, scratch.cols / 2});
     const TensorView mixed = scratch.slice_cols({scratch.cols / 2, scratch.cols});
@@ -231,7 +240,7 @@ class CpuBackend final : public Backend {
     };
     int64_t done = 0;
     for (const BatchSequence& sequence : std::span(batch.sequences, batch.sequence_count)) {
-      if (!ExpandedAttention::suits(sequence.rows, weights)) continue;
+      if (!ExpandedMla::suits(sequence.rows, weights)) continue;
       const Range rows{sequence.first_row, sequence.first_row + sequence.rows};
       absorb({done, rows.begin});
       scratch_.expansion.run(
@@ -255,8 +264,8 @@ class CpuBackend final : public Backend {
   }
 
   void add_experts(TensorView activation, const ExpertChoice* choices, int32_t chosen,
-                   const Experts& experts, TensorView sum) override {
-    scratch_.experts.run(workers_, {activation, choices, chosen, experts, sum});
+                   const Experts& experts, TensorView partial) override {
+    scratch_.experts.run(workers_, {activation, choices, chosen, experts, partial, scratch_.round});
   }
 
   void swiglu(TensorView gate, TensorView up, TensorView out) override {
@@ -299,8 +308,8 @@ class CpuBackend final : public Backend {
                                   .history = sequence.sampling.penalised()
                                                  ? history_of(state, sequence) + first_id
                                                  : nullptr};
-      samplers_[thread].propose(kernels_, shard, draw_at(batch, row), scores.row<float>(i),
-                                proposals[i]);
+      samplers_[thread].propose(kernels_, shard, draw_at(batch, state, static_cast<int32_t>(i)),
+                                scores.row<float>(i), proposals[i]);
     });
   }
 
@@ -310,7 +319,7 @@ class CpuBackend final : public Backend {
       const int32_t row = batch.logit_rows[i];
       const BatchSequence& sequence = sequence_of(batch, row);
       tokens[i] =
-          samplers_[0].decide(proposals + i, shards, batch.logit_count, draw_at(batch, row));
+          samplers_[0].decide(proposals + i, shards, batch.logit_count, draw_at(batch, state, i));
       if (row + 1 == sequence.first_row + sequence.rows) {
         state.last_output[sequence.slot] = tokens[i].id;
       }
@@ -327,6 +336,7 @@ class CpuBackend final : public Backend {
   }
 
   Workers workers_;
+  DType precision_;
   const cpu::VectorKernels& kernels_ = workers_.kernels();
   WeightArena weights_;
   ReadAhead ahead_;
@@ -337,8 +347,18 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_cpu_backend(int threads) {
-  return std::make_unique<CpuBackend>(threads);
+std::unique_ptr<Backend> make_cpu_backend(int threads, ProgressTracker* tracker, DType precision) {
+  return std::make_unique<CpuBackend>(threads, tracker, precision);
 }
+
+ThreadPool& threads_of(Backend& cpu) { return static_cast<CpuBackend&>(cpu).threads(); }
+
+size_t cpu_reserved_bytes(const OpLimits& limits) {
+  Arena measure;
+  lay_out_scratch(limits, DType::kBFloat16, measure);
+  return measure.used();
+}
+
+bool read_ahead(Backend& cpu) { return static_cast<CpuBackend&>(cpu).read_ahead(); }
 
 }  // namespace tandem

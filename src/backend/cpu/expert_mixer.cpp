@@ -21,11 +21,15 @@ TensorView take_rows(Arena& arena, int64_t rows, int64_t cols) {
 
 }  // namespace
 
+int64_t ExpertMixer::most_rows(const OpLimits& limits) {
+  // Every row may choose the same expert.
+  return std::max(limits.rows, std::min(limits.rows * limits.chosen_experts, kSmallestWave));
+}
+
 ExpertMixer::ExpertMixer(const OpLimits& limits, Arena& arena) {
   if (limits.experts == 0 || limits.expert_width == 0) return;
   const int64_t choices = limits.rows * limits.chosen_experts;
-  // Every row may choose the same expert.
-  const int64_t wave = std::max(limits.rows, std::min(choices, kSmallestWave));
+  const int64_t wave = most_rows(limits);
   sorted_ = arena.take<int32_t>(choices);
   starts_ = arena.take<int32_t>(limits.experts + 1);
   outer_ = take_rows(arena, wave, limits.hidden);
@@ -34,7 +38,7 @@ ExpertMixer::ExpertMixer(const OpLimits& limits, Arena& arena) {
 
 void ExpertMixer::run(Workers& workers, const Call& call) {
   const int64_t count = call.experts.down.count;
-  if (call.sum.empty() || count == 0 || call.experts.down.cols == 0) return;
+  if (call.partial.empty() || count == 0 || call.experts.down.cols == 0) return;
   sort_choices(call);
   for (Range wave; wave.end < count;) {
     wave = {wave.end, wave.end + 1};
@@ -47,7 +51,7 @@ void ExpertMixer::run(Workers& workers, const Call& call) {
 
 void ExpertMixer::sort_choices(const Call& call) {
   const Range held{0, call.experts.down.count};
-  const auto choices = static_cast<int32_t>(call.sum.rows * call.chosen);
+  const auto choices = static_cast<int32_t>(call.partial.rows * call.chosen);
   const auto expert_of = [&](int32_t i) { return call.choices[i].expert - call.experts.first; };
   std::fill_n(starts_, held.end + 1, 0);
   for (int32_t i = 0; i < choices; ++i) {
@@ -65,13 +69,14 @@ void ExpertMixer::run_wave(Workers& workers, const Call& call, Range experts) {
   const int64_t count = starts_[experts.end] - first;
   const int64_t width = call.experts.down.cols;
   const int32_t* sorted = sorted_ + first;
-  const TensorView outer = outer_.first_rows(count).slice_cols({0, call.sum.cols});
+  const TensorView outer = outer_.first_rows(count).slice_cols({0, call.partial.cols});
   const TensorView both = inner_.first_rows(count).slice_cols({0, 2 * width});
   const TensorView gated = both.slice_cols({0, width});
   const auto multiply = [&](TensorView x, const Matrix& weights, TensorView out) {
+    x = call.round(workers, packed(weights), x);
     workers.multiply_all(experts, [&](int64_t expert) {
       const Range rows{starts_[expert] - first, starts_[expert + 1] - first};
-      return CpuProduct{x.slice_rows(rows), packed(weights, expert), out.slice_rows(rows)};
+      return CpuGemm{x.slice_rows(rows), packed(weights, expert), out.slice_rows(rows)};
     });
   };
 
@@ -90,7 +95,7 @@ void ExpertMixer::run_wave(Workers& workers, const Call& call, Range experts) {
     for (int64_t i = 0; i < count; ++i) {
       workers.kernels().add_weighted(
           outer.row<float>(i) + cols.begin, call.choices[sorted[i]].weight,
-          call.sum.row<float>(sorted[i] / call.chosen) + cols.begin, cols.size());
+          call.partial.row<float>(sorted[i] / call.chosen) + cols.begin, cols.size());
     }
   });
 }

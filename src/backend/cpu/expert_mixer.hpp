@@ -3,13 +3,13 @@
 #include <cstdint>
 
 #include "backend/backend.hpp"
-#include "backend/cpu/workers.hpp"
-#include "base/arena.hpp"
+#include "backend/cpu/input_rounder.hpp"
+#include "core/arena.hpp"
 
 namespace tandem {
 
 /// Backend::add_experts. It sorts the choices by expert, and runs them in waves of as many whole
-/// experts as its scratch memory holds. A wave is two products, each spread over all threads, and
+/// experts as its scratch memory holds. A wave is two GEMMs, each spread over all threads, and
 /// a step of decoding is one wave. A row's terms are added in the order of their experts.
 class ExpertMixer {
  public:
@@ -19,8 +19,12 @@ class ExpertMixer {
     const ExpertChoice* choices;
     int32_t chosen;
     const Experts& experts;
-    TensorView sum;
+    TensorView partial;
+    const InputRounder& round;
   };
+
+  /// In a wave.
+  static int64_t most_rows(const OpLimits& limits);
 
   ExpertMixer() = default;
   ExpertMixer(const OpLimits& limits, Arena& arena);

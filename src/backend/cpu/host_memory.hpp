@@ -8,9 +8,6 @@
 
 namespace tandem {
 
-/// What this process could still use, within its container's limit.
-DeviceMemory host_memory();
-
 /// Zeroed memory that becomes resident a small page at a time, as it is touched.
 Buffer map_lazily(size_t bytes);
 

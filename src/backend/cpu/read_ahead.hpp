@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <span>
 
-#include "base/units.hpp"
+#include "util/strings.hpp"
 
 namespace tandem {
 
@@ -17,13 +17,14 @@ class ReadAhead {
     left_ = memory.first(std::min(memory.size(), most_));
   }
 
-  /// Takes a few microseconds.
-  void advance() {
+  /// Takes a few microseconds. Returns whether more is left.
+  bool advance() {
     const size_t bytes = std::min(left_.size(), kStepBytes);
     // Loads, as the processor may drop a prefetch.
     const auto* lines = reinterpret_cast<const volatile char*>(left_.data());
     for (size_t at = 0; at < bytes; at += kLineBytes) static_cast<void>(lines[at]);
     left_ = left_.subspan(bytes);
+    return !left_.empty();
   }
 
  private:

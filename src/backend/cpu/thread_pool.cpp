@@ -4,9 +4,8 @@
 
 #include <system_error>
 
-#include "base/error.hpp"
-#include "base/poll.hpp"
-#include "base/vitals.hpp"
+#include "core/error.hpp"
+#include "util/poll.hpp"
 
 namespace tandem {
 namespace {
@@ -16,7 +15,7 @@ constexpr Seconds kSpin{0.002};
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads, ProgressTracker* tracker) : tracker_(tracker) {
   try {
     for (int thread = 1; thread < threads; ++thread) {
       workers_.emplace_back(&ThreadPool::work, this, thread);
@@ -42,7 +41,7 @@ void ThreadPool::run_job(const Job& job) {
   if (job.count <= 1 || workers_.empty()) {
     for (int64_t index = 0; index < job.count; ++index) {
       job.call(job.task, index, 0);
-      Vitals::progress();
+      note_progress(tracker_);
     }
     return;
   }
@@ -63,7 +62,7 @@ void ThreadPool::claim_tasks(int thread) {
     if (!unclaimed_.compare_exchange_weak(left, left - 1)) continue;
     job_.call(job_.task, job_.count - left, thread);
     --unfinished_;
-    Vitals::progress();
+    note_progress(tracker_);
     left = unclaimed_;
   }
 }

@@ -7,6 +7,9 @@
 #include <thread>
 #include <vector>
 
+#include "core/parallel_for.hpp"
+#include "health/progress.hpp"
+
 namespace tandem {
 
 /// Threads that spin between the ops of a step and sleep between requests. The caller takes part,
@@ -14,7 +17,7 @@ namespace tandem {
 class ThreadPool {
  public:
   /// `threads` counts the caller.
-  explicit ThreadPool(int threads);
+  ThreadPool(int threads, ProgressTracker* tracker);
   ~ThreadPool();
 
   int size() const { return static_cast<int>(workers_.size()) + 1; }
@@ -39,6 +42,7 @@ class ThreadPool {
   void work(int thread);
   void stop();
 
+  ProgressTracker* tracker_;
   Job job_{};  // read only by a thread that holds one of its tasks
   alignas(64) std::atomic<int64_t> unclaimed_ = 0;
   alignas(64) std::atomic<int64_t> unfinished_ = 0;
@@ -48,5 +52,11 @@ class ThreadPool {
   std::condition_variable wake_;
   std::vector<std::thread> workers_;
 };
+
+inline ParallelFor parallel_on(ThreadPool& pool) {
+  return [&pool](int64_t count, const auto& task) {
+    pool.run(count, [&](int64_t index, int) { task(index); });
+  };
+}
 
 }  // namespace tandem

@@ -9,7 +9,7 @@
 namespace tandem {
 
 /// out = x · weightᵀ
-struct CpuProduct {
+struct CpuGemm {
   TensorView x;
   cpu::PackedMatrix weight;
   TensorView out;
@@ -38,28 +38,28 @@ class Workers : public ThreadPool {
     });
   }
 
-  /// Runs `product_of(i)` for each of `indices`, whose weights have one shape, behind one barrier.
-  /// The products are laid end to end and cut into tasks of equal cost, whatever their rows.
-  void multiply_all(Range indices, const auto& product_of) {
+  /// Runs `gemm_of(i)` for each of `indices`, whose weights have one shape, behind one barrier.
+  /// The GEMMs are laid end to end and cut into tasks of equal cost, whatever their rows.
+  void multiply_all(Range indices, const auto& gemm_of) {
     if (indices.empty()) return;
-    const cpu::PackedMatrix shape = product_of(indices.begin).weight;
+    const cpu::PackedMatrix shape = gemm_of(indices.begin).weight;
     const int64_t pieces = ceil_div(shape.blocks(), kPieceBlocks);
     const auto piece_cost = [](int64_t rows) { return rows > 0 ? rows + kReadCost : 0; };
     int64_t total = 0;
     for (int64_t i = indices.begin; i < indices.end; ++i) {
-      total += pieces * piece_cost(product_of(i).x.rows);
+      total += pieces * piece_cost(gemm_of(i).x.rows);
     }
     for_ranges(total, kPieceBlocks * shape.block_rows * (shape.cols + 1), [&](Range share) {
       for (int64_t i = indices.begin, spent = 0; i < indices.end && spent < share.end; ++i) {
-        const CpuProduct product = product_of(i);
-        const int64_t cost = piece_cost(product.x.rows);
+        const CpuGemm gemm = gemm_of(i);
+        const int64_t cost = piece_cost(gemm.x.rows);
         if (cost == 0) continue;
         const auto block_at = [&](int64_t point) {
           return std::clamp<int64_t>((point - spent) / cost * kPieceBlocks, 0, shape.blocks());
         };
         const Range blocks{block_at(share.begin), block_at(share.end)};
         if (!blocks.empty()) {
-          kernels_.multiply(product.x, product.weight, blocks, nullptr, product.out);
+          kernels_.multiply(gemm.x, gemm.weight, blocks, nullptr, gemm.out);
         }
         spent += pieces * cost;
       }
@@ -71,7 +71,7 @@ class Workers : public ThreadPool {
   static constexpr int64_t kTasksPerThread = 4;
   /// Less work than this, in elements, is not worth handing to another thread.
   static constexpr int64_t kSmallestTask = 16384;
-  /// Blocks that stay together: as many as the product of one row reads at once.
+  /// Blocks that stay together: as many as the GEMM of one row reads at once.
   static constexpr int64_t kPieceBlocks = 4;
   /// Reading a weight from memory takes about as long as multiplying this many rows by it.
   static constexpr int64_t kReadCost = 3;

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "backend/cuda/shared_library.hpp"
-#include "base/error.hpp"
-#include "base/units.hpp"
+#include "core/error.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::cuda {
 namespace {
@@ -38,7 +38,7 @@ CublasApi CublasApi::load() {
 }
 
 Cublas::Cublas(Queue& queue, const Gpu& gpu) : queue_(queue), api_(CublasApi::load()) {
-  // NVIDIA's advice for each generation. With a workspace of ours, no product allocates.
+  // NVIDIA's advice for each generation. With a workspace of ours, no GEMM allocates.
   const size_t workspace_bytes = (gpu.major >= 9 ? 32 : 4) * kMiB;
   workspace_ = queue.allocate(workspace_bytes);
 
@@ -51,23 +51,24 @@ Cublas::Cublas(Queue& queue, const Gpu& gpu) : queue_(queue), api_(CublasApi::lo
   // In this order, as setting the stream discards the workspace.
   check(api_.set_stream(handle, stream), "take its stream");
   check(api_.set_workspace(handle, workspace_.get(), workspace_bytes), "take its workspace");
-  // Otherwise the partial sums of a split product may be kept in 16 bits.
+  // Otherwise the partial sums of a split GEMM may be kept in 16 bits.
   check(api_.set_math_mode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION),
-        "switch to fp32 sums");
+        "switch to fp32 accumulators");
 }
 
-void Cublas::multiply(TensorView activation, TensorView weight, bool accumulate, TensorView sum) {
+void Cublas::multiply(TensorView activation, TensorView weight, bool accumulate,
+                      TensorView partial) {
   const float alpha = 1;
   const float beta = accumulate ? 1 : 0;
   queue_.make_current();
   // To column-major cuBLAS each view is its own transpose, so this is sumᵀ = weight · activationᵀ.
   check(api_.gemm(handle_.get(), CUBLAS_OP_T, CUBLAS_OP_N, static_cast<int>(weight.rows),
-                  static_cast<int>(sum.rows), static_cast<int>(weight.cols), &alpha, weight.data,
-                  cublas_type(weight.type), leading_dimension(weight), activation.data,
-                  cublas_type(activation.type), leading_dimension(activation), &beta, sum.data,
-                  cublas_type(sum.type), leading_dimension(sum), CUBLAS_COMPUTE_32F,
+                  static_cast<int>(partial.rows), static_cast<int>(weight.cols), &alpha,
+                  weight.data, cublas_type(weight.type), leading_dimension(weight), activation.data,
+                  cublas_type(activation.type), leading_dimension(activation), &beta, partial.data,
+                  cublas_type(partial.type), leading_dimension(partial), CUBLAS_COMPUTE_32F,
                   CUBLAS_GEMM_DEFAULT),
-        "run a matrix product");
+        "run a GEMM");
 }
 
 void Cublas::check(cublasStatus_t status, std::string_view action) const {

@@ -30,14 +30,14 @@ struct CublasApi {
   decltype(static_cast<GemmEx*>(&cublasGemmEx)) gemm;
 };
 
-/// Matrix products on a queue's stream.
+/// GEMMs on a queue's stream.
 class Cublas {
  public:
   Cublas(Queue& queue, const Gpu& gpu);
 
   /// sum = activation · weightᵀ, plus the old sum if `accumulate`: all in fp32, then rounded once.
   /// No view is empty.
-  void multiply(TensorView activation, TensorView weight, bool accumulate, TensorView sum);
+  void multiply(TensorView activation, TensorView weight, bool accumulate, TensorView partial);
 
  private:
   void check(cublasStatus_t status, std::string_view action) const;

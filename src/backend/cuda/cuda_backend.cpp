@@ -2,23 +2,29 @@
 
 #include <algorithm>
 
+// Only the headers are needed, which the smallest installations of the toolkit lack.
+#if __has_include(<nvtx3/nvToolsExt.h>)
+#include <nvtx3/nvToolsExt.h>
+#endif
+
 #include "backend/cuda/cuda_error.hpp"
+#include "backend/cuda/cuda_timeline.hpp"
 #include "backend/cuda/device_matrix.hpp"
 #include "backend/cuda/gpu.hpp"
 #include "backend/cuda/graph.hpp"
-#include "backend/cuda/latent_attention.hpp"
-#include "backend/cuda/products.hpp"
+#include "backend/cuda/matmul.hpp"
+#include "backend/cuda/mla.hpp"
 #include "backend/cuda/queue.hpp"
 #include "backend/cuda/self_check.hpp"
 #include "backend/cuda/uploader.hpp"
-#include "base/error.hpp"
-#include "base/process.hpp"
-#include "base/vitals.hpp"
+#include "core/error.hpp"
 #include "kernels/cuda/experts.hpp"
 #include "kernels/cuda/fast_attention.hpp"
 #include "kernels/cuda/fast_dense.hpp"
 #include "kernels/cuda/kernels.hpp"
-#include "kernels/cuda/latent.hpp"
+#include "kernels/cuda/mla.hpp"
+#include "util/process.hpp"
+#include "util/strings.hpp"
 
 namespace tandem {
 namespace cuda {
@@ -30,7 +36,15 @@ FastKernels kernels_asked_for() {
     refuse("TANDEM_CUDA_KERNELS is \"{}\"; set it to fast or plain", choice);
   }
   const bool fast = choice == "fast";
-  return {.products = fast, .norm = fast, .attention = fast, .grouped = fast, .experts = fast};
+  return {.gemv = fast, .norm = fast, .attention = fast, .grouped = fast, .experts = fast};
+}
+
+/// For an integrated GPU, whose driver counts the page cache as used. The KV cache takes all that
+/// it is offered at once, so the host keeps a share.
+DeviceMemory memory_shared_with_host() {
+  DeviceMemory memory = host_memory();
+  memory.free -= std::min(memory.free, std::max<size_t>(memory.total / 8, 2048 * kMiB));
+  return memory;
 }
 
 class CudaBackend final : public Backend {
@@ -40,9 +54,10 @@ class CudaBackend final : public Backend {
         type_(type),
         fast_(kernels_asked_for()),
         queue_(gpu_.index),
+        timeline_(queue_),
         uploader_(queue_),
-        products_(queue_, gpu_, fast_),
-        latent_(queue_, gpu_.sm_count) {}
+        matmul_(queue_, gpu_, fast_),
+        latent_(queue_, gpu_.sms) {}
 
   DeviceInfo info() const override {
     return {.kind = "cuda",
@@ -54,6 +69,7 @@ class CudaBackend final : public Backend {
   }
 
   DeviceMemory memory() const override {
+    if (gpu_.integrated) return memory_shared_with_host();
     queue_.make_current();
     DeviceMemory memory;
     check(cudaMemGetInfo(&memory.free, &memory.total), "measure free memory");
@@ -61,9 +77,15 @@ class CudaBackend final : public Backend {
   }
 
   void* native_stream() const override { return queue_.stream(); }
+  Timeline* timeline() override { return &timeline_; }
+
+#ifdef NVTX_VERSION
+  void push_range(const char* name) override { nvtxRangePushA(name); }
+  void pop_range() override { nvtxRangePop(); }
+#endif
 
   void reserve(const OpLimits& limits) override {
-    LatentAttention::require_support(limits);
+    Mla::require_support(limits);
     if (limits.latent_dim == 0 &&
         (limits.head_dim % kHeadDimStep != 0 || limits.head_dim > kMaxHeadDim)) {
       refuse(
@@ -72,39 +94,45 @@ class CudaBackend final : public Backend {
           limits.head_dim, kHeadDimStep, kMaxHeadDim);
     }
     limits_ = limits;
-    workspace_ = queue_.allocate(workspace_bytes(limits));
+    workspace_ = queue_.allocate(reserved_bytes(limits));
     // A build that lacks this GPU's architecture should fail now, and not after loading the model.
     zero(TensorView::dense(workspace_.get(), DType::kFloat32, 1, 1));
-    products_.prepare({workspace_.get(), workspace_bytes(limits)});
+    matmul_.prepare({workspace_.get(), reserved_bytes(limits)});
     if (limits.latent_dim > 0) latent_.prepare(workspace_.get(), fast_.attention);
     if (fast_.attention) {
       check(prepare_fast_attention(), "set up attention", "set TANDEM_CUDA_KERNELS=plain");
     }
   }
 
-  size_t reserved_bytes(const OpLimits& limits) const override { return workspace_bytes(limits); }
+  size_t reserved_bytes(const OpLimits& limits) const override {
+    return cuda::reserved_bytes(limits, gpu_.sms.count);
+  }
 
   std::vector<std::string> check_kernels() override {
     return check_fast_kernels(*this, fast_, limits_, workspace_.get());
   }
 
   std::unique_ptr<Graph> capture(const std::function<void()>& enqueue) override {
-    return capture_graph(queue_, enqueue);
+    return capture_graph(queue_, timeline_, enqueue);
   }
 
   Buffer allocate(size_t bytes) override { return queue_.allocate(bytes); }
   Buffer allocate_staging(size_t bytes) override { return queue_.allocate_pinned(bytes); }
   DType matrix_type(DType stored) const override {
-    return stored == DType::kFloat8 ? stored : type_;
+    return WeightFormat(stored).held_as(type_).type;
   }
 
   std::unique_ptr<Matrix> create_matrix(const MatrixFormat& format) override {
-    return make_device_matrix(queue_, format, matrix_type(format.stored));
+    return make_device_matrix(queue_, format, matrix_type(format.weight.type));
   }
 
   void write_rows(Matrix& matrix, int64_t first_row, TensorView host_rows) override {
     const TensorView rows = stack_of(matrix).view();
     uploader_.write(rows.row(first_row), rows.type, host_rows);
+  }
+
+  void write_groups(Matrix& matrix, int64_t first_row, const QuantizedRows& host_rows) override {
+    upload_groups(uploader_, matrix, first_row, host_rows);
   }
 
   void write_scales(Matrix& matrix, const float* host_scales) override {
@@ -139,23 +167,23 @@ class CudaBackend final : public Backend {
   bool reached(Fence fence) override { return queue_.reached(fence); }
 
   void embed(const Batch& batch, const SamplerState& state, const Matrix& table, int64_t first_id,
-             TensorView sum) override {
-    check(cuda::embed(queue_.stream(), batch, state, stack_of(table).view(), first_id, sum),
+             TensorView partial) override {
+    check(cuda::embed(queue_.stream(), batch, state, stack_of(table), type_, first_id, partial),
           "run embed");
   }
 
   void linear(TensorView activation, const Matrix& weight, const float* bias,
-              TensorView sum) override {
-    products_.linear(activation, weight, bias, sum);
+              TensorView partial) override {
+    matmul_.linear(activation, weight, bias, partial);
   }
 
   void gated_linear(TensorView activation, const Matrix& weight, const float* bias,
                     TensorView scratch, TensorView out) override {
-    products_.gated_linear(activation, weight, bias, scratch, out);
+    matmul_.gated_linear(activation, weight, bias, scratch, out);
   }
 
   void per_head_linear(TensorView input, const Matrix& weights, TensorView out) override {
-    products_.per_head_linear(input, weights, out);
+    matmul_.per_head_linear(input, weights, out);
   }
 
   void route(const Batch& batch, TensorView logits, const Router& router,
@@ -164,15 +192,15 @@ class CudaBackend final : public Backend {
   }
 
   void add_experts(TensorView activation, const ExpertChoice* choices, int32_t chosen,
-                   const Experts& experts, TensorView sum) override {
-    products_.add_experts(activation, choices, chosen, experts, sum);
+                   const Experts& experts, TensorView partial) override {
+    matmul_.add_experts(activation, choices, chosen, experts, partial);
   }
 
-  void add_and_norm(TensorView sum, const float* bias, TensorView residual, const float* weight,
+  void add_and_norm(TensorView partial, const float* bias, TensorView residual, const float* weight,
                     float epsilon, TensorView activation) override {
-    const bool fast = fast_.norm && fast_norm_serves(sum, bias, residual, weight, activation);
+    const bool fast = fast_.norm && fast_norm_serves(partial, bias, residual, weight, activation);
     const auto run = fast ? fast_add_and_norm : cuda::add_and_norm;
-    check(run(queue_.stream(), sum, bias, residual, weight, epsilon, activation),
+    check(run(queue_.stream(), partial, bias, residual, weight, epsilon, activation),
           "run add_and_norm");
   }
 
@@ -188,7 +216,7 @@ class CudaBackend final : public Backend {
     cudaStream_t stream = queue_.stream();
     check(fast_.attention && fast_attention_serves(queries, cache, out)
               ? fast_attend(stream, batch, queries, groups, cache, scale, out, workspace_.get(),
-                            gpu_.sm_count)
+                            gpu_.sms)
               : cuda::attend(stream, batch, queries, groups, cache, scale, out),
           "run attend");
   }
@@ -198,7 +226,7 @@ class CudaBackend final : public Backend {
   }
 
   void rotate_and_store_latent(const Batch& batch, TensorView queries, int32_t heads,
-                               TensorView keys, const LatentRotation& rotation,
+                               TensorView keys, const MlaRotation& rotation,
                                const KvCache& cache) override {
     check(cuda::rotate_and_store_latent(queue_.stream(), batch, queries, heads, keys, rotation,
                                         cache),
@@ -235,22 +263,15 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  size_t workspace_bytes(const OpLimits& limits) const {
-    return std::max({kSelfCheckWorkspaceBytes, propose_workspace_bytes(limits.rows),
-                     Products::workspace_bytes(limits), latent_.workspace_bytes(limits),
-                     fast_attention_workspace_bytes(std::max(limits.rows, kSelfCheckRows),
-                                                    std::max(limits.query_heads, kSelfCheckHeads),
-                                                    limits.head_dim, gpu_.sm_count)});
-  }
-
   Gpu gpu_;
   DType type_;
   FastKernels fast_;
   OpLimits limits_;
   Queue queue_;
+  CudaTimeline timeline_;
   Uploader uploader_;
-  Products products_;
-  LatentAttention latent_;
+  Matmul matmul_;
+  Mla latent_;
   Buffer workspace_;  // of one op at a time
 };
 
@@ -261,7 +282,6 @@ std::unique_ptr<Backend> make_cuda_backend(int local_rank, DType type) {
   if (type == DType::kFloat32) {
     refuse("float32 runs only on the CPU; pass --dtype bfloat16 or float16, or --device cpu");
   }
-  const Vitals::Excused excused(kDriverStartSeconds);
   return std::make_unique<cuda::CudaBackend>(cuda::choose_gpu(local_rank), type);
 }
 

@@ -1,6 +1,6 @@
 #include "backend/cuda/cuda_error.hpp"
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 
 namespace tandem::cuda {
 namespace {

@@ -2,8 +2,7 @@
 
 #include "backend/cuda/cuda_backend.hpp"
 #include "backend/cuda/cuda_error.hpp"
-#include "base/error.hpp"
-#include "base/vitals.hpp"
+#include "core/error.hpp"
 
 namespace tandem {
 namespace cuda {
@@ -32,7 +31,8 @@ Gpu describe_gpu(int index) {
           format_uuid(properties.uuid),
           properties.major,
           properties.minor,
-          properties.multiProcessorCount};
+          {properties.multiProcessorCount, properties.sharedMemPerMultiprocessor},
+          properties.integrated != 0};
 }
 
 std::string too_old(const Gpu& gpu) {
@@ -82,7 +82,6 @@ Gpu choose_gpu(int local_rank) {
 }  // namespace cuda
 
 CudaProbe probe_cuda() {
-  const Vitals::Excused excused(kDriverStartSeconds);
   int count = 0;
   const cudaError_t status = cudaGetDeviceCount(&count);
   if (status != cudaSuccess || count == 0) return cuda::explain_no_gpu(status);

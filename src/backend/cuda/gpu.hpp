@@ -2,6 +2,8 @@
 
 #include <string>
 
+#include "kernels/cuda/multiprocessors.hpp"
+
 namespace tandem::cuda {
 
 struct Gpu {
@@ -10,7 +12,8 @@ struct Gpu {
   std::string uuid;  // as nvidia-smi prints it
   int major;         // of the compute capability
   int minor;
-  int sm_count;
+  Multiprocessors sms;
+  bool integrated;  // whether its memory is the host's
 };
 
 /// The GPU whose turn `local_rank` is. Throws if there is none, or if it is too old.

@@ -1,10 +1,11 @@
 #pragma once
 
-#include "backend/cuda/queue.hpp"
+#include "backend/cuda/cuda_timeline.hpp"
 
 namespace tandem::cuda {
 
 /// Backend::capture, for the work that `enqueue` puts on `queue`.
-std::unique_ptr<Graph> capture_graph(Queue& queue, const std::function<void()>& enqueue);
+std::unique_ptr<Graph> capture_graph(Queue& queue, CudaTimeline& timeline,
+                                     const std::function<void()>& enqueue);
 
 }  // namespace tandem::cuda

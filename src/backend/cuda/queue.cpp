@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "backend/cuda/cuda_error.hpp"
-#include "base/poll.hpp"
-#include "base/units.hpp"
+#include "util/poll.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::cuda {
 namespace {

@@ -4,7 +4,6 @@
 
 #include <array>
 #include <memory>
-#include <type_traits>
 
 #include "backend/backend.hpp"
 

@@ -4,10 +4,10 @@
 #include <cmath>
 #include <random>
 
-#include "base/arena.hpp"
-#include "base/error.hpp"
-#include "base/poll.hpp"
-#include "base/units.hpp"
+#include "core/arena.hpp"
+#include "core/error.hpp"
+#include "util/poll.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::cuda {
 namespace {
@@ -74,10 +74,11 @@ class Bench {
   const float* floats(int64_t count) { return put(host_noise(count, 1)); }
 
   const Matrix& matrix(DType stored, int64_t rows, int64_t cols, int64_t count = 1) {
+    if (WeightFormat(stored).grouped()) return grouped_matrix(stored, rows, cols, count);
     // Small scale blocks, so that a small matrix has several.
     Matrix& matrix =
-        *matrices_.emplace_back(backend_.create_matrix({rows, cols, stored, count, 8, 64}));
-    if (stored == DType::kFloat8) {
+        *matrices_.emplace_back(backend_.create_matrix({rows, cols, {stored, 8, 64}, count}));
+    if (matrix.weight.quantized()) {
       std::vector<uint8_t> codes(count * rows * cols);
       for (uint8_t& code : codes) code = random_() >> 8 & 0xbf;  // below 2, subnormals included
       backend_.write_rows(matrix, 0, TensorView::dense(codes.data(), stored, count * rows, cols));
@@ -90,6 +91,23 @@ class Bench {
   }
 
  private:
+  const Matrix& grouped_matrix(DType type, int64_t rows, int64_t cols, int64_t count) {
+    const WeightFormat format = type == DType::kFloat4 ? WeightFormat(type, 1, 16, DType::kFloat8)
+                                                       : WeightFormat(type, 1, 32, DType::kFloat16);
+    Matrix& matrix = *matrices_.emplace_back(backend_.create_matrix({rows, cols, format, count}));
+    const int levels = 1 << bits_of(type);
+    const int64_t stride = cols * bits_of(type) / 8;
+    std::vector<uint8_t> codes(count * rows * stride);
+    std::vector<uint8_t> zeros(matrix.scale_count());
+    for (uint8_t& code : codes) code = random_() >> 8;
+    for (uint8_t& zero : zeros) zero = (random_() >> 8) % levels;
+    const std::vector<float> scales = host_noise(matrix.scale_count(), 0.5F / levels);
+    backend_.write_groups(matrix, 0,
+                          {type, count * rows, cols, codes.data(), stride, format.scale_cols, 0,
+                           scales.data(), zeros.data()});
+    return matrix;
+  }
+
   std::vector<float> host_noise(int64_t count, float bound) {
     std::uniform_real_distribution<float> uniform(-bound, bound);
     std::vector<float> values(count);
@@ -106,18 +124,22 @@ class Bench {
   std::vector<std::unique_ptr<Matrix>> matrices_;
 };
 
+/// Up to whole groups.
+int64_t cols_for(DType stored, int64_t cols) {
+  return WeightFormat(stored).grouped() ? round_up(cols, 32) : cols;
+}
+
 /// The shape leaves a part of a tile over in each direction.
-std::vector<TensorView> try_products(Bench& bench, DType stored) {
-  constexpr int64_t kRows = 7;
-  const Matrix& weight = bench.matrix(stored, 24, 688);
-  const TensorView input = bench.noise(bench.type(), kRows, weight.cols);
+std::vector<TensorView> try_linear(Bench& bench, DType stored, int64_t rows, int64_t cols) {
+  const Matrix& weight = bench.matrix(stored, 24, cols_for(stored, cols));
+  const TensorView input = bench.noise(bench.type(), rows, weight.cols);
   const float* bias = bench.floats(weight.rows);
-  const TensorView sum = bench.noise(DType::kFloat32, kRows, weight.rows);
-  const TensorView scratch = bench.noise(bench.type(), kRows, weight.rows);
-  const TensorView gated = bench.noise(bench.type(), kRows, weight.rows / 2);
-  bench->linear(input, weight, nullptr, sum);
+  const TensorView partial = bench.noise(DType::kFloat32, rows, weight.rows);
+  const TensorView scratch = bench.noise(bench.type(), rows, weight.rows);
+  const TensorView gated = bench.noise(bench.type(), rows, weight.rows / 2);
+  bench->linear(input, weight, nullptr, partial);
   bench->gated_linear(input, weight, bias, scratch, gated);
-  return {sum, gated};
+  return {partial, gated};
 }
 
 std::vector<TensorView> try_heads(Bench& bench, DType stored, int64_t rows) {
@@ -129,26 +151,27 @@ std::vector<TensorView> try_heads(Bench& bench, DType stored, int64_t rows) {
 
 /// Each row chooses two of three experts, of which the first is on another rank.
 std::vector<TensorView> try_experts(Bench& bench, DType stored, int32_t rows, int64_t width) {
-  constexpr int64_t kHidden = 272;
+  const int64_t hidden = cols_for(stored, 272);
+  width = cols_for(stored, width);
   std::vector<ExpertChoice> choices;
   for (int32_t row = 0; row < rows; ++row) {
     choices.insert(choices.end(), {{row % 3, 2.0F}, {(row + 1) % 3, 3.0F}});
   }
-  const Experts experts{bench.matrix(stored, 2 * width, kHidden, 2),
-                        bench.matrix(stored, kHidden, width, 2), 1};
-  const TensorView input = bench.noise(bench.type(), rows, kHidden);
-  const TensorView sum = bench.noise(DType::kFloat32, rows, kHidden);
-  bench->add_experts(input, bench.put(choices), 2, experts, sum);
-  return {sum};
+  const Experts experts{bench.matrix(stored, 2 * width, hidden, 2),
+                        bench.matrix(stored, hidden, width, 2), 1};
+  const TensorView input = bench.noise(bench.type(), rows, hidden);
+  const TensorView partial = bench.noise(DType::kFloat32, rows, hidden);
+  bench->add_experts(input, bench.put(choices), 2, experts, partial);
+  return {partial};
 }
 
 std::vector<TensorView> try_norm(Bench& bench) {
   constexpr int64_t kCols = 328;
-  const TensorView sum = bench.noise(bench.type(), 2, kCols);
+  const TensorView partial = bench.noise(bench.type(), 2, kCols);
   const TensorView residual = bench.noise(DType::kFloat32, 2, kCols);
   const TensorView normed = bench.noise(bench.type(), 2, kCols);
   const float* bias = bench.floats(kCols);
-  bench->add_and_norm(sum, bias, residual, bench.floats(kCols), 1e-6F, normed);
+  bench->add_and_norm(partial, bias, residual, bench.floats(kCols), 1e-6F, normed);
   return {residual, normed};
 }
 
@@ -240,20 +263,26 @@ std::vector<std::string> check_fast_kernels(Backend& backend, FastKernels& fast,
         name, problem, backend.info().description));
   };
   std::vector<DType> weight_types{DType::kFloat32};
-  if (limits.float8_values > 0) weight_types.push_back(DType::kFloat8);
-  // The grouped product comes first, as the others fall back on it.
+  if (limits.quantized_values > 0) weight_types.push_back(DType::kFloat8);
+  for (const DType type : {DType::kUInt4, DType::kUInt8, DType::kFloat4}) {
+    if ((limits.grouped_types & OpLimits::bit_of(type)) != 0) weight_types.push_back(type);
+  }
+  // The grouped GEMM comes first, as the others fall back on it.
   for (const DType type : weight_types) {
-    if (limits.latent_dim > 0) {
+    const bool in_groups = WeightFormat(type).grouped();
+    if (in_groups) {
+      compare("grouped", fast.grouped, [&](Bench& on) { return try_linear(on, type, 70, 160); });
+    } else if (limits.latent_dim > 0) {
       compare("grouped", fast.grouped, [&](Bench& on) { return try_heads(on, type, 70); });
     }
     if (limits.experts > 0) {
       compare("grouped", fast.grouped, [&](Bench& on) { return try_experts(on, type, 70, 16); });
       compare("expert", fast.experts, [&](Bench& on) { return try_experts(on, type, 3, 144); });
     }
-    if (limits.latent_dim > 0) {
-      compare("product", fast.products, [&](Bench& on) { return try_heads(on, type, 11); });
+    if (limits.latent_dim > 0 && !in_groups) {
+      compare("GEMV", fast.gemv, [&](Bench& on) { return try_heads(on, type, 11); });
     }
-    compare("product", fast.products, [&](Bench& on) { return try_products(on, type); });
+    compare("GEMV", fast.gemv, [&](Bench& on) { return try_linear(on, type, 7, 688); });
   }
   compare("norm", fast.norm, try_norm);
   compare("attention", fast.attention,

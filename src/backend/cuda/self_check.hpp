@@ -3,24 +3,18 @@
 #include <string>
 #include <vector>
 
-#include "backend/backend.hpp"
+#include "backend/cuda/reserved_bytes.hpp"
 
 namespace tandem::cuda {
 
 /// Which ops take their fast kernels where those serve.
 struct FastKernels {
-  bool products;
+  bool gemv;
   bool norm;
   bool attention;
-  bool grouped;  // products of many rows, by experts or by heads
+  bool grouped;  // GEMMs of many rows, by experts or by heads
   bool experts;  // at few rows
 };
-
-/// The most that the check gives to attention.
-inline constexpr int64_t kSelfCheckRows = 20;
-inline constexpr int64_t kSelfCheckHeads = 4;
-/// The most that its products need.
-inline constexpr size_t kSelfCheckWorkspaceBytes = size_t{256} << 10;
 
 /// Runs small ops on `backend` with each of its switches, `fast`, off and then on. A switch that
 /// changes a result by more than rounding is left off, and gets a warning. Kernels that `limits`

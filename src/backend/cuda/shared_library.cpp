@@ -3,9 +3,9 @@
 #include <dlfcn.h>
 #include <glob.h>
 
-#include "base/error.hpp"
-#include "base/process.hpp"
-#include "base/strings.hpp"
+#include "core/error.hpp"
+#include "util/process.hpp"
+#include "util/strings.hpp"
 
 namespace tandem {
 namespace {

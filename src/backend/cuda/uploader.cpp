@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "backend/cuda/cuda_error.hpp"
-#include "base/units.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::cuda {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <random>
 
-#include "base/descriptor.hpp"
-#include "base/error.hpp"
-#include "base/text_file.hpp"
+#include "core/error.hpp"
+#include "util/descriptor.hpp"
+#include "util/files.hpp"
 
 namespace tandem::hub {
 namespace {

@@ -5,7 +5,7 @@
 #include <charconv>
 #include <thread>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 
 namespace tandem::hub {
 namespace {
@@ -13,6 +13,8 @@ namespace {
 constexpr int kMaxTries = 5;
 constexpr int kMaxRedirects = 10;
 constexpr Seconds kBriefPatience{2};
+/// The hub counts requests over five minutes.
+constexpr int64_t kLongestWaitSeconds = 300;
 
 /// The number that `text` begins with.
 std::optional<int64_t> leading_count(std::string_view text) {
@@ -31,10 +33,14 @@ std::string trouble_with(const HttpResponse& response) {
   return response.failure.empty() ? fmt::format("HTTP {}", response.status) : response.failure;
 }
 
-void pause_before_retry(const HttpResponse& response, int failures) {
-  const int64_t asked =
-      std::min<int64_t>(leading_count(response.header("retry-after")).value_or(0), 10);
-  std::this_thread::sleep_for(std::max(Seconds(asked), Seconds(0.125 * (1 << failures))));
+/// The hub says when its limit resets as `RateLimit: "resolvers";r=0;t=12`.
+int64_t seconds_asked_for(const HttpResponse& response) {
+  std::string limit = response.header("ratelimit");
+  std::erase(limit, ' ');
+  const size_t reset = limit.find(";t=");
+  const bool limited = response.status == 429 && reset != std::string::npos;
+  return leading_count(limited ? limit.substr(reset + 3) : response.header("retry-after"))
+      .value_or(0);
 }
 
 /// For a large file the hub redirects to storage, and its X-Linked headers describe the file.
@@ -110,6 +116,22 @@ HttpResponse Client::follow(HttpRequest request) {
   }
 }
 
+void Client::pause_before_retry(const HttpResponse& response, int failures) const {
+  const int64_t asked = seconds_asked_for(response);
+  if (asked > kLongestWaitSeconds) {
+    fail(ErrorKind::kSystem,
+         "the hub at {} takes no requests for {} s (HTTP {}); run again then, or set HF_TOKEN for "
+         "a higher limit",
+         address_, asked, response.status);
+  }
+  if (asked > 0) {
+    reporter_.log(LogLevel::kWarning, "the hub at {} limits the rate of requests; waiting {} s",
+                  address_, asked);
+  }
+  // The time asked for is rounded down.
+  std::this_thread::sleep_for(Seconds(asked) + Seconds(0.125 * (1 << failures)));
+}
+
 void Client::throw_unavailable(const HttpResponse& response, const std::string& revision) const {
   const std::string code = response.header("x-error-code");
   const char* sign_in = token_.empty() ? "set HF_TOKEN" : "check that your HF_TOKEN may read it";
@@ -126,10 +148,10 @@ void Client::throw_unavailable(const HttpResponse& response, const std::string& 
                     address_, model_, sign_in)};
   }
   if (code == "RevisionNotFound") {
-    throw Unavailable{fmt::format("the model of that name at {} has no revision \"{}\"; give one "
-                                  "of its branches, tags or commits",
-                                  address_, revision),
-                      true};
+    throw Unavailable{
+        fmt::format("the model of that name at {} has no revision \"{}\"; give one "
+                    "of its branches, tags or commits",
+                    address_, revision)};
   }
   const bool is_unknown = code == "RepoNotFound" || response.status == 404;
   throw Unavailable{fmt::format(
@@ -137,7 +159,8 @@ void Client::throw_unavailable(const HttpResponse& response, const std::string& 
       is_unknown ? "has no such model" : "refuses to serve it", response.status, sign_in)};
 }
 
-std::optional<RemoteFile> Client::describe(const std::string& revision, const std::string& name) {
+std::optional<RemoteFile> Client::describe(const std::string& revision, const std::string& name,
+                                           const std::function<void()>& on_absence) {
   const HttpRequest request{.url = url_of(revision, name),
                             .patience = persistent_
                                             ? settings_.answer_timeout
@@ -159,6 +182,7 @@ std::optional<RemoteFile> Client::describe(const std::string& revision, const st
 
   // Mirrors send no error code.
   const std::string code = response.header("x-error-code");
+  if (code == "EntryNotFound" && on_absence) on_absence();
   if (response.status == 404 && (code.empty() || code == "EntryNotFound")) return std::nullopt;
   if (response.status >= 400) throw_unavailable(response, revision);
   std::optional<RemoteFile> file = parse_description(response, name);

@@ -5,10 +5,10 @@
 #include <string>
 #include <string_view>
 
-#include "base/reporter.hpp"
+#include "checkpoint/hub/cache.hpp"
 #include "checkpoint/hub/http.hpp"
-#include "checkpoint/hub/remote_file.hpp"
 #include "checkpoint/hub/settings.hpp"
+#include "core/reporter.hpp"
 
 namespace tandem::hub {
 
@@ -16,7 +16,6 @@ namespace tandem::hub {
 /// so makes the Error. `reason` reads "what is wrong; what to do".
 struct Unavailable {
   std::string reason;
-  bool revision_is_unknown = false;
 };
 
 /// One model's files on the hub. It uses only /resolve/ addresses, which every mirror serves.
@@ -28,8 +27,10 @@ class Client {
   /// The hub's address with no password in it, for messages.
   const std::string& address() const { return address_; }
 
-  /// Nothing if the hub has no such file. Throws Unavailable.
-  std::optional<RemoteFile> describe(const std::string& revision, const std::string& name);
+  /// Nothing if the hub has no such file. Calls `on_absence` if the hub itself says so. Throws
+  /// Unavailable.
+  std::optional<RemoteFile> describe(const std::string& revision, const std::string& name,
+                                     const std::function<void()>& on_absence = {});
 
   /// Hands `sink` each byte of `file` from `offset` on, once and in order, resuming after a break.
   void download(const RemoteFile& file, int64_t offset,
@@ -38,6 +39,7 @@ class Client {
  private:
   std::string url_of(const std::string& revision, const std::string& name) const;
   HttpResponse follow(HttpRequest request);
+  void pause_before_retry(const HttpResponse& response, int failures) const;
   [[noreturn]] void throw_unavailable(const HttpResponse& response,
                                       const std::string& revision) const;
 

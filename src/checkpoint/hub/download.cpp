@@ -1,6 +1,7 @@
 #include "checkpoint/hub/download.hpp"
 
 #include <fcntl.h>
+#include <fmt/ranges.h>
 #include <openssl/evp.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -8,10 +9,10 @@
 #include <algorithm>
 #include <thread>
 
-#include "base/descriptor.hpp"
-#include "base/error.hpp"
-#include "base/folder.hpp"
-#include "base/units.hpp"
+#include "core/error.hpp"
+#include "util/descriptor.hpp"
+#include "util/files.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::hub {
 namespace {
@@ -44,9 +45,7 @@ class Checksum {
     unsigned char digest[EVP_MAX_MD_SIZE];
     unsigned length = 0;
     EVP_DigestFinal_ex(context_.get(), digest, &length);
-    std::string hex;
-    for (unsigned i = 0; i < length; ++i) hex += fmt::format("{:02x}", digest[i]);
-    return hex == expected_;
+    return fmt::format("{:02x}", fmt::join(digest, digest + length, "")) == expected_;
   }
 
  private:
@@ -184,7 +183,7 @@ void download_blob(const Downloader& downloader, const RemoteFile& file, Progres
 
 }  // namespace
 
-void Downloader::require_room(std::span<const RemoteFile> files) const {
+void Downloader::require_disk_space(std::span<const RemoteFile> files) const {
   // Asked first, so that what another process writes meanwhile is not counted twice.
   std::error_code error;
   const fs::space_info space = fs::space(cache.folder(), error);

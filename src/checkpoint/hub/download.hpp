@@ -2,9 +2,9 @@
 
 #include <span>
 
-#include "base/reporter.hpp"
 #include "checkpoint/hub/cache.hpp"
 #include "checkpoint/hub/client.hpp"
+#include "core/reporter.hpp"
 
 namespace tandem::hub {
 
@@ -17,7 +17,7 @@ struct Downloader {
   const Reporter& reporter;
 
   /// Fails at once if the disk cannot hold what is still missing of `files`.
-  void require_room(std::span<const RemoteFile> files) const;
+  void require_disk_space(std::span<const RemoteFile> files) const;
 
   /// Afterwards `file` is in its snapshot.
   void fetch(const RemoteFile& file) const;

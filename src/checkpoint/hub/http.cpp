@@ -6,8 +6,8 @@
 #include <cctype>
 #include <exception>
 
-#include "base/error.hpp"
-#include "base/strings.hpp"
+#include "core/error.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::hub {
 namespace {

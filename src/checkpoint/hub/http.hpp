@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "base/poll.hpp"
+#include "util/poll.hpp"
 
 namespace tandem::hub {
 

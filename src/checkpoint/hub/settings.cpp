@@ -6,10 +6,10 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "base/error.hpp"
-#include "base/process.hpp"
-#include "base/strings.hpp"
-#include "base/text_file.hpp"
+#include "core/error.hpp"
+#include "util/files.hpp"
+#include "util/process.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::hub {
 namespace {

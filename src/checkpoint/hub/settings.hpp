@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <string>
 
-#include "base/poll.hpp"
+#include "util/poll.hpp"
 
 namespace tandem::hub {
 

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 
-#include "base/error.hpp"
-#include "base/folder.hpp"
-#include "base/text_file.hpp"
-#include "base/units.hpp"
 #include "checkpoint/hub/download.hpp"
 #include "checkpoint/safetensors.hpp"
+#include "core/error.hpp"
+#include "util/files.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::hub {
 namespace {
@@ -25,6 +24,7 @@ constexpr const char* kOptionalFiles[] = {"additional_chat_templates/default.jin
                                           kChatTemplate,
                                           "special_tokens_map.json",
                                           "added_tokens.json",
+                                          "hf_quant_config.json",
                                           kGenerationConfig,
                                           kTokenizerConfig,
                                           kTokenizer};
@@ -34,17 +34,57 @@ constexpr const char* kOlderTokenizerFiles[] = {"tokenizer.model", "merges.txt",
 /// One request for a model, answered from the cache as far as possible.
 class Search {
  public:
-  Search(const std::string& model, const std::string& revision, ModelFiles files,
-         const Settings& settings, const Reporter& reporter)
+  Search(const std::string& model, const std::string& revision, const std::string& commit,
+         ModelFiles files, const Settings& settings, const Reporter& reporter)
       : model_(model),
         revision_(revision),
         wants_weights_(files == ModelFiles::kEverything),
         settings_(settings),
         reporter_(reporter),
         cache_(settings.cache, model),
-        commit_(cache_.commit_of(revision).value_or("")) {}
+        recorded_(cache_.commit_of(revision).value_or("")),
+        pinned_(!commit.empty() || is_commit(revision)),
+        commit_(commit.empty() ? recorded_ : commit) {}
 
   ModelFolder run() {
+    if (!follow_branch()) complete();
+    // Until the new commit has its weights, the branch keeps naming one that runs offline.
+    if (commit_ != recorded_ && (has_weights(commit_) || !has_weights(recorded_))) {
+      try {
+        cache_.record_commit(revision_, commit_);
+      } catch (const Error& error) {
+        reporter_.log(LogLevel::kDebug, "{}", error.what());  // a cache may be read-only
+      }
+    }
+    return {cache_.snapshot(commit_), commit_};
+  }
+
+ private:
+  /// True if the revision has moved on, and its new commit is now in the cache.
+  bool follow_branch() {
+    if (pinned_ || recorded_.empty() || !settings_.offline_variable.empty()) return false;
+    try {
+      Client client(model_, settings_, reporter_, /*persistent=*/false);
+      const std::optional<RemoteFile> config = client.describe(revision_, kConfig);
+      if (!config || config->commit == recorded_) return false;
+      commit_ = config->commit;
+    } catch (const Unavailable& unavailable) {
+      reporter_.log(LogLevel::kDebug, "using the cached {}: {}", model_, unavailable.reason);
+      return false;
+    }
+    try {
+      complete();
+      return true;
+    } catch (const Error& error) {
+      if (!has_weights(recorded_)) throw;
+      reporter_.log(LogLevel::kWarning, "using the cached {}, as its update failed: {}", model_,
+                    error.what());
+      commit_ = recorded_;
+      return false;
+    }
+  }
+
+  void complete() {
     const bool offline = !settings_.offline_variable.empty();
     if (first_missing_essential()) {
       if (offline) {
@@ -55,26 +95,30 @@ class Search {
     } else if (!offline && !is_settled()) {
       try_for_optional_files();
     }
-    return {cache_.snapshot(commit_), commit_};
   }
 
- private:
   bool has(const std::string& name) const { return !commit_.empty() && cache_.has(commit_, name); }
   bool knows(const char* name) const { return has(name) || cache_.is_known_absent(commit_, name); }
 
-  std::vector<std::string> missing_shards() const {
+  std::vector<std::string> missing_shards(const std::string& commit) const {
     std::vector<std::string> names =
-        read_shard_index(cache_.snapshot(commit_) / kShardIndexFile).files;
-    std::erase_if(names, [&](const std::string& name) { return has(name); });
+        read_shard_index(cache_.snapshot(commit) / kShardIndexFile).files;
+    std::erase_if(names, [&](const std::string& name) { return cache_.has(commit, name); });
     std::sort(names.begin(), names.end());
     return names;
+  }
+
+  bool has_weights(const std::string& commit) const {
+    return !commit.empty() &&
+           (cache_.has(commit, kSingleWeightsFile) ||
+            (cache_.has(commit, kShardIndexFile) && missing_shards(commit).empty()));
   }
 
   std::optional<std::string> first_missing_essential() const {
     if (!has(kConfig)) return kConfig;
     if (!wants_weights_ || has(kSingleWeightsFile)) return std::nullopt;
     if (!has(kShardIndexFile)) return "the weights";
-    const std::vector<std::string> names = missing_shards();
+    const std::vector<std::string> names = missing_shards(commit_);
     return names.empty() ? std::nullopt : std::optional(names.front());
   }
 
@@ -110,7 +154,7 @@ class Search {
       const RemoteFile config = describe_config(client);
       commit_ = config.commit;
       downloader.fetch(config);
-      cache_.record_commit(revision_, commit_);
+      if (recorded_.empty()) cache_.record_commit(revision_, commit_);
       fetch_optional_files(downloader);
       if (wants_weights_) fetch_weights(downloader);
     } catch (const Unavailable& unavailable) {
@@ -139,30 +183,23 @@ class Search {
     }
   }
 
-  /// Stays with the cached commit while the hub has it, so that no download is wasted.
   RemoteFile describe_config(Client& client) const {
-    if (!commit_.empty() && commit_ != revision_) {
-      try {
-        if (const auto config = client.describe(commit_, kConfig)) return *config;
-      } catch (const Unavailable& unavailable) {
-        if (!unavailable.revision_is_unknown) throw;
-      }
-    }
-    if (const auto config = client.describe(revision_, kConfig)) return *config;
+    if (const auto config = client.describe(pinned_ ? commit_ : revision_, kConfig)) return *config;
     throw Unavailable{fmt::format(
         "the hub at {} has no config.json under that name at revision {}; check the spelling, and "
         "that it is a model in transformers' format, not GGUF or an adapter",
         client.address(), revision_)};
   }
 
+  /// huggingface_hub believes a recorded absence too, so a proxy's bare 404 must not become one.
+  std::optional<RemoteFile> describe(Client& client, const char* name) const {
+    return client.describe(commit_, name, [&] { cache_.record_absence(commit_, name); });
+  }
+
   /// False if the model has no such file.
   bool fetch_if_there(const Downloader& downloader, const char* name) const {
-    const std::optional<RemoteFile> file = downloader.client.describe(commit_, name);
-    if (file) {
-      downloader.fetch(*file);
-    } else {
-      cache_.record_absence(commit_, name);
-    }
+    const std::optional<RemoteFile> file = describe(downloader.client, name);
+    if (file) downloader.fetch(*file);
     return file.has_value();
   }
 
@@ -179,8 +216,7 @@ class Search {
   std::vector<RemoteFile> describe_missing_weights(const Downloader& downloader) const {
     if (has(kSingleWeightsFile)) return {};
     if (!has(kShardIndexFile)) {
-      if (const auto file = downloader.client.describe(commit_, kSingleWeightsFile)) return {*file};
-      cache_.record_absence(commit_, kSingleWeightsFile);
+      if (const auto file = describe(downloader.client, kSingleWeightsFile)) return {*file};
       if (!fetch_if_there(downloader, kShardIndexFile)) {
         refuse(
             "{} on the hub has neither {} nor {}, and Tandem reads no .bin, GGUF or ONNX "
@@ -189,7 +225,7 @@ class Search {
       }
     }
     std::vector<RemoteFile> files;
-    for (const std::string& name : missing_shards()) {
+    for (const std::string& name : missing_shards(commit_)) {
       const std::optional<RemoteFile> file = downloader.client.describe(commit_, name);
       if (!file) {
         refuse("{} on the hub lacks {}, which its {} lists; use another revision", model_, name,
@@ -203,7 +239,7 @@ class Search {
   void fetch_weights(const Downloader& downloader) const {
     const std::vector<RemoteFile> files = describe_missing_weights(downloader);
     if (files.empty()) return;
-    downloader.require_room(files);
+    downloader.require_disk_space(files);
     uint64_t total = 0;
     for (const RemoteFile& file : files) total += file.size;
     reporter_.log(LogLevel::kInfo, "downloading {} of weights to {}", format_bytes(total),
@@ -217,14 +253,17 @@ class Search {
   const Settings& settings_;
   const Reporter& reporter_;
   Cache cache_;
+  std::string recorded_;  // what the cache takes the revision for, if anything
+  bool pinned_;
   std::string commit_;  // empty until known
 };
 
 }  // namespace
 
-ModelFolder obtain_snapshot(const std::string& model, const std::string& revision, ModelFiles files,
-                            const Settings& settings, const Reporter& reporter) {
-  return Search(model, revision, files, settings, reporter).run();
+ModelFolder obtain_snapshot(const std::string& model, const std::string& revision,
+                            const std::string& commit, ModelFiles files, const Settings& settings,
+                            const Reporter& reporter) {
+  return Search(model, revision, commit, files, settings, reporter).run();
 }
 
 }  // namespace tandem::hub

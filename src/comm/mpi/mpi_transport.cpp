@@ -5,8 +5,8 @@
 #include <mutex>
 #include <vector>
 
-#include "base/error.hpp"
 #include "comm/transport.hpp"
+#include "core/error.hpp"
 #include "tandem/mpi.hpp"
 
 #if defined(OPEN_MPI) && OMPI_MAJOR_VERSION >= 5
@@ -63,16 +63,16 @@ struct Piece {
   Operation operation;
 };
 
-/// A letter that MPI is still moving.
-struct Parcel {
+/// A message that MPI is still moving.
+struct PendingMessage {
   int peer;
   std::string bytes;
   Operation operation;
 };
 
 struct Mailbox {
-  std::list<Parcel> leaving;
-  std::list<Parcel> arriving;
+  std::list<PendingMessage> leaving;
+  std::list<PendingMessage> arriving;
 };
 
 using Mailboxes = std::array<Mailbox, kChannels>;
@@ -133,6 +133,12 @@ class MpiTransport final : public Transport {
     return last_ticket_;
   }
 
+  bool complete(Ticket ticket) override {
+    const auto turn = take_turn();
+    return std::ranges::all_of(open_.at(ticket),
+                               [](Piece& piece) { return piece.operation.has_ended(); });
+  }
+
   std::optional<int> finish(Ticket ticket, const Patience& patience) override {
     // The deadline runs from the last piece that moved, so that a slow link is no fault.
     for (Piece& piece : open_.at(ticket)) {
@@ -144,7 +150,7 @@ class MpiTransport final : public Transport {
         cancel_receives();
         return piece.peer;
       }
-      if (piece.incoming) Vitals::heard_from(piece.peer);
+      if (piece.incoming) patience.tracker->heard_from(piece.peer);
     }
     open_.erase(ticket);
     return std::nullopt;
@@ -152,30 +158,31 @@ class MpiTransport final : public Transport {
 
   void post(int peer, Channel channel, std::string bytes) override {
     const std::lock_guard lock(mutex_);
-    Parcel& parcel = mailbox(channel).leaving.emplace_back(Parcel{peer, std::move(bytes)});
-    parcel.operation.note(
-        MPI_Isend(parcel.bytes.data(), static_cast<int>(parcel.bytes.size()), MPI_BYTE, peer,
-                  tag_of(channel), communicator_, &parcel.operation.request),
+    PendingMessage& pending =
+        mailbox(channel).leaving.emplace_back(PendingMessage{peer, std::move(bytes)});
+    pending.operation.note(
+        MPI_Isend(pending.bytes.data(), static_cast<int>(pending.bytes.size()), MPI_BYTE, peer,
+                  tag_of(channel), communicator_, &pending.operation.request),
         "MPI_Isend");
     forget_sent(channel);
   }
 
-  std::optional<Letter> poll(Channel channel, int from) override {
+  std::optional<RankMessage> poll(Channel channel, int from) override {
     const std::lock_guard lock(mutex_);
-    std::list<Parcel>& arriving = mailbox(channel).arriving;
+    std::list<PendingMessage>& arriving = mailbox(channel).arriving;
     const auto wanted = [&] {
-      return std::ranges::find_if(arriving, [&](const Parcel& parcel) {
-        return !parcel.operation.lost && (from == kAnyRank || parcel.peer == from);
+      return std::ranges::find_if(arriving, [&](const PendingMessage& pending) {
+        return !pending.operation.lost && (from == kAnyRank || pending.peer == from);
       });
     };
     while (wanted() == arriving.end()) {
       if (!begin_receiving(channel)) return std::nullopt;
     }
-    const auto parcel = wanted();
-    if (!parcel->operation.has_ended()) return std::nullopt;
-    Letter letter{parcel->peer, std::move(parcel->bytes)};
-    arriving.erase(parcel);
-    return letter;
+    const auto pending = wanted();
+    if (!pending->operation.has_ended()) return std::nullopt;
+    RankMessage message{pending->peer, std::move(pending->bytes)};
+    arriving.erase(pending);
+    return message;
   }
 
   bool flushed(Channel channel) override {
@@ -211,7 +218,7 @@ class MpiTransport final : public Transport {
   Mailbox& mailbox(Channel channel) { return mailboxes_[static_cast<int>(channel)]; }
 
   void forget_sent(Channel channel) {
-    std::list<Parcel>& leaving = mailbox(channel).leaving;
+    std::list<PendingMessage>& leaving = mailbox(channel).leaving;
     while (!leaving.empty() && leaving.front().operation.has_ended()) leaving.pop_front();
   }
 
@@ -229,10 +236,10 @@ class MpiTransport final : public Transport {
     if (found == 0) return false;
     int bytes = 0;
     MPI_Get_count(&status, MPI_BYTE, &bytes);
-    Parcel& parcel =
-        mailbox(channel).arriving.emplace_back(Parcel{status.MPI_SOURCE, std::string(bytes, 0)});
-    parcel.operation.note(
-        MPI_Imrecv(parcel.bytes.data(), bytes, MPI_BYTE, &message, &parcel.operation.request),
+    PendingMessage& pending = mailbox(channel).arriving.emplace_back(
+        PendingMessage{status.MPI_SOURCE, std::string(bytes, 0)});
+    pending.operation.note(
+        MPI_Imrecv(pending.bytes.data(), bytes, MPI_BYTE, &message, &pending.operation.request),
         "MPI_Imrecv");
     return true;
   }

@@ -1,5 +1,5 @@
 if(TANDEM_HAVE_NCCL)
-  tandem_library(nccl SOURCES nccl_api.cpp nccl_environment.cpp nccl_group.cpp nccl_network.cpp
+  tandem_library(nccl SOURCES nccl_api.cpp nccl_environment.cpp nccl_communicator.cpp
                  PUBLIC tandem_comm PRIVATE tandem_cuda_backend CUDA::cudart_static)
   target_include_directories(tandem_nccl SYSTEM PRIVATE ${TANDEM_NCCL_INCLUDE_DIR})
 else()

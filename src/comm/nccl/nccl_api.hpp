@@ -16,10 +16,17 @@ struct NcclApi {
 
   /// Such as "2.18.5".
   std::string version() const;
+  /// Up to 2.21, NCCL prints its version on stdout, and each collective in a graph may take 2 MiB.
+  bool is_before_2_22() const;
+
+  /// ncclCommInitRank, with nothing printed on stdout.
+  ncclComm_t connect(const ncclUniqueId& id, int rank, int size) const;
 
   decltype(&ncclGetVersion) get_version;
   decltype(&ncclGetUniqueId) get_unique_id;
   decltype(&ncclCommInitRank) init_rank;
+  decltype(&ncclGroupStart) group_start;
+  decltype(&ncclGroupEnd) group_end;
   decltype(&ncclCommDestroy) destroy;
   decltype(&ncclCommAbort) abort;
   decltype(&ncclCommGetAsyncError) get_async_error;
@@ -29,6 +36,8 @@ struct NcclApi {
   decltype(&ncclAllGather) all_gather;
   decltype(&ncclSend) send;
   decltype(&ncclRecv) receive;
+
+  std::string remedy = "rerun with NCCL_DEBUG=INFO";  // ends the message of `check`
 };
 
 }  // namespace tandem

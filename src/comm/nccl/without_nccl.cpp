@@ -1,7 +1,7 @@
 // Takes the place of this folder's other sources where the toolkit has no nccl.h.
 
-#include "base/error.hpp"
-#include "comm/nccl/nccl_group.hpp"
+#include "comm/nccl/nccl_communicator.hpp"
+#include "core/error.hpp"
 
 namespace tandem {
 
@@ -9,9 +9,11 @@ std::string nccl_version() { return "no NCCL"; }
 
 void prepare_nccl(const Backend& /*backend*/, Control& /*control*/, const Reporter& /*reporter*/) {}
 
-std::unique_ptr<Group> make_nccl_group(Backend& /*backend*/, Control& /*control*/,
-                                       const std::vector<int>& /*members*/,
-                                       const Reporter& /*reporter*/) {
+std::unique_ptr<Communicator> make_nccl_communicator(Backend& /*backend*/, Control& /*control*/,
+                                                     const std::vector<int>& /*members*/,
+                                                     CommunicatorUse /*use*/,
+                                                     const Reporter& /*reporter*/,
+                                                     Seconds /*deadline*/) {
   refuse(
       "this build has no NCCL, which several GPU ranks need; install libnccl-dev and rebuild, run "
       "one rank, or pass --device cpu");

@@ -123,6 +123,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
         .method = std::string(head.method_string()),
         .path = target.substr(0, target.find('?')),
         .authorization = std::string(head[http::field::authorization]),
+        .host = std::string(head[http::field::host]),
         .origin = std::string(head[http::field::origin]),
         .requested_headers = std::string(head[http::field::access_control_request_headers])};
     if (error) return on_unreadable(error);

@@ -8,7 +8,7 @@
 #include <memory>
 #include <utility>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 
 namespace tandem::server {
 namespace {

@@ -1,14 +1,8 @@
 #include "server/http/routes.hpp"
 
-#include <openssl/crypto.h>
-#include <openssl/sha.h>
-#include <strings.h>
-
 #include <algorithm>
-#include <array>
 #include <charconv>
 
-#include "base/strings.hpp"
 #include "server/protocol/api_error.hpp"
 
 namespace tandem::server {
@@ -56,16 +50,6 @@ std::string percent_decoded(std::string_view text) {
   return decoded;
 }
 
-/// Compares digests, so that the time taken shows neither a key's length nor a matching prefix.
-bool same_secret(std::string_view one, std::string_view other) {
-  const auto digest = [](std::string_view text) {
-    std::array<unsigned char, SHA256_DIGEST_LENGTH> bytes{};
-    SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), bytes.data());
-    return bytes;
-  };
-  return CRYPTO_memcmp(digest(one).data(), digest(other).data(), SHA256_DIGEST_LENGTH) == 0;
-}
-
 }  // namespace
 
 HttpResponse HttpResponse::from(const std::exception& error) {
@@ -79,16 +63,22 @@ HttpResponse HttpResponse::from(const std::exception& error) {
 Routes::Routes(Api& api, AccessOptions access, Reporter reporter)
     : api_(api), access_(std::move(access)), reporter_(std::move(reporter)) {}
 
-void Routes::check_key(const HttpRequest& request) const {
-  constexpr std::string_view kScheme = "Bearer ";
-  bool known = access_.api_keys.empty();
-  if (strncasecmp(request.authorization.c_str(), kScheme.data(), kScheme.size()) == 0) {
-    const std::string_view given = std::string_view(request.authorization).substr(kScheme.size());
-    for (const std::string& key : access_.api_keys) known |= same_secret(trimmed(given), key);
+void Routes::check_access(const HttpRequest& request, bool needs_key) const {
+  const bool has_key = access_.key_in(request.authorization).has_value();
+  if (needs_key && !has_key && !access_.api_keys.empty()) {
+    throw ApiError(401, "the API key is missing or wrong; send it as \"Authorization: Bearer KEY\"",
+                   "", "invalid_api_key");
   }
-  if (known) return;
-  throw ApiError(401, "the API key is missing or wrong; send it as \"Authorization: Bearer KEY\"",
-                 "", "invalid_api_key");
+  // A browser sends a plain POST with no preflight, so withholding the answer is not enough.
+  if (!request.origin.empty() && !access_.allows_origin(request.origin)) {
+    throw ApiError(403, fmt::format("the origin {} is not allowed; add it to --allowed-origins",
+                                    quoted_text(request.origin)));
+  }
+  if (!has_key && request.path != "/health" && !access_.allows_host(request.host)) {
+    throw ApiError(403, fmt::format("the host {} is not a name of this server; use localhost, or "
+                                    "add its URL to --allowed-origins",
+                                    quoted_text(request.host)));
+  }
 }
 
 std::optional<HttpResponse> Routes::answer_head(const HttpRequest& request) const try {
@@ -112,12 +102,7 @@ std::optional<HttpResponse> Routes::answer_head(const HttpRequest& request) cons
     response.headers.emplace_back("Allow", route->method);
     return response;
   }
-  if (route->needs_key) check_key(request);
-  // A browser sends a plain POST with no preflight, so withholding the answer is not enough.
-  if (method == "POST" && !request.origin.empty() && !allows(request.origin)) {
-    throw ApiError(403, fmt::format("the origin {} is not allowed; add it to --allowed-origins",
-                                    quoted_text(request.origin)));
-  }
+  check_access(request, route->needs_key);
   if (method == "POST") return std::nullopt;
   return get(request.path);
 } catch (const std::exception& error) {
@@ -143,22 +128,18 @@ HttpResponse Routes::answer(const HttpRequest& request) const try {
   if (request.path == "/tokenize") return {.body = api_.tokenize(request.body)};
   if (request.path == "/detokenize") return {.body = api_.detokenize(request.body)};
   const Endpoint endpoint = request.path == "/v1/completions" ? Endpoint::kText : Endpoint::kChat;
-  return {.completion = api_.complete(endpoint, request.body, request.arrived)};
+  const size_t caller = access_.key_in(request.authorization).value_or(0);
+  return {.completion = api_.complete(endpoint, request.body, request.arrived, caller)};
 } catch (const std::exception& error) {
   return HttpResponse::from(error);
 }
 
-bool Routes::allows(const std::string& origin) const {
-  return std::ranges::any_of(access_.allowed_origins,
-                             [&](const std::string& one) { return one == "*" || one == origin; });
-}
-
 void Routes::finish(const HttpRequest& request, HttpResponse& response) const {
-  if (allows("*")) {
+  if (access_.allows_any_origin()) {
     response.headers.emplace_back("Access-Control-Allow-Origin", "*");
   } else {
     response.headers.emplace_back("Vary", "Origin");
-    if (allows(request.origin)) {
+    if (access_.allows_origin(request.origin)) {
       response.headers.emplace_back("Access-Control-Allow-Origin", request.origin);
     }
   }

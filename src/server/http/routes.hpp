@@ -6,7 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "base/reporter.hpp"
+#include "core/reporter.hpp"
+#include "server/http/access.hpp"
 #include "server/protocol/api.hpp"
 
 namespace tandem::server {
@@ -15,6 +16,7 @@ struct HttpRequest {
   std::string method;
   std::string path;  ///< With no query.
   std::string authorization;
+  std::string host;
   std::string origin;
   std::string requested_headers;  ///< Of a CORS preflight.
   std::string body;
@@ -32,11 +34,6 @@ struct HttpResponse {
   std::unique_ptr<Completion> completion;
 };
 
-struct AccessOptions {
-  std::vector<std::string> api_keys;  ///< With none, anyone may call.
-  std::vector<std::string> allowed_origins = {"*"};
-};
-
 /// What each method and path means, and who may use it. It knows nothing of sockets.
 class Routes {
  public:
@@ -50,8 +47,7 @@ class Routes {
   void finish(const HttpRequest& request, HttpResponse& response) const;
 
  private:
-  void check_key(const HttpRequest& request) const;
-  bool allows(const std::string& origin) const;
+  void check_access(const HttpRequest& request, bool needs_key) const;
   HttpResponse get(const std::string& path) const;
 
   Api& api_;

@@ -3,10 +3,10 @@
 #include <cstddef>
 #include <memory>
 
-#include "base/poll.hpp"
-#include "base/reporter.hpp"
+#include "core/reporter.hpp"
 #include "server/http/listener.hpp"
 #include "server/http/routes.hpp"
+#include "util/poll.hpp"
 
 namespace tandem::server {
 

@@ -11,7 +11,7 @@ namespace tandem::server {
 Api::Api(Engine& engine, ApiOptions options)
     : engine_(engine),
       options_(std::move(options)),
-      dialect_(Dialect::of(engine.info().chat_template)),
+      dialect_(Dialect::of(engine.info().chat_template, options_.parsers)),
       created_(std::time(nullptr)),
       metrics_(options_.model_names.at(0)) {}
 
@@ -37,10 +37,11 @@ std::shared_ptr<void> Api::join_queue(int64_t choices) {
 }
 
 std::unique_ptr<Completion> Api::complete(Endpoint endpoint, std::string_view body,
-                                          Clock::time_point arrived) {
+                                          Clock::time_point arrived, size_t caller) {
   const Json json = parse_body(body);
   check_model(Fields(json).text("model"));
-  const CompletionRequest request = read_completion_request(json, endpoint, dialect_);
+  CompletionRequest request = read_completion_request(json, endpoint, dialect_);
+  request.settings.cache_salt.insert(0, fmt::format("{}:", caller));
   return std::make_unique<Completion>(
       engine_, request, dialect_, options_.model_names[0], metrics_, arrived,
       join_queue(static_cast<int64_t>(request.prompts.size()) * request.n));

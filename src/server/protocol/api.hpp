@@ -19,6 +19,7 @@ struct ApiOptions {
   int64_t max_open_choices = std::numeric_limits<int64_t>::max();
   /// The folder or hub id, from which load generators take the tokenizer.
   std::string model_source;
+  NamedParsers parsers;
 };
 
 /// The OpenAI protocol over an engine, with no transport: JSON text in, JSON text out. Any thread
@@ -27,9 +28,10 @@ class Api {
  public:
   Api(Engine& engine, ApiOptions options);
 
-  /// Takes as long as tokenising does. The result must not outlive the Api.
+  /// Takes as long as tokenising does. The result must not outlive the Api. No two callers share
+  /// a cached prefix.
   std::unique_ptr<Completion> complete(Endpoint endpoint, std::string_view body,
-                                       Clock::time_point arrived = Clock::now());
+                                       Clock::time_point arrived = Clock::now(), size_t caller = 0);
   std::string tokenize(std::string_view body) const;
   std::string detokenize(std::string_view body) const;
   std::string models() const;

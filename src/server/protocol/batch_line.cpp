@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 #include "server/protocol/json.hpp"
 
 namespace tandem::server {
@@ -27,8 +27,9 @@ Endpoint read_endpoint(const Fields& line) {
     refuse_field("method", "is {}; give \"POST\"", shown(method));
   }
   const Json& url = line.require("url");
-  if (url == "/v1/chat/completions") return Endpoint::kChat;
-  if (url == "/v1/completions") return Endpoint::kText;
+  // Azure's files leave the version out.
+  if (url == "/v1/chat/completions" || url == "/chat/completions") return Endpoint::kChat;
+  if (url == "/v1/completions" || url == "/completions") return Endpoint::kText;
   refuse_field("url", "is {}; give /v1/chat/completions or /v1/completions", shown(url));
 }
 
@@ -36,10 +37,20 @@ Endpoint read_endpoint(const Fields& line) {
 
 std::string result_opening(const BatchLine& line) { return opening_with(id_of(line)); }
 
-bool is_whole_result(std::string_view text) { return Json::accept(text); }
+std::string result_opening(int64_t index) { return fmt::format(R"({{"id":"batch_req_{}_)", index); }
 
-BatchRequest::BatchRequest(Api& api, const BatchLine& line, const std::function<void()>& wake)
-    : number_(line.number), id_(id_of(line)) {
+std::optional<ResultSummary> summarise_result(std::string_view text) {
+  const auto top_level_only = [](int depth, Json::parse_event_t, Json&) { return depth < 2; };
+  const Json result = Json::parse(text, top_level_only, /*allow_exceptions=*/false);
+  if (!result.is_object() || !result.contains("error")) return std::nullopt;
+  const Json fingerprint = result.value("model_fingerprint", Json());
+  return ResultSummary{!result["error"].is_null(),
+                       fingerprint.is_string() ? fingerprint.get<std::string>() : ""};
+}
+
+BatchRequest::BatchRequest(Api& api, const BatchLine& line, std::string fingerprint,
+                           const std::function<void()>& wake)
+    : number_(line.number), id_(id_of(line)), fingerprint_(std::move(fingerprint)) {
   try {
     submit(api, line.text);
     completion_->on_ready(wake);
@@ -77,14 +88,15 @@ void BatchRequest::advance() {
 void BatchRequest::finish(int status, const std::string& body, const std::string& error) {
   completion_.reset();
   result_ = fmt::format(
-      R"({}"custom_id":{},"response":{{"status_code":{},"request_id":"{}","body":{}}},"error":{}}})"
+      R"({}"custom_id":{},"response":{{"status_code":{},"request_id":"{}","body":{}}},"error":{},)"
+      R"("model_fingerprint":"{}"}})"
       "\n",
-      opening_with(id_), custom_id_, status, id_, body, error);
+      opening_with(id_), custom_id_, status, id_, body, error, fingerprint_);
 }
 
 void BatchRequest::finish_with(const std::exception& error) {
   const ApiError reported = ApiError::from(error);
-  // Written down, it would keep a resumed run from answering the line.
+  // Every later line would fail too.
   if (reported.status() == 503) fail(ErrorKind::kSystem, "{}", error.what());
   complaint_ = fmt::format("line {}: {}", number_, error.what());
   const std::string body = reported.body();

@@ -23,15 +23,25 @@ struct BatchLine {
 
 /// How the result of `line` begins: with an id made from the line's index and text.
 std::string result_opening(const BatchLine& line);
-/// Whether a line of results is complete JSON.
-bool is_whole_result(std::string_view text);
+/// As much of that as the index gives.
+std::string result_opening(int64_t index);
+
+struct ResultSummary {
+  bool failed = false;
+  std::string fingerprint;  ///< Of the model that answered. Release 0.1.0 wrote none.
+};
+/// Nothing unless a line of results is complete JSON.
+std::optional<ResultSummary> summarise_result(std::string_view text);
 
 /// One line's way from request to result. Like Completion, it never waits. A fault of the line's
 /// own becomes its result, and a fault of the engine is thrown.
 class BatchRequest {
  public:
   /// `wake` is called, from the engine's thread, when `advance` has something to do.
-  BatchRequest(Api& api, const BatchLine& line, const std::function<void()>& wake);
+  BatchRequest(Api& api, const BatchLine& line, std::string fingerprint,
+               const std::function<void()>& wake);
+  /// A line that an earlier run has answered.
+  explicit BatchRequest(std::string result) : result_(std::move(result)) {}
 
   void advance();
   bool done() const { return completion_ == nullptr; }
@@ -46,8 +56,9 @@ class BatchRequest {
   void finish(int status, const std::string& body, const std::string& error);
   void finish_with(const std::exception& error);
 
-  int64_t number_;
+  int64_t number_ = 0;
   std::string id_;
+  std::string fingerprint_;
   std::string custom_id_ = "null";  // as JSON
   std::unique_ptr<Completion> completion_;
   std::string result_;

@@ -142,7 +142,13 @@ Request read_chat_prompt(const Fields& body, const Dialect& dialect) {
   if (given.empty()) refuse_field("messages", "is empty; give at least one message");
   Json messages = Json::array();
   for (size_t i = 0; i < given.size(); ++i) {
-    messages.push_back(read_message(given[i], fmt::format("messages[{}]", i), dialect));
+    Json message = read_message(given[i], fmt::format("messages[{}]", i), dialect);
+    if (dialect.hides_calls_beside_text && message.contains("tool_calls") &&
+        !message["content"].is_null()) {
+      messages.push_back({{"role", message["role"]}, {"content", message["content"]}});
+      message["content"] = nullptr;
+    }
+    messages.push_back(std::move(message));
   }
 
   Request request;

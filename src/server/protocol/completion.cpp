@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/request_limits.hpp"
-#include "base/utf8.hpp"
+#include "core/request_limits.hpp"
 #include "server/protocol/api_error.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem::server {
 namespace {
@@ -53,7 +53,8 @@ Completion::Completion(Engine& engine, const CompletionRequest& request, const D
       metrics_(metrics),
       options_(request.response),
       writer_(options_, std::move(model), [&engine](TokenId id) { return engine.token_bytes(id); }),
-      place_(std::move(place)) {
+      place_(std::move(place)),
+      min_tokens_(request.settings.min_tokens) {
   std::vector<Prompt> prompts;
   for (const Request& prompt : request.prompts) {
     std::optional<Prompt> prepared = prepare(engine, prompt, options_.echo);
@@ -68,13 +69,21 @@ Completion::Completion(Engine& engine, const CompletionRequest& request, const D
     const Reasoning reasoning = options_.endpoint == Endpoint::kChat
                                     ? dialect.reasoning_after(prompt.text)
                                     : Reasoning::kNever;
+    // Only the parser knows where the answer begins. A stop string with the tag asks for less.
+    std::vector<std::string> answer_stops;
+    submitted.stop.clear();
+    for (const std::string& stop : request.settings.stop) {
+      const bool anywhere =
+          reasoning == Reasoning::kNever || stop.find(marker::kThinkEnd) != std::string::npos;
+      (anywhere ? submitted.stop : answer_stops).push_back(stop);
+    }
     submitted.prompt_token_ids = std::move(prompt.token_ids);
     const auto prompt_tokens = static_cast<int>(submitted.prompt_token_ids.size());
     usage_.prompt_tokens += prompt_tokens;
     for (int i = 0; i < request.n; ++i) {
       if (seed) submitted.sampling.seed = *seed + i;
       choices_.push_back({.generation = engine.generate(submitted),
-                          .parser = ReplyParser(reasoning, options_.tool_format),
+                          .parser = ReplyParser(reasoning, options_.tool_format, answer_stops),
                           .unsent = {.choice = static_cast<int>(choices_.size())},
                           .counts_prompt = i == 0,
                           .timeline = {.arrived = arrived, .prompt_tokens = prompt_tokens}});
@@ -127,9 +136,15 @@ void Completion::take(Choice& choice, Token token, std::vector<std::string>& chu
   }
   ++usage_.completion_tokens;
   metrics_.count_token(choice.timeline);
-  choice.parser.push(token.text, choice.unsent.reply);
+  const bool may_stop = choice.timeline.tokens >= min_tokens_;
+  choice.parser.push(token.text, choice.unsent.reply, may_stop);
+  if (token.skipped) {
+    choice.parser.push_hidden(engine_.token_bytes(token.id), choice.unsent.reply, may_stop);
+  }
   std::optional<Ending> ending;
-  if (token.finish_reason) {
+  if (choice.parser.stopped()) {
+    ending = Ending::kStop;
+  } else if (token.finish_reason) {
     ending = token.finish_reason == FinishReason::kStop ? Ending::kStop : Ending::kLength;
   }
   if (options_.logprobs || options_.return_token_ids) {
@@ -148,7 +163,7 @@ void Completion::settle(Choice& choice, std::optional<Ending> ending,
                         std::vector<std::string>& chunks) {
   Passage& unsent = choice.unsent;
   std::vector<ToolCall>& calls = unsent.reply.calls;
-  if (ending) choice.parser.finish(unsent.reply);
+  if (ending) choice.parser.finish(unsent.reply, ending != Ending::kStop);
   if (!options_.parallel_tool_calls && unsent.calls_before + calls.size() > 1) {
     calls.resize(1 - unsent.calls_before);
   }

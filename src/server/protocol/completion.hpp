@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "base/poll.hpp"
 #include "server/protocol/metrics.hpp"
 #include "server/protocol/response_writer.hpp"
 #include "tandem/engine.hpp"
+#include "util/poll.hpp"
 
 namespace tandem::server {
 
@@ -58,6 +58,7 @@ class Completion {
   ResponseOptions options_;
   ResponseWriter writer_;
   std::shared_ptr<void> place_;
+  int min_tokens_;
   std::vector<Choice> choices_;
   size_t open_choices_ = 0;
   bool opened_ = false;

@@ -2,7 +2,7 @@
 
 #include <charconv>
 
-#include "base/sampling.hpp"
+#include "core/sampling.hpp"
 #include "server/protocol/api_error.hpp"
 #include "server/protocol/chat_prompt.hpp"
 #include "server/protocol/json.hpp"
@@ -11,6 +11,7 @@ namespace tandem::server {
 namespace {
 
 constexpr int kDefaultTextTokens = 16;
+constexpr size_t kMaxSaltBytes = 1024;
 
 /// A field of OpenAI's, vLLM's or SGLang's that would change the answer, and is not implemented.
 struct Unsupported {
@@ -52,7 +53,9 @@ constexpr Unsupported kUnsupported[] = {
     {"continue_final_message", "false"},
     {"chat_template"},
     {"documents", "[]"},
-    {"cache_salt"},
+    {"stop_regex", "[]"},
+    {"repetition_detection"},
+    {"logprob_token_ids", "[]"},
     {"lora_path"},
 };
 
@@ -129,6 +132,11 @@ Request read_settings(const Fields& body) {
   settings.ignore_eos = body.flag("ignore_eos").value_or(false);
   settings.min_tokens = body.integer("min_tokens", 0).value_or(0);
   settings.stop_token_ids = read_token_ids(body.array("stop_token_ids"), "stop_token_ids");
+  settings.sample_by_default = true;
+  settings.cache_salt = body.text("cache_salt").value_or("");
+  if (settings.cache_salt.size() > kMaxSaltBytes) {
+    refuse_field("cache_salt", "is over {} bytes; shorten it", kMaxSaltBytes);
+  }
   return settings;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <string>
 #include <string_view>
 
 namespace tandem::server {
@@ -30,9 +31,16 @@ constexpr std::string_view kDeepSeekCallEnd = "<｜tool▁call▁end｜>";
 constexpr std::string_view kDeepSeekSeparator = "<｜tool▁sep｜>";
 }  // namespace marker
 
+/// vLLM's --reasoning-parser and --tool-call-parser, for a template that shows less than its model
+/// writes.
+struct NamedParsers {
+  std::string reasoning;
+  std::string tool_call;
+};
+
 /// How a model writes reasoning and tool calls, as its chat template shows.
 struct Dialect {
-  static Dialect of(std::string_view chat_template);
+  static Dialect of(std::string_view chat_template, const NamedParsers& named = {});
 
   Reasoning reasoning_after(std::string_view prompt) const;
   bool is_deepseek() const {
@@ -46,6 +54,7 @@ struct Dialect {
   bool knows_developer_role = false;
   bool knows_reasoning_effort = false;
   bool wants_arguments_as_text = false;
+  bool hides_calls_beside_text = false;
 };
 
 }  // namespace tandem::server

@@ -2,16 +2,38 @@
 
 #include <algorithm>
 #include <array>
+#include <unordered_map>
 
-#include "base/strings.hpp"
 #include "server/protocol/api_error.hpp"
-#include "server/protocol/json_builder.hpp"
 #include "server/protocol/json_nesting.hpp"
+#include "util/json_builder.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::server {
 namespace {
 
 constexpr size_t kMostShownBytes = 80;
+
+/// nlohmann's own builder searches an object for each new key, and copies it whenever it grows.
+struct BodyBuilder : JsonBuilder<Json> {
+  bool null() { return add(nullptr); }
+  bool number_unsigned(uint64_t number) { return add(number); }
+  bool number_float(double number, const std::string& /*spelling*/) { return add(number); }
+  bool end_object() {
+    Json::array_t keys_and_values = close();
+    Json::object_t object;
+    object.reserve(keys_and_values.size() / 2);
+    std::unordered_map<std::string_view, Json*> values;
+    for (size_t i = 0; i < keys_and_values.size(); i += 2) {
+      const auto& name = keys_and_values[i].get_ref<const std::string&>();
+      Json*& value = values[name];
+      if (value == nullptr) value = &object.emplace_back(name, nullptr).second;
+      *value = std::move(keys_and_values[i + 1]);
+    }
+    return add(std::move(object));
+  }
+  bool parse_error(size_t, const std::string&, const auto& error) { throw error; }
+};
 
 void check_limits(std::string_view text) {
   JsonNesting nesting;
@@ -47,7 +69,7 @@ Json parse_body(std::string_view text, const char* name) {
   }
   Json body;
   try {
-    JsonBuilder builder;
+    BodyBuilder builder;
     Json::sax_parse(text, &builder);
     body = builder.take();
   } catch (const Json::exception& error) {

@@ -3,8 +3,8 @@
 #include <memory>
 #include <string>
 
-#include "base/poll.hpp"
 #include "tandem/engine.hpp"
+#include "util/poll.hpp"
 
 namespace tandem::server {
 

@@ -2,12 +2,11 @@
 
 #include <fmt/format.h>
 
-#include <algorithm>
 #include <ctime>
 #include <random>
 
-#include "base/utf8.hpp"
 #include "server/protocol/json.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem::server {
 namespace {

@@ -1,10 +1,8 @@
 #include "server/protocol/tool_call.hpp"
 
-#include <algorithm>
-
-#include "base/strings.hpp"
 #include "server/protocol/json.hpp"
 #include "server/protocol/json_nesting.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::server {
 namespace {

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 #include "text/jinja/builtins.hpp"
 
 namespace tandem::jinja {

@@ -2,7 +2,7 @@
 
 #include <cstddef>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 #include "text/jinja/value.hpp"
 
 namespace tandem::jinja {

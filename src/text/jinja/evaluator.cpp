@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 #include "text/jinja/builtins.hpp"
 #include "text/jinja/objects.hpp"
 #include "text/jinja/operators.hpp"

@@ -3,12 +3,10 @@
 #include <algorithm>
 #include <charconv>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 
 namespace tandem::jinja {
 namespace {
-
-using Kind = Expression::Kind;
 
 // Brackets and blocks, each of which costs the parser a dozen stack frames.
 constexpr int kMaxNesting = 64;
@@ -62,7 +60,7 @@ void ExpressionParser::unexpected(std::string_view wanted) const {
          token.kind == Token::Kind::kString ? "a string" : fmt::format("'{}'", token.text));
 }
 
-Expression ExpressionParser::node(Kind kind, std::string_view name,
+Expression ExpressionParser::node(Expression::Kind kind, std::string_view name,
                                   std::vector<Expression> operands) const {
   Expression result{.kind = kind, .line = tokens_[position_ - 1].line, .name = std::string(name)};
   for (const Expression& operand : operands) {
@@ -80,7 +78,7 @@ Expression ExpressionParser::literal(Value value) const {
 }
 
 Expression ExpressionParser::variable() {
-  return node(Kind::kVariable, expect(Token::Kind::kName, "a name").text, {});
+  return node(Expression::Kind::kVariable, expect(Token::Kind::kName, "a name").text, {});
 }
 
 Expression ExpressionParser::comma_list(Rule item) {
@@ -90,7 +88,7 @@ Expression ExpressionParser::comma_list(Rule item) {
   while (accept(",") && !at(")") && !at("in") && peek().kind != Token::Kind::kClose) {
     items.push_back((this->*item)());
   }
-  return node(Kind::kTuple, "", std::move(items));
+  return node(Expression::Kind::kTuple, "", std::move(items));
 }
 
 Expression ExpressionParser::conditional() {
@@ -99,7 +97,7 @@ Expression ExpressionParser::conditional() {
   while (accept("if")) {
     Expression condition = disjunction();
     Expression otherwise = accept("else") ? conditional() : literal({});
-    result = node(Kind::kConditional, "",
+    result = node(Expression::Kind::kConditional, "",
                   gather(std::move(condition), std::move(result), std::move(otherwise)));
   }
   return result;
@@ -107,20 +105,22 @@ Expression ExpressionParser::conditional() {
 
 Expression ExpressionParser::disjunction() {
   Expression result = conjunction();
-  while (accept("or")) result = node(Kind::kOr, "", gather(std::move(result), conjunction()));
+  while (accept("or"))
+    result = node(Expression::Kind::kOr, "", gather(std::move(result), conjunction()));
   return result;
 }
 
 Expression ExpressionParser::conjunction() {
   Expression result = negation();
-  while (accept("and")) result = node(Kind::kAnd, "", gather(std::move(result), negation()));
+  while (accept("and"))
+    result = node(Expression::Kind::kAnd, "", gather(std::move(result), negation()));
   return result;
 }
 
 Expression ExpressionParser::negation() {
   if (!accept("not")) return comparison();
   const Nesting nesting(*this);
-  return node(Kind::kNot, "", gather(negation()));
+  return node(Expression::Kind::kNot, "", gather(negation()));
 }
 
 Expression ExpressionParser::comparison() {
@@ -133,10 +133,10 @@ Expression ExpressionParser::comparison() {
   };
   std::vector<Expression> operands = gather(sum());
   for (std::string_view symbol = comparator(); !symbol.empty(); symbol = comparator()) {
-    operands.push_back(node(Kind::kNamed, symbol, gather(sum())));
+    operands.push_back(node(Expression::Kind::kNamed, symbol, gather(sum())));
   }
   if (operands.size() == 1) return std::move(operands[0]);
-  return node(Kind::kComparison, "", std::move(operands));
+  return node(Expression::Kind::kComparison, "", std::move(operands));
 }
 
 Expression ExpressionParser::left_to_right(std::initializer_list<std::string_view> symbols,
@@ -144,7 +144,7 @@ Expression ExpressionParser::left_to_right(std::initializer_list<std::string_vie
   Expression result = (this->*operand)();
   while (std::any_of(symbols.begin(), symbols.end(), [&](auto symbol) { return at(symbol); })) {
     const std::string& symbol = next().text;
-    result = node(Kind::kBinary, symbol, gather(std::move(result), (this->*operand)()));
+    result = node(Expression::Kind::kBinary, symbol, gather(std::move(result), (this->*operand)()));
   }
   return result;
 }
@@ -172,7 +172,7 @@ Expression ExpressionParser::signed_value() {
   if (!at("-") && !at("+")) return postfix();
   const Nesting nesting(*this);
   const std::string& sign = next().text;
-  return node(Kind::kSign, sign, gather(signed_value()));
+  return node(Expression::Kind::kSign, sign, gather(signed_value()));
 }
 
 Expression ExpressionParser::postfix() {
@@ -181,14 +181,14 @@ Expression ExpressionParser::postfix() {
     if (at("(")) {
       std::vector<Expression> operands = gather(std::move(result));
       arguments(operands);
-      result = node(Kind::kCall, "", std::move(operands));
+      result = node(Expression::Kind::kCall, "", std::move(operands));
     } else if (next().text == "[") {
       result = subscript(std::move(result));
     } else if (peek().kind == Token::Kind::kInteger) {
-      result = node(Kind::kSubscript, "", gather(std::move(result), number()));
+      result = node(Expression::Kind::kSubscript, "", gather(std::move(result), number()));
     } else {
       const std::string& name = expect(Token::Kind::kName, "a name").text;
-      result = node(Kind::kAttribute, name, gather(std::move(result)));
+      result = node(Expression::Kind::kAttribute, name, gather(std::move(result)));
     }
   }
   return result;
@@ -198,11 +198,11 @@ Expression ExpressionParser::primary() {
   if (accept("true") || accept("True")) return literal(Value(true));
   if (accept("false") || accept("False")) return literal(Value(false));
   if (accept("none") || accept("None")) return literal(Value::none());
-  if (accept("[")) return collection(Kind::kList, "]");
-  if (accept("{")) return collection(Kind::kDict, "}");
+  if (accept("[")) return collection(Expression::Kind::kList, "]");
+  if (accept("{")) return collection(Expression::Kind::kDict, "}");
   if (accept("(")) {
-    Expression inner =
-        at(")") ? node(Kind::kTuple, "", {}) : comma_list(&ExpressionParser::conditional);
+    Expression inner = at(")") ? node(Expression::Kind::kTuple, "", {})
+                               : comma_list(&ExpressionParser::conditional);
     expect(")");
     return inner;
   }
@@ -225,11 +225,11 @@ Expression ExpressionParser::number() {
   return token.kind == Token::Kind::kInteger ? read_as(int64_t{}) : read_as(double{});
 }
 
-Expression ExpressionParser::collection(Kind kind, std::string_view closer) {
+Expression ExpressionParser::collection(Expression::Kind kind, std::string_view closer) {
   std::vector<Expression> items;
   while (!at(closer)) {
     items.push_back(conditional());
-    if (kind == Kind::kDict) {
+    if (kind == Expression::Kind::kDict) {
       expect(":");
       items.push_back(conditional());
     }
@@ -248,7 +248,8 @@ Expression ExpressionParser::subscript(Expression subject) {
     operands.push_back(accept(":") ? bound() : literal(Value::none()));
   }
   expect("]");
-  return node(is_slice ? Kind::kSlice : Kind::kSubscript, "", std::move(operands));
+  return node(is_slice ? Expression::Kind::kSlice : Expression::Kind::kSubscript, "",
+              std::move(operands));
 }
 
 void ExpressionParser::arguments(std::vector<Expression>& operands) {
@@ -263,7 +264,7 @@ void ExpressionParser::arguments(std::vector<Expression>& operands) {
     if (peek().kind == Token::Kind::kName && at("=", 1)) {
       const std::string& name = next().text;
       next();
-      operands.push_back(node(Kind::kNamed, name, gather(conditional())));
+      operands.push_back(node(Expression::Kind::kNamed, name, gather(conditional())));
     } else {
       operands.push_back(conditional());
     }
@@ -276,7 +277,7 @@ Expression ExpressionParser::filter(Expression subject) {
   const std::string& name = expect(Token::Kind::kName, "a filter").text;
   std::vector<Expression> operands = gather(std::move(subject));
   if (at("(")) arguments(operands);
-  return node(Kind::kFilter, name, std::move(operands));
+  return node(Expression::Kind::kFilter, name, std::move(operands));
 }
 
 Expression ExpressionParser::test(Expression subject) {
@@ -290,8 +291,8 @@ Expression ExpressionParser::test(Expression subject) {
   } else if ((value_follows || at("[") || at("{")) && !at("else") && !at("or") && !at("and")) {
     operands.push_back(postfix());
   }
-  Expression result = node(Kind::kTest, name, std::move(operands));
-  if (negated) return node(Kind::kNot, "", gather(std::move(result)));
+  Expression result = node(Expression::Kind::kTest, name, std::move(operands));
+  if (negated) return node(Expression::Kind::kNot, "", gather(std::move(result)));
   return result;
 }
 

@@ -5,12 +5,12 @@
 #include <cmath>
 #include <optional>
 
-#include "base/error.hpp"
-#include "base/utf8.hpp"
+#include "core/error.hpp"
 #include "text/jinja/builtins.hpp"
 #include "text/jinja/operators.hpp"
 #include "text/jinja/printing.hpp"
 #include "text/jinja/strings.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem::jinja {
 namespace {

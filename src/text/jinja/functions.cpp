@@ -2,11 +2,11 @@
 
 #include <ctime>
 
-#include "base/error.hpp"
-#include "base/strings.hpp"
-#include "base/utf8.hpp"
+#include "core/error.hpp"
 #include "text/jinja/builtins.hpp"
 #include "text/jinja/printing.hpp"
+#include "util/strings.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem::jinja {
 namespace {

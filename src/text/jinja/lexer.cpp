@@ -3,14 +3,13 @@
 #include <algorithm>
 #include <charconv>
 
-#include "base/error.hpp"
-#include "base/utf8.hpp"
+#include "core/error.hpp"
 #include "text/jinja/strings.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem::jinja {
 namespace {
 
-using Kind = Token::Kind;
 constexpr size_t kNowhere = std::string_view::npos;
 constexpr size_t kMaxNameBytes = 256;  // as each use of a name hashes it
 
@@ -44,13 +43,13 @@ class Lexer {
         read_tag(opener == '%');
       }
     }
-    emit(Kind::kEnd, "");
+    emit(Token::Kind::kEnd, "");
     return std::move(tokens_);
   }
 
  private:
   char peek(size_t offset) const { return offset < rest_.size() ? rest_[offset] : '\0'; }
-  void emit(Kind kind, std::string_view text) {
+  void emit(Token::Kind kind, std::string_view text) {
     tokens_.push_back({kind, std::string(text), line_});
   }
 
@@ -82,7 +81,7 @@ class Lexer {
         text = text.substr(0, last_line);
       }
     }
-    if (!text.empty()) emit(Kind::kText, text);
+    if (!text.empty()) emit(Token::Kind::kText, text);
     skip(size);
   }
 
@@ -132,14 +131,14 @@ class Lexer {
   void read_tag(bool is_statement) {
     const int first_line = line_;
     const std::string_view closer = is_statement ? "%}" : "}}";
-    emit(is_statement ? Kind::kOpenTag : Kind::kOpenPrint, "");
+    emit(is_statement ? Token::Kind::kOpenTag : Token::Kind::kOpenPrint, "");
     int open_braces = 0;
     for (skip_space(); open_braces > 0 || !skip_closer(closer, is_statement); skip_space()) {
       if (rest_.empty()) refuse("line {}: a tag is never closed with '{}'", first_line, closer);
       open_braces += peek(0) == '{' ? 1 : peek(0) == '}' ? -1 : 0;
       read_token();
     }
-    tokens_.push_back({Kind::kClose, std::string(closer), tokens_.back().line});
+    tokens_.push_back({Token::Kind::kClose, std::string(closer), tokens_.back().line});
   }
 
   void read_token() {
@@ -150,15 +149,15 @@ class Lexer {
       const size_t size =
           std::find_if_not(rest_.begin(), rest_.end(), is_name_part) - rest_.begin();
       if (size > kMaxNameBytes) refuse("line {}: a name is over {} bytes", line_, kMaxNameBytes);
-      return emit(Kind::kName, skip(size));
+      return emit(Token::Kind::kName, skip(size));
     }
     for (const std::string_view pair : {"==", "!=", "<=", ">=", "//", "**"}) {
-      if (rest_.starts_with(pair)) return emit(Kind::kSymbol, skip(2));
+      if (rest_.starts_with(pair)) return emit(Token::Kind::kSymbol, skip(2));
     }
     if (std::string_view("+-*/%~<>=()[]{}.,:|").find(first) == kNowhere) {
       refuse("line {}: unexpected character '{}'", line_, rest_.substr(0, utf8::front(rest_).size));
     }
-    emit(Kind::kSymbol, skip(1));
+    emit(Token::Kind::kSymbol, skip(1));
   }
 
   void read_number() {
@@ -168,7 +167,8 @@ class Lexer {
     };
     read_digits();
     const size_t whole_size = size;
-    if (tokens_.back().kind != Kind::kSymbol || tokens_.back().text != ".") {  // not as in a.0.1
+    if (tokens_.back().kind != Token::Kind::kSymbol ||
+        tokens_.back().text != ".") {  // not as in a.0.1
       if (peek(size) == '.' && is_digit(peek(size + 1))) {
         ++size;
         read_digits();
@@ -179,7 +179,8 @@ class Lexer {
         read_digits();
       }
     }
-    emit(size == whole_size ? Kind::kInteger : Kind::kFloat, replace(skip(size), "_", ""));
+    emit(size == whole_size ? Token::Kind::kInteger : Token::Kind::kFloat,
+         replace(skip(size), "_", ""));
   }
 
   void read_string() {
@@ -196,7 +197,7 @@ class Lexer {
       }
     }
     skip(1);
-    tokens_.push_back({Kind::kString, std::move(text), first_line});
+    tokens_.push_back({Token::Kind::kString, std::move(text), first_line});
   }
 
   void read_escape(std::string& text) {

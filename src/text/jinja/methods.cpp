@@ -1,11 +1,11 @@
 // Methods of strings and dicts, as in `text.strip()`.
 #include <algorithm>
 
-#include "base/error.hpp"
-#include "base/strings.hpp"
-#include "base/utf8.hpp"
+#include "core/error.hpp"
 #include "text/jinja/builtins.hpp"
 #include "text/jinja/strings.hpp"
+#include "util/strings.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem::jinja {
 namespace {

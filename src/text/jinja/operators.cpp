@@ -4,11 +4,11 @@
 #include <cmath>
 #include <limits>
 
-#include "base/error.hpp"
-#include "base/utf8.hpp"
+#include "core/error.hpp"
 #include "text/jinja/builtins.hpp"
 #include "text/jinja/printing.hpp"
 #include "text/jinja/strings.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem::jinja {
 namespace {

@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 #include "text/jinja/expression_parser.hpp"
 
 namespace tandem::jinja {
 namespace {
-
-using Kind = Statement::Kind;
 
 class Parser : private ExpressionParser {
  public:
@@ -23,9 +21,9 @@ class Parser : private ExpressionParser {
     while (peek().kind != Token::Kind::kEnd) {
       const Token& token = next();
       if (token.kind == Token::Kind::kText) {
-        statements.push_back({Kind::kPrint, gather(literal(Value(token.text)))});
+        statements.push_back({Statement::Kind::kPrint, gather(literal(Value(token.text)))});
       } else if (token.kind == Token::Kind::kOpenPrint) {
-        statements.push_back({Kind::kPrint, gather(values())});
+        statements.push_back({Statement::Kind::kPrint, gather(values())});
         close_tag();
       } else if (std::any_of(enders.begin(), enders.end(), [&](auto name) { return at(name); })) {
         return statements;
@@ -70,7 +68,7 @@ class Parser : private ExpressionParser {
     if (name == "generation") return capture(captured(), "endgeneration");
     if (name == "break" || name == "continue") {
       if (!in_loop_) refuse("line {}: '{}' is outside a loop", token.line, name);
-      return {name == "break" ? Kind::kBreak : Kind::kContinue};
+      return {name == "break" ? Statement::Kind::kBreak : Statement::Kind::kContinue};
     }
     if (name.starts_with("end") || name == "else" || name == "elif") {
       refuse("line {}: '{}' matches no open block", token.line, name);
@@ -79,7 +77,7 @@ class Parser : private ExpressionParser {
   }
 
   Statement if_tag() {
-    Statement statement{Kind::kIf};
+    Statement statement{Statement::Kind::kIf};
     do {
       statement.expressions.push_back(comma_list(&Parser::disjunction));
       statement.blocks.push_back(body({"endif", "elif", "else"}));
@@ -90,7 +88,7 @@ class Parser : private ExpressionParser {
   }
 
   Statement for_tag() {
-    Statement statement{Kind::kFor, gather(target())};
+    Statement statement{Statement::Kind::kFor, gather(target())};
     expect("in");
     statement.expressions.push_back(comma_list(&Parser::disjunction));
     if (accept("if")) statement.expressions.push_back(conditional());
@@ -105,14 +103,14 @@ class Parser : private ExpressionParser {
 
   Statement set_tag() {
     Expression assigned = target();
-    if (accept("=")) return {Kind::kSet, gather(std::move(assigned), values())};
+    if (accept("=")) return {Statement::Kind::kSet, gather(std::move(assigned), values())};
     Statement statement = capture(filters(captured()), "endset");
     statement.expressions.push_back(std::move(assigned));
     return statement;
   }
 
   Statement macro_tag() {
-    Statement statement{Kind::kMacro, gather(variable())};
+    Statement statement{Statement::Kind::kMacro, gather(variable())};
     arguments(statement.expressions);
     for (const Expression& parameter : statement.expressions) {
       if (parameter.kind != Expression::Kind::kVariable &&
@@ -132,7 +130,7 @@ class Parser : private ExpressionParser {
   }
 
   Statement capture(Expression result, std::string_view ender) {
-    Statement statement{Kind::kCapture, gather(std::move(result))};
+    Statement statement{Statement::Kind::kCapture, gather(std::move(result))};
     statement.blocks.push_back(closed_body(ender));
     return statement;
   }

@@ -6,14 +6,12 @@
 #include <cstring>
 #include <unordered_set>
 
-#include "base/error.hpp"
-#include "base/utf8.hpp"
+#include "core/error.hpp"
 #include "text/jinja/printing.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem::jinja {
 namespace {
-
-constexpr size_t kNowhere = std::string_view::npos;
 
 std::string reversed(std::string_view text) {
   std::string result;
@@ -58,7 +56,8 @@ bool takes_capital(LetterCase letter_case, bool is_first, char32_t previous) {
     case LetterCase::kTitle:
       return !is_cased(previous);
     default:
-      return is_python_space(previous) || std::u32string_view(U"-({[<").find(previous) != kNowhere;
+      return is_python_space(previous) ||
+             std::u32string_view(U"-({[<").find(previous) != std::string_view::npos;
   }
 }
 
@@ -92,7 +91,7 @@ List split(std::string_view text, const Value& separator, int64_t limit, Ends fr
   const std::string& mark = separator.string();
   if (mark.empty()) refuse("cannot split at an empty separator");
   List parts;
-  for (size_t at = 0; limit != 0 && (at = find_text(text, mark)) != kNowhere;) {
+  for (size_t at = 0; limit != 0 && (at = find_text(text, mark)) != std::string_view::npos;) {
     add_part(parts, text.substr(0, at));
     text.remove_prefix(at + mark.size());
     if (limit > 0) --limit;
@@ -105,8 +104,8 @@ List split_lines(std::string_view text) {
   constexpr std::u32string_view kBreaks = U"\n\r\v\f\x1C\x1D\x1E\x85\u2028\u2029";
   List lines;
   while (!text.empty()) {
-    const std::string_view rest =
-        utf8::trim_front(text, [&](char32_t code) { return kBreaks.find(code) == kNowhere; });
+    const std::string_view rest = utf8::trim_front(
+        text, [&](char32_t code) { return kBreaks.find(code) == std::string_view::npos; });
     add_part(lines, text.substr(0, text.size() - rest.size()));
     if (rest.empty()) break;
     text = rest.substr(rest.starts_with("\r\n") ? 2 : utf8::front(rest).size);
@@ -116,15 +115,15 @@ List split_lines(std::string_view text) {
 
 size_t find_text(std::string_view text, std::string_view part) {
   if (part.empty()) return 0;
-  if (text.empty()) return kNowhere;
+  if (text.empty()) return std::string_view::npos;
   const void* found = memmem(text.data(), text.size(), part.data(), part.size());
-  return found == nullptr ? kNowhere : static_cast<const char*>(found) - text.data();
+  return found == nullptr ? std::string_view::npos : static_cast<const char*>(found) - text.data();
 }
 
 size_t count_text(std::string_view text, std::string_view part) {
   if (part.empty()) return utf8::count_characters(text) + 1;
   size_t count = 0;
-  for (size_t at = 0; (at = find_text(text, part)) != kNowhere; ++count) {
+  for (size_t at = 0; (at = find_text(text, part)) != std::string_view::npos; ++count) {
     text.remove_prefix(at + part.size());
   }
   return count;
@@ -133,7 +132,7 @@ size_t count_text(std::string_view text, std::string_view part) {
 std::string replace(std::string_view text, std::string_view old, std::string_view replacement,
                     int64_t limit) {
   std::string result;
-  for (size_t at = 0; limit != 0 && (at = find_text(text, old)) != kNowhere;) {
+  for (size_t at = 0; limit != 0 && (at = find_text(text, old)) != std::string_view::npos;) {
     result.append(text.substr(0, at)).append(replacement);
     require_fits(result.size());
     text.remove_prefix(at + old.size());

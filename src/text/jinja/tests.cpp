@@ -1,5 +1,5 @@
 // Tests, as in `value is name`.
-#include "base/error.hpp"
+#include "core/error.hpp"
 #include "text/jinja/builtins.hpp"
 #include "text/jinja/operators.hpp"
 

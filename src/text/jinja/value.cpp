@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/error.hpp"
-#include "base/utf8.hpp"
+#include "core/error.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem::jinja {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "base/error.hpp"
-#include "base/utf8.hpp"
+#include "core/error.hpp"
 #include "text/tokenizer/unicode.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "base/error.hpp"
-#include "base/model_file.hpp"
+#include "core/error.hpp"
+#include "util/files.hpp"
 
 namespace tandem {
 namespace {

@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "base/error.hpp"
-#include "base/folder.hpp"
-#include "base/model_file.hpp"
+#include "core/error.hpp"
 #include "text/tokenizer/bpe_files.hpp"
+#include "util/files.hpp"
 
 namespace tandem {
 namespace {
@@ -155,9 +154,10 @@ Tokenizer::Parts parts_of_file(Bpe bpe, const Json& settings) {
 
 Tokenizer::Parts from_tokenizer_json(std::string text, const TokenizerConfig& config) {
   TokenizerJson file = parse_tokenizer_json(std::move(text));
-  Tokenizer::Parts parts = config.tokenizer_class == TokenizerClass::kGeneric
-                               ? parts_of_file(std::move(file.bpe), file.settings)
-                               : parts_of_class(std::move(file.bpe), config);
+  const bool has_own_splits = file.settings["pre_tokenizer"].is_given() ||
+                              config.tokenizer_class == TokenizerClass::kGeneric;
+  Tokenizer::Parts parts = has_own_splits ? parts_of_file(std::move(file.bpe), file.settings)
+                                          : parts_of_class(std::move(file.bpe), config);
   parts.added_tokens =
       added_tokens_of(file.settings["added_tokens"], config, parts.bpe.vocabulary());
   for_each_step(file.settings["post_processor"], "processors",
@@ -166,6 +166,15 @@ Tokenizer::Parts from_tokenizer_json(std::string text, const TokenizerConfig& co
                   if (type != "ByteLevel") refuse("the post-processor {} is not supported", type);
                 });
   return parts;
+}
+
+/// Empty if the config names no such token.
+std::vector<TokenId> id_of(std::string_view name, const TokenizerConfig& config,
+                           const Tokenizer::Parts& parts) {
+  for (const AddedToken& token : parts.added_tokens) {
+    if (token.content == config.named_token(name)) return {token.id};
+  }
+  return {};
 }
 
 Tokenizer::Parts from_vocab_and_merges(const fs::path& folder, const TokenizerConfig& config) {
@@ -181,15 +190,7 @@ Tokenizer::Parts from_vocab_and_merges(const fs::path& folder, const TokenizerCo
   });
   Tokenizer::Parts parts = parts_of_class(std::move(bpe), config);
   parts.added_tokens = added_tokens_of({}, config, parts.bpe.vocabulary());
-  // These two settings count only where there is no tokenizer.json.
-  const bool adds_bos = config.settings["add_bos_token"].truthy();
-  const bool adds_eos = config.settings["add_eos_token"].truthy();
-  const std::string_view bos = config.named_token("bos_token");
-  const std::string_view eos = config.named_token("eos_token");
-  for (const AddedToken& token : parts.added_tokens) {
-    if (adds_bos && token.content == bos) parts.prefix = {token.id};
-    if (adds_eos && token.content == eos) parts.suffix = {token.id};
-  }
+  if (config.settings["add_eos_token"].truthy()) parts.suffix = id_of("eos_token", config, parts);
   return parts;
 }
 
@@ -218,6 +219,10 @@ bool has_tokenizer_files(const fs::path& folder) {
 
 Tokenizer load_tokenizer(const fs::path& folder, const TokenizerConfig& config) {
   Tokenizer::Parts parts = load_parts(folder, config);
+  // DeepSeek's models were trained with a BOS that only this setting asks for.
+  if (parts.prefix.empty() && config.settings["add_bos_token"].truthy()) {
+    parts.prefix = id_of("bos_token", config, parts);
+  }
   parts.split_special_tokens = config.settings["split_special_tokens"].truthy();
   return Tokenizer(std::move(parts));
 }

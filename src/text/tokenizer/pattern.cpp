@@ -6,8 +6,8 @@
 #include <new>
 #include <string>
 
-#include "base/error.hpp"
-#include "base/utf8.hpp"
+#include "core/error.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem {
 namespace {

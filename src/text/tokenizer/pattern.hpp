@@ -4,7 +4,7 @@
 #include <memory>
 #include <string_view>
 
-#include "base/range.hpp"
+#include "core/range.hpp"
 
 struct pcre2_real_code_8;
 struct pcre2_real_match_context_8;

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 #include "text/tokenizer/unicode.hpp"
 
 namespace tandem {

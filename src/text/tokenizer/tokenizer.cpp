@@ -1,8 +1,8 @@
 #include "text/tokenizer/tokenizer.hpp"
 
-#include "base/error.hpp"
-#include "base/utf8.hpp"
+#include "core/error.hpp"
 #include "text/tokenizer/unicode.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem {
 namespace {
@@ -28,8 +28,8 @@ Tokenizer::Tokenizer(Parts parts) : parts_(std::move(parts)) {
   }
 }
 
-std::optional<std::vector<TokenId>> Tokenizer::encode(std::string_view text,
-                                                      size_t max_tokens) const {
+std::optional<std::vector<TokenId>> Tokenizer::encode(std::string_view text, size_t max_tokens,
+                                                      Rewrite rewrite) const {
   if (text.size() > kMaxTextBytes) {
     refuse("the prompt is longer than {} MiB; shorten it", kMaxTextBytes >> 20);
   }
@@ -49,7 +49,8 @@ std::optional<std::vector<TokenId>> Tokenizer::encode(std::string_view text,
     require_room(0);
   };
   const PreTokenizer::Visit encode_plain = [&](std::string_view plain) {
-    parts_.pre_tokenizer.for_each_word(plain, pattern_workspace, encode_word);
+    parts_.pre_tokenizer.for_each_word(rewrite != nullptr ? rewrite(plain) : plain,
+                                       pattern_workspace, encode_word);
   };
   try {
     raw_finder_.split(text, emit, [&](std::string_view raw) {

@@ -26,10 +26,14 @@ class Tokenizer {
     std::vector<TokenId> suffix;
   };
 
+  using Rewrite = std::string (*)(std::string_view);
+
   explicit Tokenizer(Parts parts);
 
   /// The ids of valid UTF-8, with nothing added. Gives up once they must exceed `max_tokens`.
-  std::optional<std::vector<TokenId>> encode(std::string_view text, size_t max_tokens) const;
+  /// `rewrite` applies to the text between added tokens.
+  std::optional<std::vector<TokenId>> encode(std::string_view text, size_t max_tokens,
+                                             Rewrite rewrite = nullptr) const;
   /// Adds what the tokenizer puts around a text.
   std::vector<TokenId> framed(std::vector<TokenId> ids) const;
   /// Valid UTF-8, special tokens included.
@@ -39,6 +43,7 @@ class Tokenizer {
   std::string_view bytes(TokenId id) const;
   bool is_special(TokenId id) const;
   std::optional<TokenId> added_token_id(std::string_view content) const;
+  const std::vector<AddedToken>& added_tokens() const { return parts_.added_tokens; }
 
  private:
   Parts parts_;

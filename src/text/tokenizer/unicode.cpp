@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
-#include "base/utf8.hpp"
 #include "text/tokenizer/unicode_tables.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem {
 namespace {

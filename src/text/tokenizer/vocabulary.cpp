@@ -4,8 +4,8 @@
 #include <array>
 #include <functional>
 
-#include "base/error.hpp"
-#include "base/utf8.hpp"
+#include "core/error.hpp"
+#include "util/utf8.hpp"
 
 namespace tandem {
 namespace {

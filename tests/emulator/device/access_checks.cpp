@@ -43,17 +43,30 @@ bool is_constant(const void* address) {
                                    running.memory->describe(address, bytes)));
 }
 
+/// False unless the running thread may use these bytes as device memory.
+[[gnu::always_inline]] inline bool check_device(const void* address, size_t bytes,
+                                                AccessKind kind) {
+  const RunningThread& thread = running;
+  const Allocation* allocation = thread.memory->find(address);
+  if (allocation == nullptr || thread.early ||
+      !allocation->serves(address, bytes, thread.launch->device) ||
+      !allocation->view_holds(address, bytes)) {
+    return false;
+  }
+  thread.races->check(*allocation, address, bytes, kind, thread.index);
+  return true;
+}
+
 [[gnu::always_inline]] inline void check(const void* address, size_t bytes, AccessKind kind) {
   RunningThread& thread = running;
   if (thread.launch == nullptr || within(address, thread.stack.data(), thread.stack.size()) ||
-      (!thread.early && thread.memory->reachable(address, bytes, thread.launch->device)) ||
       within(address, thread.launch->call.closure, thread.launch->call.closure_bytes)) {
     return;
   }
   thread.instruction = call_before(__builtin_return_address(0));
   if (thread.shared->contains(address)) {
     thread.shared->check(address, bytes, kind, thread.index);
-  } else {
+  } else if (!check_device(address, bytes, kind)) {
     check_unusual(address, bytes, kind);
   }
 }
@@ -103,12 +116,13 @@ void check_run(const char* name, const void* address, Space space, AccessKind ki
   }
   if (space == Space::kShared) {
     running.shared->check(address, kBytes, kind, running.index);
-  } else if (running.early || !running.memory->reachable(address, kBytes, running.launch->device)) {
+  } else if (!check_device(address, kBytes, kind)) {
     check_unusual(address, kBytes, kind);
   }
 }
 
 void check_prefetch(const void* address, size_t bytes) {
+  kernel_work.prefetched_bytes += static_cast<int64_t>(bytes);
   running.instruction = call_before(__builtin_return_address(0));
   if ((reinterpret_cast<uintptr_t>(address) | bytes) % 16 != 0 ||
       !running.memory->reachable(address, bytes, running.launch->device)) {

@@ -12,6 +12,7 @@ void AsyncCopies::start(void* to, const void* from, bool wanted, const void* ins
   if (wanted) {
     check_run("cp.async", from, Space::kGlobal, AccessKind::kRead, instruction);
     std::memcpy(copy.bytes.data(), from, copy.bytes.size());
+    kernel_work.fetched_bytes += std::ssize(copy.bytes);
   }
   std::memset(to, 0xff, copy.bytes.size());
   in_flight_.push_back(copy);

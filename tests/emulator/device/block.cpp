@@ -6,6 +6,7 @@
 #include <bit>
 #include <boost/context/fiber.hpp>
 #include <boost/context/protected_fixedsize_stack.hpp>
+#include <chrono>
 #include <cstring>
 #include <map>
 #include <memory>
@@ -107,20 +108,26 @@ class BlockRunner {
     }
     blockDim = launch.block;
     gridDim = launch.grid;
+    if (barriers_.now() > UINT32_MAX / 2) {
+      barriers_ = {};
+      shared_.forget();
+    }
+    shared_.start_launch(launch.shared_bytes);
 
     std::vector<uint64_t> blocks(uint64_t{launch.grid.x} * launch.grid.y * launch.grid.z);
     std::iota(blocks.begin(), blocks.end(), 0);
     random.shuffle(std::span(blocks));
     for (const uint64_t block : blocks) {
       blockIdx = position_of(block, launch.grid);
-      shared_.start_block(launch.shared_bytes);
+      barriers_.start_block();
       exited_ = 0;
       release_block();
-      running = {&launch, &memory, &shared_};
+      running = {&launch, &memory, &shared_, &races_};
       switch_to(*ready_[--ready_count_]);
       running = {};
       if (exited_ != size_) report_deadlock();
     }
+    races_.end_launch();
   }
 
   int barrier(bool vote, Site site) {
@@ -138,7 +145,7 @@ class BlockRunner {
     if (++at_barrier_ == size_) {
       at_barrier_ = 0;
       last_votes_ = votes_;
-      shared_.pass_barrier();
+      barriers_.pass_barrier();
       release_block();
     }
     run_next();
@@ -233,7 +240,7 @@ class BlockRunner {
     }
     if (op == WarpOp::kMatrix) run_instruction(lanes);
     waiting_lanes_[warp] &= ~mask;
-    shared_.pass_warp_operation(warp, op == WarpOp::kSync);
+    if (op == WarpOp::kSync) barriers_.pass_warp_barrier(warp);
     const unsigned stride = random_->below(kWarpSize) | 1;  // odd, so it visits every lane
     const unsigned first = random_->below(kWarpSize);
     for (unsigned step = 0; step < kWarpSize; ++step) {
@@ -279,7 +286,9 @@ class BlockRunner {
 
   const Launch* launch_ = nullptr;
   Random* random_ = nullptr;
-  SharedMemory shared_;
+  Barriers barriers_;
+  SharedMemory shared_{barriers_};
+  DeviceRaces races_{barriers_};
 
   Thread host_;
   std::array<Thread, kMaxThreadsPerBlock> threads_;
@@ -307,15 +316,30 @@ void run_kernel(const Launch& launch, const Memory& memory, Random& random) {
   runner->run(launch, memory, random);
 }
 
-int block_barrier(bool vote, Site site) { return runner->barrier(vote, site); }
+constinit KernelWork kernel_work;
+
+int block_barrier(bool vote, Site site) {
+  ++kernel_work.barriers;
+  return runner->barrier(vote, site);
+}
 
 uint64_t warp_collective(WarpOp op, unsigned mask, uint64_t value, unsigned source_lane,
                          Site site) {
+  ++kernel_work.warp_collectives;
   return runner->collective(op, mask, value, source_lane, site);
 }
 
 void whole_warp_instruction(WarpInstruction instruction, void* operands, Site site) {
   runner->matrix_collective(instruction, operands, site);
+}
+
+void let_next_kernel_start() {
+  if (!running.launch->early)
+    kernel_fault("lets the next kernel start, though early starts are off");
+}
+
+uint64_t global_time() {
+  return std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
 void wait_for_earlier_kernels() { runner->wait_for_earlier_kernels(); }

@@ -10,9 +10,11 @@
 
 #include "tests/emulator/device/async_copies.hpp"
 #include "tests/emulator/device/calls.hpp"
+#include "tests/emulator/device/device_races.hpp"
 #include "tests/emulator/device/shared_memory.hpp"
 #include "tests/emulator/memory.hpp"
 #include "tests/emulator/random.hpp"
+#include "tests/emulator/tally.hpp"
 
 namespace tandem::emulator {
 
@@ -33,6 +35,7 @@ struct RunningThread {
   const Launch* launch = nullptr;  // null while host code runs
   const Memory* memory = nullptr;
   SharedMemory* shared = nullptr;
+  DeviceRaces* races = nullptr;
   unsigned index = 0;  // within the block
   std::span<const std::byte> stack;
   AsyncCopies* copies = nullptr;
@@ -41,6 +44,8 @@ struct RunningThread {
 };
 
 extern constinit thread_local RunningThread running;
+/// Under the driver's lock, as kernels run.
+extern constinit KernelWork kernel_work;
 
 /// What each lane brings to an instruction of the whole warp.
 using LaneOperands = std::array<void*, kWarpSize>;

@@ -54,6 +54,8 @@ void start_copy(void* to, const void* from, bool wanted);
 void commit_copies();
 void wait_for_copies(int pending);
 void check_prefetch(const void* address, size_t bytes);
+void let_next_kernel_start();
 void wait_for_earlier_kernels();
+uint64_t global_time();
 
 }  // namespace tandem::emulator

@@ -15,40 +15,44 @@ struct MultiplyOperands {
   float* sum;
 };
 
+using EightFloats [[gnu::vector_size(32)]] = float;
+
 void multiply(const LaneOperands& lanes) {
-  uint32_t registers[kWarpSize][6];
-  for (unsigned lane = 0; lane < kWarpSize; ++lane) {
-    std::memcpy(registers[lane], static_cast<MultiplyOperands*>(lanes[lane])->registers,
-                sizeof registers[lane]);
-  }
-  float values[kWarpSize][6][2];
-  widen(registers, static_cast<MultiplyOperands*>(lanes[0])->type, 1, sizeof values / sizeof(float),
-        &values[0][0][0]);
-
+  const auto of_lane = [&](unsigned lane) { return static_cast<MultiplyOperands*>(lanes[lane]); };
+  const float* values = values_of(of_lane(0)->type);
+  kernel_work.multiply_adds += int64_t{16} * 8 * 16;
   float a[16][16];
-  float b[16][8];
+  EightFloats b[16];
   for (unsigned lane = 0; lane < kWarpSize; ++lane) {
+    const uint32_t* registers = of_lane(lane)->registers;
     const unsigned g = lane / 4;
+#pragma GCC unroll 2
     for (unsigned half = 0; half < 2; ++half) {
+      const auto value = [&](int i) { return values[registers[i] >> 16 * half & 0xffff]; };
       const unsigned k = lane % 4 * 2 + half;
-      a[g][k] = values[lane][0][half];
-      a[g + 8][k] = values[lane][1][half];
-      a[g][k + 8] = values[lane][2][half];
-      a[g + 8][k + 8] = values[lane][3][half];
-      b[k][g] = values[lane][4][half];
-      b[k + 8][g] = values[lane][5][half];
+      a[g][k] = value(0);
+      a[g + 8][k] = value(1);
+      a[g][k + 8] = value(2);
+      a[g + 8][k + 8] = value(3);
+      b[k][g] = value(4);
+      b[k + 8][g] = value(5);
     }
   }
 
-  float product[16][8] = {};
-  for (int k = 0; k < 16; ++k) {
-    for (int m = 0; m < 16; ++m) {
-      for (int n = 0; n < 8; ++n) product[m][n] += a[m][k] * b[k][n];
+  for (unsigned g = 0; g < 8; ++g) {
+    EightFloats upper = {};
+    EightFloats lower = {};
+#pragma GCC unroll 16
+    for (int k = 0; k < 16; ++k) {
+      upper += a[g][k] * b[k];
+      lower += a[g + 8][k] * b[k];
     }
-  }
-  for (unsigned lane = 0; lane < kWarpSize; ++lane) {
-    float* sum = static_cast<MultiplyOperands*>(lanes[lane])->sum;
-    for (unsigned i = 0; i < 4; ++i) sum[i] += product[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
+#pragma GCC unroll 8
+    for (unsigned n = 0; n < 8; ++n) {
+      float* sum = of_lane(4 * g + n / 2)->sum;
+      sum[n % 2] += upper[n];
+      sum[2 + n % 2] += lower[n];
+    }
   }
 }
 
@@ -94,6 +98,8 @@ uint32_t multiply_pairs(cudaDataType type, uint32_t a, uint32_t b) {
 void load_matrices(uint32_t (&to)[4], const void* row, bool transposed, Site site) {
   check_run("ldmatrix", row, Space::kShared, AccessKind::kRead,
             call_before(__builtin_return_address(0)));
+  // Other lanes receive the row, so they read it too. One stands for them.
+  running.shared->check(row, sizeof LoadOperands::row, AccessKind::kRead, running.index ^ 1);
   LoadOperands operands{{}, to};
   std::memcpy(operands.row, row, sizeof operands.row);
   whole_warp_instruction(transposed ? distribute<true> : distribute<false>, &operands, site);

@@ -41,19 +41,25 @@ void wait_for_copies() {
   emulator::wait_for_copies(kPending);
 }
 
-inline uint4 load_once(const uint4* address) { return *address; }
+inline uint4 load_once(const uint4* address) {
+  using Whole [[gnu::vector_size(16)]] = uint32_t;  // one access to check, and not four
+  const Whole run = *reinterpret_cast<const Whole*>(address);
+  return {run[0], run[1], run[2], run[3]};
+}
 
 inline void prefetch(const void* from, int bytes) { emulator::check_prefetch(from, bytes); }
 
-inline void let_next_kernel_start() {}
+inline void let_next_kernel_start() { emulator::let_next_kernel_start(); }
 
 inline void wait_for_earlier_kernels() { emulator::wait_for_earlier_kernels(); }
 
-inline uint32_t permute_bytes(uint32_t bytes, uint32_t selector) {
+inline uint64_t global_time() { return emulator::global_time(); }
+
+inline uint32_t permute_bytes(uint32_t bytes, uint32_t selector, uint32_t more = 0) {
   uint32_t permuted = 0;
   for (int i = 0; i < 4; ++i) {
     const uint32_t digit = selector >> 4 * i;
-    const uint32_t byte = uint64_t{bytes} >> 8 * (digit & 7) & 0xff;
+    const uint32_t byte = (uint64_t{more} << 32 | bytes) >> 8 * (digit & 7) & 0xff;
     permuted |= ((digit & 8) != 0 ? (byte >> 7) * 0xff : byte) << 8 * i;
   }
   return permuted;

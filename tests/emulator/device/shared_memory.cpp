@@ -2,7 +2,6 @@
 
 #include <link.h>
 
-#include <algorithm>
 #include <span>
 
 #include "tests/emulator/device/block.hpp"
@@ -16,8 +15,6 @@ constinit thread_local uint4 dynamic_shared_memory[(size_t{128} << 10) / sizeof(
 
 namespace tandem::emulator {
 namespace {
-
-constexpr size_t kWordBytes = 4;
 
 /// This thread's copy of the program's thread-local variables, among them all `__shared__` ones.
 std::span<std::byte> thread_local_storage() {
@@ -37,28 +34,14 @@ std::span<std::byte> thread_local_storage() {
   return found;
 }
 
-const char* verb(AccessKind kind) {
-  return kind == AccessKind::kRead ? "reads" : kind == AccessKind::kWrite ? "writes" : "updates";
-}
-
 }  // namespace
 
-SharedMemory::SharedMemory() {
+SharedMemory::SharedMemory(const Barriers& barriers) : barriers_(barriers) {
   const std::span<std::byte> storage = thread_local_storage();
   start_ = storage.data();
   bytes_ = storage.size();
   dynamic_offset_ = offset_of(cuda::dynamic_shared_memory);
   words_.resize(bytes_ / kWordBytes + 1);
-}
-
-void SharedMemory::start_block(size_t dynamic_bytes) {
-  if (now_ > UINT32_MAX / 2) {
-    std::fill(words_.begin(), words_.end(), Word{});
-    warps_ = {};
-    now_ = 0;
-  }
-  dynamic_bytes_ = dynamic_bytes;
-  block_time_ = barrier_time_ = ++now_;
 }
 
 [[gnu::flatten]] void SharedMemory::check(const void* address, size_t bytes, AccessKind kind,
@@ -72,67 +55,26 @@ void SharedMemory::start_block(size_t dynamic_bytes) {
   }
   if (end > bytes_) kernel_fault("{} past the end of shared memory", verb(kind));
 
-  if (bytes == kWordBytes && begin % kWordBytes == 0) {  // most accesses, so worth its own copy
-    check_word(begin / kWordBytes, {now_, static_cast<uint16_t>(thread), 0b1111, kind});
-    return;
-  }
-  for (size_t at = begin; at < end;) {
-    const size_t count = std::min(end - at, kWordBytes - at % kWordBytes);
-    const auto mask = static_cast<uint8_t>(((1U << count) - 1) << at % kWordBytes);
-    check_word(at / kWordBytes, {now_, static_cast<uint16_t>(thread), mask, kind});
-    at += count;
-  }
+  for_words(begin, bytes, [&](size_t word, uint8_t mask) {
+    check_word(word, {barriers_.now(), static_cast<uint16_t>(thread), mask, kind});
+  });
 }
 
 void SharedMemory::check_word(size_t index, Access access) {
   Word& word = words_[index];
-  if (word.block_time != block_time_) {
+  if (word.block_time != barriers_.block_time()) {
     if (is_built_in_variable(start_ + index * kWordBytes)) return;
-    word = {.block_time = block_time_};
+    word = {.block_time = barriers_.block_time()};
   }
   if (const unsigned fresh = access.bytes & ~word.used_bytes; fresh != 0) {
+    // NaN in every floating type, and far from any count or index.
+    constexpr uint8_t kUnset[kWordBytes] = {0xff, 0x7f, 0xff, 0x7f};
     for (size_t byte = 0; byte < kWordBytes; ++byte) {
-      if ((fresh >> byte & 1) != 0) start_[index * kWordBytes + byte] = std::byte{0xff};
+      if ((fresh >> byte & 1) != 0) start_[index * kWordBytes + byte] = std::byte{kUnset[byte]};
     }
     word.used_bytes |= fresh;
   }
-
-  // Atomics do not race with each other, and threads commonly all write the same flag.
-  if (word.write.kind != access.kind) require_order(word.write, access);
-  if (access.kind != AccessKind::kRead) {
-    require_order(word.read, access);
-    require_order(word.other_read, access);
-    record(word.write, access);
-    return;
-  }
-  const bool keeps_other_warp = word.other_read.time >= barrier_time_ &&
-                                word.other_read.thread / kWarpSize != access.thread / kWarpSize;
-  if (word.read.thread != access.thread && !keeps_other_warp) word.other_read = word.read;
-  record(word.read, access);
-}
-
-void SharedMemory::require_order(const Access& earlier, const Access& later) const {
-  if (earlier.time < barrier_time_ || earlier.thread == later.thread ||
-      (earlier.bytes & later.bytes) == 0) {
-    return;
-  }
-  if (earlier.thread / kWarpSize == later.thread / kWarpSize) {
-    const WarpTimes& warp = warps_[later.thread / kWarpSize];
-    const bool was_read = earlier.kind == AccessKind::kRead;
-    if (earlier.time < (was_read ? warp.reads_done : warp.writes_done)) return;
-  }
-  kernel_fault("{} shared memory that thread {} {}, with no barrier between them", verb(later.kind),
-               earlier.thread, verb(earlier.kind));
-}
-
-void SharedMemory::record(Access& slot, const Access& access) {
-  const bool continues =
-      slot.time == access.time && slot.thread == access.thread && slot.kind == access.kind;
-  if (continues) {
-    slot.bytes |= access.bytes;
-  } else {
-    slot = access;
-  }
+  barriers_.check(word.history, access, "shared");
 }
 
 }  // namespace tandem::emulator

@@ -74,6 +74,7 @@ bool Collective::step() {
     for (Message& message : messages_) abandon(std::move(message));
     return true;
   }
+  if (!ring_->moves()) return false;
   if (messages_.empty()) send();
   if (ring_->size > 1 && !receive()) return false;
   write_output();

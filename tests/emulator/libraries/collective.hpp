@@ -10,9 +10,12 @@
 #include <string>
 #include <vector>
 
+#include "tests/emulator/card.hpp"
+
 namespace tandem::emulator {
 
-/// Collectives use the MPI tags below this one.
+/// Collectives use the MPI tags below these.
+inline constexpr int kConnectTag = 32766;
 inline constexpr int kTransferTag = 32767;
 
 bool mpi_is_running();
@@ -25,6 +28,9 @@ struct Ring {
   int size = 1;
   MPI_Comm mpi = MPI_COMM_NULL;  // null for one rank, which works without MPI
   std::atomic<bool> aborted = false;
+  bool blocked = false;  // its links connect, but carry nothing
+
+  bool moves() const { return !blocked && trouble() != Trouble::kNcclHung; }
 };
 
 /// What all ranks must agree on.
@@ -61,7 +67,7 @@ class Collective {
   void write_output() const;
   void reduce() const;
   const std::byte* input_of(int rank) const { return messages_[rank].data() + sizeof call_; }
-  int tag() const { return static_cast<int>(number_ % kTransferTag); }
+  int tag() const { return static_cast<int>(number_ % kConnectTag); }
 
   std::shared_ptr<Ring> ring_;
   uint64_t number_;

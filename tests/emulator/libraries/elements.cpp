@@ -12,7 +12,7 @@ namespace {
 
 /// Every value of a 16-bit type, as the toolkit converts it: a table is many times faster.
 template <typename Half, typename Raw>
-const std::vector<float>& values_of() {
+const std::vector<float>& table_of() {
   static const std::vector<float> values = [] {
     std::vector<float> all(size_t{1} << 16);
     for (size_t bits = 0; bits < all.size(); ++bits) {
@@ -25,14 +25,17 @@ const std::vector<float>& values_of() {
 
 }  // namespace
 
+const float* values_of(cudaDataType type) {
+  return type == CUDA_R_16F ? table_of<__half, __half_raw>().data()
+                            : table_of<__nv_bfloat16, __nv_bfloat16_raw>().data();
+}
+
 void widen(const void* source, cudaDataType type, size_t stride, size_t count, float* target) {
   if (type == CUDA_R_32F) {
     for (size_t i = 0; i < count; ++i) target[i] = static_cast<const float*>(source)[i * stride];
     return;
   }
-  const std::vector<float>& values = type == CUDA_R_16F
-                                         ? values_of<__half, __half_raw>()
-                                         : values_of<__nv_bfloat16, __nv_bfloat16_raw>();
+  const float* values = values_of(type);
   for (size_t i = 0; i < count; ++i) {
     target[i] = values[static_cast<const uint16_t*>(source)[i * stride]];
   }

@@ -16,4 +16,7 @@ void widen(const void* source, cudaDataType type, size_t stride, size_t count, f
 /// Rounds to nearest, ties to even.
 void narrow(const float* source, size_t count, cudaDataType type, void* target);
 
+/// The value of each bit pattern of a 16-bit type.
+const float* values_of(cudaDataType type);
+
 }  // namespace tandem::emulator

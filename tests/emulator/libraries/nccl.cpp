@@ -6,32 +6,34 @@
 
 #include <array>
 #include <atomic>
-#include <cstdlib>
 #include <cstring>
-#include <fstream>
 #include <functional>
 #include <string>
 #include <vector>
 
-#include "base/poll.hpp"
 #include "tests/emulator/fault.hpp"
 #include "tests/emulator/libraries/collective.hpp"
 #include "tests/emulator/libraries/exports.hpp"
+#include "tests/emulator/libraries/nccl_host.hpp"
 #include "tests/emulator/libraries/transfer.hpp"
 #include "tests/emulator/machine.hpp"
+#include "util/poll.hpp"
 
 struct ncclComm {
   std::shared_ptr<tandem::emulator::Ring> ring;
   int device = 0;
   uint64_t collectives = 0;
   tandem::emulator::Marker last_collective;
-  std::shared_ptr<int> graph_token = std::make_shared<int>();  // each captured call holds a copy
+  std::shared_ptr<int> graph_token = std::make_shared<int>();   // each captured call holds a copy
+  std::map<std::pair<int, bool>, std::shared_ptr<void>> links;  // by peer, and whether it sends
 };
 
 namespace tandem::emulator {
 namespace {
 
 using Kind = CollectiveCall::Kind;
+
+constexpr size_t kLinkBytes = size_t{8} << 20;
 
 std::string& last_problem() {
   thread_local std::string problem;
@@ -69,8 +71,7 @@ struct Member {
 size_t host_hash() {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
-  const char* chosen = std::getenv("NCCL_HOSTID");
-  return std::hash<std::string>()(chosen != nullptr ? chosen : name.data());
+  return std::hash<std::string>()(nccl_parameter("NCCL_HOSTID").value_or(name.data()));
 }
 
 /// Everyone who joins, by NCCL rank. The process that made the id must be among them.
@@ -115,13 +116,40 @@ ncclResult_t check_devices_differ(const std::vector<Member>& members) {
   return ncclSuccess;
 }
 
+/// What setting up the links between the ranks of one host runs into.
+ncclResult_t connect_neighbours(const std::vector<Member>& members, Ring& ring) {
+  const auto neighbours = std::ranges::count(members, host_hash(), &Member::host_hash);
+  if (neighbours == 1) return ncclSuccess;
+  const bool peer_to_peer = nccl_parameter("NCCL_P2P_DISABLE") != "1";
+  if (peer_to_peer && is_confined()) {
+    return failure(ncclUnhandledCudaError, "Cuda failure 101 'invalid device ordinal'");
+  }
+  if (nccl_suffers("shm")) {
+    return failure(ncclSystemError, "Error while creating shared memory segment (size 9637888)");
+  }
+  ring.blocked = peer_to_peer && nccl_suffers("acs");
+  return ncclSuccess;
+}
+
 /// The two lines in which NCCL names its network.
 void log_network() {
-  const char* level = std::getenv("NCCL_DEBUG");
-  const char* file = std::getenv("NCCL_DEBUG_FILE");
-  if (level == nullptr || file == nullptr || std::string_view(level) != "INFO") return;
-  std::ofstream(file, std::ios::app) << "host:1:1 [0] NCCL INFO NET/Socket : Using [0]emulated\n"
-                                     << "host:1:1 [0] NCCL INFO Using network Socket\n";
+  log_nccl_info("NET/Socket : Using [0]" +
+                nccl_parameter("NCCL_SOCKET_IFNAME").value_or("emulated"));
+  log_nccl_info("Using network Socket");
+}
+
+/// What a captured collective keeps of the device's memory; see NVIDIA/nccl#1234.
+size_t captured_bytes() {
+  const bool by_pages = nccl_release() >= NCCL_VERSION(2, 19, 0) &&
+                        nccl_release() < NCCL_VERSION(2, 22, 0) &&
+                        nccl_parameter("NCCL_CUMEM_ENABLE") != "0";
+  return by_pages ? size_t{2} << 20 : 512;
+}
+
+/// The initialisation that an open group has put off.
+std::optional<std::function<ncclResult_t()>>& open_group() {
+  thread_local std::optional<std::function<ncclResult_t()>> group;
+  return group;
 }
 
 MPI_Comm join(const std::vector<Member>& members, int tag) {
@@ -163,8 +191,14 @@ ncclResult_t enqueue(ncclComm_t comm, cudaStream_t handle, const CollectiveCall&
 
   ++driver->tally.collectives;
   CollectiveCall made = call;
-  made.captured = stream->capture.has_value();
-  submit_node(stream, [=, token = comm->graph_token, &streams = driver->streams](const auto& on) {
+  made.captured = stream->capture != nullptr;
+  std::shared_ptr<void> memory;
+  if (made.captured) {
+    memory = driver->memory.hold(captured_bytes(), comm->device);
+    if (memory == nullptr) return failure(ncclUnhandledCudaError, "Cuda failure 'out of memory'");
+  }
+  submit_node(stream, [=, kept = std::pair(comm->graph_token, memory),
+                       &streams = driver->streams](const auto& on) {
     // A communicator's collectives run in order, whichever streams they are on.
     auto collective =
         std::make_shared<Collective>(comm->ring, ++comm->collectives, made, input, output);
@@ -174,12 +208,27 @@ ncclResult_t enqueue(ncclComm_t comm, cudaStream_t handle, const CollectiveCall&
   return ncclSuccess;
 }
 
+/// The first send to a peer, and the first receive from it, wait for the peer and take memory.
+ncclResult_t connect_lazily(ncclComm_t comm, int peer, bool sends) {
+  if (comm->links.contains({peer, sends})) return ncclSuccess;
+  if (nccl_suffers("send-fails")) return failure(ncclSystemError, "socketStartConnect: refused");
+  if (!shake_hands(*std::shared_ptr(comm->ring), peer, sends)) {
+    return failure(ncclSystemError, "aborted");
+  }
+  const Driver driver;
+  ++driver->tally.waits;
+  ++driver->tally.allocations;
+  const auto& link = comm->links[{peer, sends}] = driver->memory.hold(kLinkBytes, comm->device);
+  return link ? ncclSuccess : failure(ncclUnhandledCudaError, "Cuda failure 'out of memory'");
+}
+
 ncclResult_t enqueue_transfer(ncclComm_t comm, cudaStream_t handle, const CollectiveCall& call,
                               const void* input, void* output) {
   if (comm == nullptr) return failure(ncclInvalidArgument, "comm argument is NULL");
   if (call.root < 0 || call.root >= comm->ring->size || call.root == comm->ring->rank) {
     return failure(ncclInvalidArgument, "invalid peer");
   }
+  if (const ncclResult_t result = connect_lazily(comm, call.root, input != nullptr)) return result;
   const Driver driver;
   const std::shared_ptr<Stream> stream = driver.stream(handle);
   if (stream == nullptr || stream->device != comm->device) {
@@ -206,6 +255,7 @@ const Exports& nccl_exports() {
       EXPORTED(ncclGetUniqueId), EXPORTED(ncclCommInitRank),   EXPORTED(ncclCommGetAsyncError),
       EXPORTED(ncclCommDestroy), EXPORTED(ncclCommAbort),      EXPORTED(ncclAllReduce),
       EXPORTED(ncclAllGather),   EXPORTED(ncclSend),           EXPORTED(ncclRecv),
+      EXPORTED(ncclGroupStart),  EXPORTED(ncclGroupEnd),
   };
   return exports;
 }
@@ -215,8 +265,7 @@ const Exports& nccl_exports() {
 using namespace tandem::emulator;
 
 ncclResult_t ncclGetVersion(int* version) {
-  const char* posed = std::getenv("TANDEM_EMULATOR_NCCL");
-  *version = posed != nullptr ? std::stoi(posed) : NCCL_VERSION_CODE;
+  *version = nccl_release();
   return ncclSuccess;
 }
 
@@ -226,6 +275,8 @@ const char* ncclGetErrorString(ncclResult_t result) {
       return "no error";
     case ncclUnhandledCudaError:
       return "unhandled cuda error";
+    case ncclSystemError:
+      return "unhandled system error";
     case ncclInvalidArgument:
       return "invalid argument";
     case ncclInvalidUsage:
@@ -245,7 +296,9 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   return ncclSuccess;
 }
 
-ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
+namespace {
+
+ncclResult_t initialise(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
   *comm = nullptr;
   Meeting meeting;
   std::memcpy(static_cast<void*>(&meeting), id.internal, sizeof meeting);
@@ -261,12 +314,30 @@ ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int r
     const int bus = pci_bus_of(visible_devices().at(Driver::device()));
     const std::vector<Member> members = meet(meeting, {rank, size, world_rank(), bus, host_hash()});
     if (const ncclResult_t result = check_devices_differ(members)) return result;
+    if (const ncclResult_t result = connect_neighbours(members, *ring)) return result;
     ring->mpi = join(members, meeting.tag);
     log_network();
   }
   *comm = new ncclComm{std::move(ring), Driver::device()};
   return ncclSuccess;
 }
+
+}  // namespace
+
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
+  show_nccl_version(rank);
+  if (!open_group()) return initialise(comm, size, id, rank);
+  open_group() = [=] { return initialise(comm, size, id, rank); };
+  return ncclSuccess;
+}
+
+/// A group puts off one ncclCommInitRank, and nothing else.
+ncclResult_t ncclGroupStart() {
+  open_group() = [] { return ncclSuccess; };
+  return ncclSuccess;
+}
+
+ncclResult_t ncclGroupEnd() { return std::exchange(open_group(), std::nullopt).value()(); }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
   if (comm == nullptr) return failure(ncclInvalidArgument, "comm argument is NULL");
@@ -282,6 +353,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm) {
   }
   Driver().wait(comm->last_collective);
   if (comm->ring->mpi != MPI_COMM_NULL && mpi_is_running()) MPI_Comm_free(&comm->ring->mpi);
+  const Driver driver;  // for its memory
   delete comm;
   return ncclSuccess;
 }
@@ -294,6 +366,7 @@ ncclResult_t ncclCommAbort(ncclComm_t comm) {
     return comm->graph_token.use_count() == 1;
   };
   tandem::poll_until(graphs_are_gone, tandem::Seconds(0));  // as the real one waits
+  const Driver driver;
   delete comm;
   return ncclSuccess;
 }

@@ -4,7 +4,7 @@
 
 #include <cstdlib>
 
-#include "base/error.hpp"
+#include "core/error.hpp"
 #include "tests/emulator/libraries/exports.hpp"
 
 namespace tandem {

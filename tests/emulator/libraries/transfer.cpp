@@ -3,14 +3,31 @@
 #include <algorithm>
 
 #include "tests/emulator/fault.hpp"
+#include "tests/emulator/libraries/nccl_host.hpp"
+#include "util/poll.hpp"
 
 namespace tandem::emulator {
+
+bool shake_hands(const Ring& ring, int peer, bool sends) {
+  MPI_Request request = MPI_REQUEST_NULL;
+  sends ? MPI_Issend(nullptr, 0, MPI_BYTE, peer, kConnectTag, ring.mpi, &request)
+        : MPI_Irecv(nullptr, 0, MPI_BYTE, peer, kConnectTag, ring.mpi, &request);
+  int done = 0;
+  const auto over = [&] {
+    if (ring.aborted) return true;
+    if (!nccl_suffers("send-hangs")) MPI_Test(&request, &done, MPI_STATUS_IGNORE);
+    return done != 0;
+  };
+  poll_until(over, Seconds(0));
+  return done != 0;
+}
 
 bool Transfer::step() {
   if (ring_->aborted || !mpi_is_running()) {
     abandon(std::move(message_));
     return true;
   }
+  if (!ring_->moves()) return false;
   if (!begun_) begun_ = begin();
   int done = 0;
   if (begun_) MPI_Test(&request_, &done, MPI_STATUS_IGNORE);

@@ -7,6 +7,9 @@
 
 namespace tandem::emulator {
 
+/// Blocks until `peer` makes the opposite call. False if the communicator is aborted first.
+bool shake_hands(const Ring& ring, int peer, bool sends);
+
 /// One side of an ncclSend and its ncclRecv. The send is synchronous, so a deadlock shows.
 class Transfer {
  public:

@@ -43,6 +43,7 @@ constexpr std::array kErrorTexts{
     ERROR_TEXT(cudaErrorNoKernelImageForDevice,
                "no kernel image is available for execution on the device"),
     ERROR_TEXT(cudaErrorInvalidResourceHandle, "invalid resource handle"),
+    ERROR_TEXT(cudaErrorStreamCaptureUnjoined, "capturing stream has unjoined work"),
     ERROR_TEXT(cudaErrorNotReady, "device not ready"),
 };
 #undef ERROR_TEXT
@@ -102,6 +103,8 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   std::ranges::copy(std::array{kMaxGrid.x, kMaxGrid.y, kMaxGrid.z}, card.maxGridSize);
   card.sharedMemPerBlock = kSharedBytes;
   card.sharedMemPerBlockOptin = kSharedBytesOptIn;
+  card.sharedMemPerMultiprocessor = shared_bytes_per_sm();
+  card.integrated = is_integrated() ? 1 : 0;
   card.canMapHostMemory = 1;
   card.unifiedAddressing = 1;
   return cudaSuccess;

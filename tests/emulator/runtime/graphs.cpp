@@ -1,4 +1,4 @@
-// The runtime's calls that capture a stream and replay it. A graph is a chain, as from one stream.
+// The runtime's calls that capture a stream and replay it.
 
 #include <cuda_runtime_api.h>
 
@@ -8,6 +8,8 @@
 using namespace tandem::emulator;
 
 namespace {
+
+constexpr size_t kNodeBytes = 1024;  // of device memory, in an executable graph
 
 cudaError_t bad_graph(const char* call) {
   return remember(
@@ -23,7 +25,7 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t handle, cudaStreamCaptureMode mo
   if (stream == nullptr) return cudaErrorInvalidResourceHandle;
   if (stream == driver.stream(nullptr)) fault("the default stream cannot be captured");
   if (stream->capture) fault("the stream is already being captured");
-  stream->capture.emplace();
+  stream->capture = std::make_shared<Capture>(Capture{.origin = stream.get()});
   ++Driver::captures();
   return cudaSuccess;
 }
@@ -34,8 +36,12 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t* graph) {
   if (stream == nullptr) return cudaErrorInvalidResourceHandle;
   if (!stream->capture || Driver::captures() == 0) fault("this thread began no such capture");
   --Driver::captures();
+  const std::shared_ptr<Capture> capture = std::exchange(stream->capture, nullptr);
+  for (const auto& [branch, replayed_on] : capture->branches) branch->capture = nullptr;
+  *graph = nullptr;
+  if (!capture->unjoined.empty()) return remember(cudaErrorStreamCaptureUnjoined);
   *graph = reinterpret_cast<cudaGraph_t>(++driver->graphs_created << 4);
-  driver->graphs[*graph] = *std::exchange(stream->capture, std::nullopt);
+  driver->graphs[*graph] = std::move(capture->graph);
   return cudaSuccess;
 }
 
@@ -45,15 +51,19 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph
   const Driver driver;
   const auto found = driver->graphs.find(graph);
   if (found == driver->graphs.end()) return bad_graph(__func__);
+  auto memory = driver->memory.hold((found->second.size() + 1) * kNodeBytes, Driver::device());
+  if (memory == nullptr) return remember(cudaErrorMemoryAllocation);
   *executable = reinterpret_cast<cudaGraphExec_t>(++driver->graphs_created << 4);
   driver->executables[*executable] = found->second;
+  driver->executables[*executable].emplace_back([memory](const auto& /*stream*/) {});
   return cudaSuccess;
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t handle) {
-  const Driver driver;
+  Driver driver;
   const std::shared_ptr<Stream> stream = stream_for(__func__, driver, handle);
   if (stream == nullptr) return cudaErrorInvalidResourceHandle;
+  driver.make_room(stream);
   const auto found = driver->executables.find(executable);
   if (found == driver->executables.end()) return bad_graph(__func__);
   ++driver->tally.graph_launches;

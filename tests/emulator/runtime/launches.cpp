@@ -2,8 +2,10 @@
 
 #include <cuda_runtime_api.h>
 
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
+#include <thread>
 #include <vector>
 
 #include "tests/emulator/device/block.hpp"
@@ -14,6 +16,7 @@ namespace tandem::emulator {
 namespace {
 
 constexpr int kOldestArchitecture = 80;
+constexpr std::chrono::milliseconds kSlowKernel{10};
 
 bool fits(dim3 shape, uint3 limit) {
   return shape.x >= 1 && shape.y >= 1 && shape.z >= 1 && shape.x <= limit.x && shape.y <= limit.y &&
@@ -65,9 +68,10 @@ bool is_named_in(const char* variable, const void* kernel) {
 }  // namespace
 
 cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, const KernelCall& call) {
-  const Driver driver;
+  Driver driver;
   const std::shared_ptr<Stream> stream = stream_for("a launch", driver, config.stream);
   if (stream == nullptr) return cudaErrorInvalidResourceHandle;
+  driver.make_room(stream);
 
   Launch launch{call,           config.gridDim,      config.blockDim, config.dynamicSmemBytes,
                 stream->device, starts_early(config)};
@@ -80,12 +84,17 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, const KernelCall& c
   const auto* bytes = static_cast<const std::byte*>(call.closure);
   const auto closure = std::make_shared<std::vector<std::byte>>(bytes, bytes + call.closure_bytes);
   launch.call.closure = closure->data();
-  ++driver->tally.launches;
+  ++(stream->urgent ? driver->tally.urgent_launches : driver->tally.launches);
+  driver->tally.most_shared_bytes =
+      std::max<int64_t>(driver->tally.most_shared_bytes, launch.shared_bytes);
   if (is_named_in("TANDEM_EMULATOR_BROKEN", call.kernel)) return cudaSuccess;
   if (is_named_in("TANDEM_EMULATOR_REFUSED", call.kernel)) {
     return remember(cudaErrorInvalidConfiguration);
   }
-  driver->streams.submit(stream, [launch, closure, &machine = *driver] {
+  driver->streams.submit(stream, [launch, closure, urgent = stream->urgent, &machine = *driver] {
+    const Trouble now = urgent ? Trouble::kNone : trouble();
+    if (now == Trouble::kHung) return false;
+    if (now == Trouble::kSlow) std::this_thread::sleep_for(kSlowKernel);
     run_kernel(launch, machine.memory, machine.random);
     return true;
   });

@@ -17,8 +17,19 @@ Event* find_event(const Driver& driver, cudaEvent_t handle) {
 }  // namespace
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+  return cudaStreamCreateWithPriority(stream, flags, 0);
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  if (least != nullptr) *least = 0;
+  if (greatest != nullptr) *greatest = -5;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int priority) {
   if (const cudaError_t status = start_up_status(); status != cudaSuccess) return remember(status);
-  *stream = Driver()->streams.create(Driver::device(), (flags & cudaStreamNonBlocking) == 0);
+  *stream = Driver()->streams.create(Driver::device(), (flags & cudaStreamNonBlocking) == 0,
+                                     priority < 0);
   return cudaSuccess;
 }
 
@@ -47,7 +58,22 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   const std::shared_ptr<Stream> queue = driver.stream(stream);
   const Event* awaited = find_event(driver, event);
   if (queue == nullptr || awaited == nullptr) return bad_handle(__func__);
-  driver->streams.enqueue(queue, nullptr, {awaited->recorded});
+  if (awaited->replayed == nullptr) {
+    driver->streams.enqueue(queue, nullptr, {awaited->recorded});
+    return cudaSuccess;
+  }
+  const std::shared_ptr<Capture> capture = awaited->capture.lock();
+  if (capture == nullptr) fault("a wait for an event whose capture has ended");
+  if (queue->capture == nullptr) {
+    queue->capture = capture;
+    capture->branches[queue] =
+        std::make_shared<Stream>(Stream{queue->device, false, queue->urgent});
+  }
+  if (queue->capture != capture) fault("a wait for an event of another capture");
+  if (queue.get() == capture->origin) capture->unjoined.erase(awaited->captured_on);
+  submit_node(queue, [replayed = awaited->replayed, &streams = driver->streams](const auto& on) {
+    streams.enqueue(on, nullptr, {*replayed});
+  });
   return cudaSuccess;
 }
 
@@ -77,7 +103,14 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
                            "cudaEventRecord got an event of device {} and a stream of device {}",
                            record->device, queue->device));
   }
-  record->recorded = driver->streams.enqueue(queue, nullptr);
+  if (queue->capture == nullptr) {
+    *record = {record->device, driver->streams.enqueue(queue, nullptr)};
+    return cudaSuccess;
+  }
+  *record = {record->device, {}, queue->capture, queue.get(), std::make_shared<Marker>()};
+  submit_node(queue, [replayed = record->replayed, &streams = driver->streams](const auto& on) {
+    *replayed = streams.enqueue(on, nullptr);
+  });
   return cudaSuccess;
 }
 
@@ -93,5 +126,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   Driver driver;
   const Event* awaited = find_event(driver, event);
   if (awaited == nullptr) return bad_handle(__func__);
+  if (awaited->replayed != nullptr)
+    fault("a query of an event that was last recorded in a capture");
   return driver.poll(awaited->recorded) ? cudaSuccess : cudaErrorNotReady;
 }

@@ -148,6 +148,8 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   if (const cudaError_t status = start_up_status(); status != cudaSuccess) return remember(status);
   *total = memory_bytes();
   *free = *total - std::min(*total, Driver()->memory.used_bytes(Driver::device()));
+  // The page cache fills the host's memory, and counts as used though it would give way.
+  if (is_integrated()) *free = std::min<size_t>(*free, size_t{1} << 20);
   return cudaSuccess;
 }
 

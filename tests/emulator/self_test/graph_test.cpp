@@ -38,6 +38,32 @@ TEST_F(Graphs, ReplayFrozenArgumentsAndCountTheirWorkOnce) {
   cudaGetLastError();
 }
 
+TEST_F(Graphs, ABranchFollowsItsEventAndMustBeJoined) {
+  const OwnedStream branch;
+  cudaEvent_t event = nullptr;
+  ok(cudaEventCreate(&event));
+  const auto capture = [&](bool joined, cudaGraph_t& graph) {
+    begin();
+    ok(planted::add_one(first.get(), first.get(), 1, stream));
+    ok(cudaEventRecord(event, stream));
+    ok(cudaStreamWaitEvent(branch, event, 0));
+    ok(planted::add_one(first.get(), second.get(), 1, branch));
+    if (joined) {
+      ok(cudaEventRecord(event, branch));
+      ok(cudaStreamWaitEvent(stream, event, 0));
+    }
+    return cudaStreamEndCapture(stream, &graph);
+  };
+  cudaGraph_t graph = nullptr;
+  EXPECT_EQ(capture(false, graph), cudaErrorStreamCaptureUnjoined);
+  cudaGetLastError();
+  ok(capture(true, graph));
+  cudaGraphExec_t executable = nullptr;
+  ok(cudaGraphInstantiateWithFlags(&executable, graph, 0));
+  for (int replay = 0; replay < 2; ++replay) ok(cudaGraphLaunch(executable, stream));
+  EXPECT_THAT(second.read(stream), ElementsAre(4));
+}
+
 TEST_F(Graphs, WaitsAndAllocationsAreCounted) {
   emulator::take_tally();
   const DeviceArray<float> third(1);

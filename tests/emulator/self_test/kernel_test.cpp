@@ -3,6 +3,7 @@
 #include "tests/emulator/machine.hpp"
 #include "tests/emulator/self_test/planted.hpp"
 #include "tests/emulator/self_test/support.hpp"
+#include "tests/emulator/views.hpp"
 
 namespace tandem::test {
 namespace {
@@ -50,6 +51,60 @@ TEST(Barrier, OneMissingBeforeAtomicsIsCaught) {
   finish(planted::count_threads(count.get(), Twin::kCorrect));
   EXPECT_THAT(count.read(), ElementsAre(kThreads));
   EXPECT_DEATH(finish(planted::count_threads(count.get(), Twin::kFaulty)), "no barrier between");
+}
+
+TEST(Barrier, AShuffleIsNone) {
+  const DeviceArray<int> values(numbers());
+  finish(planted::swap_twice(values.get(), Twin::kCorrect));
+  EXPECT_EQ(values.read(), numbers());
+  EXPECT_DEATH(finish(planted::swap_twice(values.get(), Twin::kFaulty)), "no barrier between");
+}
+
+TEST(Barrier, OneMissingBetweenUsesOfDeviceMemoryIsCaught) {
+  const DeviceArray<int> values(kThreads);
+  const DeviceArray<int> seen(kThreads);
+  finish(planted::mirror_in_place(values.get(), seen.get(), Twin::kCorrect));
+  EXPECT_EQ(seen.read(), tabulate(kThreads, [](int i) { return kThreads - 1 - i; }));
+  EXPECT_DEATH(finish(planted::mirror_in_place(values.get(), seen.get(), Twin::kFaulty)),
+               "device memory that thread [0-9]+ .*, with no barrier between them");
+}
+
+TEST(DeviceMemory, RacesAreCaughtWhicheverSideRunsFirst) {
+  using planted::Sharing;
+  const DeviceArray<int> value(std::vector{0});
+  const DeviceArray<short> halves(2);
+  for (const bool between_blocks : {false, true}) {
+    const auto run = [&](Sharing sharing, uint64_t seed) {
+      emulator::Driver()->random = emulator::Random(seed);
+      finish(planted::share_a_value(value.get(), halves.get(), sharing, between_blocks));
+    };
+    for (const Sharing safe : {Sharing::kNothing, Sharing::kReads, Sharing::kAtomics}) run(safe, 1);
+    for (uint64_t seed = 0; seed < 4; ++seed) {
+      for (const Sharing race :
+           {Sharing::kWrites, Sharing::kReadAndWrite, Sharing::kAtomicAndRead}) {
+        EXPECT_DEATH(run(race, seed), between_blocks ? "another block" : "no barrier between");
+      }
+    }
+  }
+}
+
+TEST(DeviceMemory, AnAccessOutsideAViewIsCaught) {
+  const DeviceArray<float> values(12);
+  emulator::confine_kernels_to({values.get(), DType::kFloat32, 2, 3, 4});
+  finish(planted::add_one(values.get() + 4, values.get(), 3));
+  EXPECT_DEATH(finish(planted::add_one(values.get() + 1, values.get() + 4, 3)), "outside its view");
+  EXPECT_DEATH(finish(planted::add_one(values.get(), values.get() + 8, 1)), "outside its view");
+}
+
+TEST(DeviceMemory, ALargeCardCostsOnlyWhatIsTouched) {
+  const ScopedVariable large("TANDEM_EMULATOR_MIB", "143360");
+  constexpr size_t kCount = size_t{32} << 30;
+  const DeviceArray<float> values(kCount);
+  const DeviceArray<float> seen(std::vector<float>{1, 1});
+  float* last = values.get() + kCount - 2;
+  finish(planted::add_one(seen.get(), last, 1));
+  finish(planted::add_one(last, seen.get(), 2));
+  EXPECT_THAT(seen.read(), ElementsAre(3, IsNan()));
 }
 
 TEST(Barrier, OneThatSomeThreadsSkipIsCaught) {

@@ -48,6 +48,35 @@ __global__ void count_threads_kernel(int* count, Twin twin) {
   if (threadIdx.x == 0) *count = counter;
 }
 
+__global__ void swap_twice_kernel(int* values, Twin twin) {
+  __shared__ int tile[kThreads];
+  int value = values[threadIdx.x];
+  for (int round = 0; round < 2; ++round) {
+    tile[threadIdx.x] = value;
+    __syncwarp();
+    value = __shfl_sync(kAllLanes, tile[threadIdx.x ^ 1], threadIdx.x);
+    if (twin == Twin::kCorrect) __syncwarp();
+  }
+  values[threadIdx.x] = value;
+}
+
+__global__ void mirror_in_place_kernel(int* values, int* seen, Twin twin) {
+  values[threadIdx.x] = static_cast<int>(threadIdx.x);
+  if (twin == Twin::kCorrect) __syncthreads();
+  seen[threadIdx.x] = values[kThreads - 1 - threadIdx.x];
+}
+
+__global__ void share_a_value_kernel(int* value, short* halves, Sharing sharing) {
+  const unsigned self = blockIdx.x + threadIdx.x;
+  if (sharing == Sharing::kWrites || (sharing == Sharing::kReadAndWrite && self == 0)) {
+    *value = 1;
+  } else if (sharing == Sharing::kAtomics || (sharing == Sharing::kAtomicAndRead && self == 0)) {
+    atomicAdd(value, 1);
+  } else {
+    halves[self] = static_cast<short>(sharing == Sharing::kNothing ? 0 : *value);
+  }
+}
+
 __global__ void read_fresh_shared_kernel(float* before) {
   __shared__ float fixed;
   before[2 * blockIdx.x] = fixed;
@@ -142,6 +171,19 @@ cudaError_t swap_neighbours(int* values, Twin twin) {
 
 cudaError_t count_threads(int* count, Twin twin) {
   return launch(count_threads_kernel, kOneBlock, nullptr, count, twin);
+}
+
+cudaError_t swap_twice(int* values, Twin twin) {
+  return launch(swap_twice_kernel, kOneBlock, nullptr, values, twin);
+}
+
+cudaError_t mirror_in_place(int* values, int* seen, Twin twin) {
+  return launch(mirror_in_place_kernel, kOneBlock, nullptr, values, seen, twin);
+}
+
+cudaError_t share_a_value(int* value, short* halves, Sharing sharing, bool between_blocks) {
+  return launch(share_a_value_kernel, {between_blocks ? 2U : 1U, between_blocks ? 1U : 2U}, nullptr,
+                value, halves, sharing);
 }
 
 cudaError_t read_fresh_shared(float* before) {

@@ -24,6 +24,17 @@ cudaError_t swap_neighbours(int* values, Twin twin);
 /// Counts kThreads threads in shared memory. The mistake: no barrier after clearing the counter.
 cudaError_t count_threads(int* count, Twin twin);
 
+/// Swaps neighbours among kThreads values twice, with a shuffle between. The mistake: that shuffle
+/// stands in for the __syncwarp before the buffer is used again.
+cudaError_t swap_twice(int* values, Twin twin);
+
+/// Thread i writes values[i], and then `seen[i]` is its mirror's. The mistake: no barrier.
+cudaError_t mirror_in_place(int* values, int* seen, Twin twin);
+
+enum class Sharing { kNothing, kReads, kAtomics, kWrites, kReadAndWrite, kAtomicAndRead };
+/// Two blocks of one thread, or two threads of one block, use `*value` in that way.
+cudaError_t share_a_value(int* value, short* halves, Sharing sharing, bool between_blocks);
+
 /// Two blocks each fill shared memory, static and dynamic. `before` gets the four values that they
 /// found there.
 cudaError_t read_fresh_shared(float* before);

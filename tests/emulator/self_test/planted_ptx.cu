@@ -63,10 +63,11 @@ __global__ void ring_kernel(const int4* source, int count, int4* target, CopyMis
   ptx::wait_for_copies<0>();
 }
 
-__global__ void turn_kernel(int* values, TurnMistake mistake) {
+__global__ void turn_kernel(cuda::Turn turn, int* values, TurnMistake mistake) {
   ptx::prefetch(values, mistake == TurnMistake::kPrefetchesTooFar ? 32 : 16);
   if (mistake == TurnMistake::kSkipsItsTurn) return;
-  if (mistake != TurnMistake::kReadsFirst) cuda::take_turn();
+  if (mistake == TurnMistake::kAlwaysOffers) ptx::let_next_kernel_start();
+  if (mistake != TurnMistake::kReadsFirst) turn.take();
   ++*values;
 }
 

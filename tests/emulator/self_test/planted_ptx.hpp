@@ -42,7 +42,7 @@ enum class CopyMistake {
 /// on are not read, and become zeros.
 cudaError_t reverse_through_ring(const int4* source, int count, int4* target, CopyMistake mistake);
 
-enum class TurnMistake { kNone, kReadsFirst, kSkipsItsTurn, kPrefetchesTooFar };
+enum class TurnMistake { kNone, kReadsFirst, kSkipsItsTurn, kPrefetchesTooFar, kAlwaysOffers };
 
 /// Adds 1 to the first of four values, in a kernel that may start early.
 cudaError_t increment_in_turn(int* values, TurnMistake mistake);

@@ -2,7 +2,7 @@
 #include <numeric>
 #include <random>
 
-#include "base/dtype.hpp"
+#include "core/dtype.hpp"
 #include "tests/emulator/self_test/planted_ptx.hpp"
 #include "tests/emulator/self_test/support.hpp"
 
@@ -150,6 +150,9 @@ TEST(EarlyStart, AKernelMustTakeItsTurn) {
   EXPECT_DEATH(run(TurnMistake::kReadsFirst), "touches device memory before it waits");
   EXPECT_DEATH(run(TurnMistake::kSkipsItsTurn), "ends without waiting");
   EXPECT_DEATH(run(TurnMistake::kPrefetchesTooFar), "prefetches 32 bytes");
+  const ScopedVariable off("TANDEM_CUDA_EARLY_START", nullptr);
+  run(TurnMistake::kNone);
+  EXPECT_DEATH(run(TurnMistake::kAlwaysOffers), "though early starts are off");
 }
 
 }  // namespace

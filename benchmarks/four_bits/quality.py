@@ -1,0 +1,35 @@
+"""How far each quantised model's predictions are from those of the bfloat16 one."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from tokenizers import Tokenizer
+
+from benchmarks.compare_hosts.measure import TIMEOUT_S
+from benchmarks.compare_hosts.peers import peer_command
+from tests.support.command import BUILD, ROOT, Words, run
+
+LENGTH = 512
+TEXTS = ("README.md", "docs/architecture.md", "docs/troubleshooting.md", "CONTRIBUTING.md")
+
+
+def mean_divergences(model: Path, ggufs: dict[str, Path], scratch: Path) -> dict[str, float]:
+    """KL divergence in nats, over the whole vocabulary, for each text's first LENGTH tokens."""
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    texts = [tokenizer.encode((ROOT / name).read_text(encoding="utf-8")).ids for name in TEXTS]
+    ids, out = scratch / "ids", scratch / "logits"
+    np.array([text[:LENGTH] for text in texts], np.int32).tofile(ids)
+
+    def logprobs(command: Words) -> torch.Tensor:
+        run([*command, LENGTH, ids, out], timeout=TIMEOUT_S).output()
+        logits = np.fromfile(out, np.float32).reshape(len(TEXTS) * LENGTH, -1)
+        return torch.from_numpy(logits).log_softmax(-1)
+
+    ours = [BUILD / "bin" / "dump_logits", model]
+    exact = logprobs([*ours, ""])
+    commands = {name: peer_command("llama_cpp_logits", file) for name, file in ggufs.items()}
+    return {
+        name: float((exact.exp() * (exact - logprobs(command))).sum(-1).mean())
+        for name, command in ({"int4": [*ours, "int4"]} | commands).items()
+    }

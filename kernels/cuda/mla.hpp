@@ -1,0 +1,43 @@
+#pragma once
+
+// The kernels of MLA. Backend states what each one computes.
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+#include "core/tensor_view.hpp"
+#include "kernels/common/op_arguments.hpp"
+#include "kernels/cuda/multiprocessors.hpp"
+#include "kernels/cuda/workspaces.hpp"
+
+namespace tandem::cuda {
+
+inline constexpr int kMaxLatentDim = 512;
+inline constexpr int kMaxRotaryDim = 64;
+
+constexpr bool has_mla_kernels(int64_t latent_dim, int64_t rotary_dim) {
+  return (latent_dim == 64 || latent_dim == 128 || latent_dim == kMaxLatentDim) &&
+         (rotary_dim == 32 || rotary_dim == kMaxRotaryDim);
+}
+
+cudaError_t rotate_and_store_latent(cudaStream_t stream, const Batch& batch, TensorView queries,
+                                    int heads, TensorView keys, const MlaRotation& rotation,
+                                    const KvCache& cache);
+
+/// The plain kernel, which takes views of any stride.
+cudaError_t attend_absorbed(cudaStream_t stream, const Batch& batch, TensorView absorbed,
+                            TensorView queries, const KvCache& cache, float scale, TensorView out);
+
+/// Whether the cache and every row start on 16 bytes, and every rotary query on 4.
+bool fast_mla_serves(TensorView absorbed, TensorView queries, const KvCache& cache, TensorView out);
+
+/// Lets the kernels use their shared memory on the current device. Call it once, outside a capture.
+cudaError_t prepare_fast_mla();
+
+/// On tensor cores, with the promises that `fast_attend` makes about graphs and padding.
+cudaError_t fast_attend_absorbed(cudaStream_t stream, const Batch& batch, TensorView absorbed,
+                                 TensorView queries, const KvCache& cache, float scale,
+                                 TensorView out, void* workspace, Multiprocessors sms);
+
+}  // namespace tandem::cuda

@@ -1,0 +1,94 @@
+#pragma once
+
+// The sizes of the kernels' workspaces. They need no CUDA header, so that any build can plan for
+// GPUs.
+
+#include <algorithm>
+
+#include "core/arena.hpp"
+#include "kernels/common/op_arguments.hpp"
+#include "kernels/cuda/multiprocessors.hpp"
+
+namespace tandem::cuda {
+
+/// With this many blocks in the sampler, more rows get fewer slices.
+inline constexpr int64_t kEnoughSlices = 1024;
+
+inline size_t propose_workspace_bytes(int64_t max_rows) {
+  return std::max(max_rows, kEnoughSlices) * sizeof(Proposal);
+}
+
+/// Of attention's PartialRow, and of its Splits.
+constexpr size_t partial_row_bytes(int64_t value_dim) { return (value_dim + 4) * sizeof(float); }
+inline constexpr size_t kSplitsBytes = 8;
+/// The warps that share a latent's columns.
+inline constexpr int kMlaWarps = 4;
+
+/// Splits times bands are at most the blocks aimed at, a band has at most 16 heads, and each extra
+/// split is given two partial results.
+inline size_t partials_bytes(size_t row_bytes, int64_t heads, int sm_count) {
+  return row_bytes * std::min<int64_t>(heads, 16) * 2 * kBlocksPerSm * sm_count;
+}
+
+// Both for any step of up to `max_rows` rows.
+
+inline size_t fast_attention_workspace_bytes(int64_t max_rows, int64_t query_heads,
+                                             int64_t head_dim, int sm_count) {
+  return partials_bytes(partial_row_bytes(head_dim <= 64 ? 64 : 128), query_heads, sm_count) +
+         max_rows * kSplitsBytes;
+}
+
+inline size_t fast_mla_workspace_bytes(int64_t max_rows, int64_t heads, int64_t latent_dim,
+                                       int sm_count) {
+  return partials_bytes(kMlaWarps * partial_row_bytes(latent_dim / kMlaWarps), heads, sm_count) +
+         max_rows * kSplitsBytes;
+}
+
+inline constexpr int kBandRows = 64;
+/// The weight rows of a block.
+inline constexpr int kGroupedTileRows = 128;
+
+struct Band {
+  int32_t weight;
+  int32_t first;  // in Grouping::order
+  int32_t rows;   // up to kBandRows; 0 in a spare band
+};
+
+struct ExpertWorkspace {
+  ExpertWorkspace(std::byte* memory, DType type, int64_t slots, int64_t experts, int64_t width)
+      // Each expert may leave one band short.
+      : band_count(std::min(slots, slots / kBandRows + experts)) {
+    Arena arena(memory);
+    gated = arena.take(type, slots, width);
+    order = arena.take<int32_t>(slots);
+    bands = arena.take<Band>(band_count);
+    results = arena.take<float>(0);
+    bytes_before_results = arena.used();
+  }
+
+  int64_t band_count;
+  TensorView gated;
+  int32_t* order;
+  Band* bands;
+  float* results;  // [slots, a slab of the hidden columns]
+  size_t bytes_before_results;
+};
+
+/// The widest slab of results that `bytes` hold: all columns, or whole tiles.
+inline int64_t widest_slab(size_t bytes, int64_t slots, int64_t hidden) {
+  const auto cols = static_cast<int64_t>(bytes / sizeof(float) / slots);
+  return cols >= hidden ? hidden : cols / kGroupedTileRows * kGroupedTileRows;
+}
+
+/// For either form of experts. At most `slab_bytes` of it hold their results, unless the narrowest
+/// slab needs more.
+inline size_t experts_workspace_bytes(int64_t slots, int64_t experts, int64_t width, int64_t hidden,
+                                      size_t slab_bytes) {
+  if (slots == 0 || experts == 0 || width == 0) return 0;
+  const int64_t slab =
+      std::max(widest_slab(slab_bytes, slots, hidden), std::min<int64_t>(hidden, kGroupedTileRows));
+  return ExpertWorkspace(nullptr, DType::kBFloat16, slots, experts, width).bytes_before_results +
+         slots * slab * sizeof(float);
+}
+
+}  // namespace tandem::cuda

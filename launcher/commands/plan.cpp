@@ -1,0 +1,197 @@
+#include <algorithm>
+#include <set>
+
+#include "core/error.hpp"
+#include "launcher/commands/cluster_file.hpp"
+#include "launcher/commands/report.hpp"
+#include "launcher/invocation.hpp"
+#include "launcher/job.hpp"
+#include "runtime/plan_report.hpp"
+#include "util/strings.hpp"
+
+namespace tandem::cli {
+namespace {
+
+constexpr size_t kMostRows = 16;
+
+/// The choice, and then the others by how well they serve the goal.
+std::vector<const Candidate*> ranked(const PlanReport& report, Goal goal) {
+  std::vector<const Candidate*> all;
+  all.reserve(report.candidates.size());
+  for (const Candidate& one : report.candidates) all.push_back(&one);
+  std::ranges::stable_sort(all, {}, [&](const Candidate* one) {
+    return one == &report.candidates[report.chosen] ? 0 : one->cost(goal).total();
+  });
+  return all;
+}
+
+Json cost_json(const Cost& cost) {
+  return {{"total_s", cost.total()}, {"compute_s", cost.compute}, {"network_s", cost.network}};
+}
+
+Json link_json(Link link) {
+  return link.rate > 0 ? Json{{"latency_s", link.latency},
+                              {"bytes_s", link.rate},
+                              {"burst_bytes", link.burst}}
+                       : Json();
+}
+
+Json cluster_json(const Cluster& cluster) {
+  Json ranks = Json::array();
+  for (const ClusterRank& rank : cluster.ranks) {
+    ranks.push_back({{"host", rank.host},
+                     {"memory_bytes", std::min(rank.memory, rank.limit)},
+                     {"read_bytes_s", rank.speed.bandwidth},
+                     {"lone_read_bytes_s", rank.speed.lone_bandwidth},
+                     {"product_flop_s", rank.speed.flop_rate}});
+  }
+  return {{"device", cluster.gpu ? "cuda" : "cpu"},
+          {"ranks", ranks},
+          {"within_host", link_json(cluster.within_host)},
+          {"between_hosts", link_json(cluster.between_hosts)}};
+}
+
+Json candidate_json(const Candidate& one) {
+  const Fit& fit = one.fit;
+  const Parallelism& ways = one.parallelism();
+  const Prediction& speed = one.prediction;
+  Json ranks = Json::array();
+  for (int rank = 0; rank < std::ssize(fit.memory); ++rank) {
+    if (fit.layout.coords[rank].idle()) continue;
+    const RankMemory& memory = fit.memory[rank];
+    ranks.push_back({{"rank", rank},
+                     {"weight_bytes", memory.need.weights},
+                     {"workspace_bytes", memory.need.workspace},
+                     {"cache_bytes", memory.need.cache},
+                     {"room_bytes", memory.free_memory}});
+  }
+  return {{"flags", ways.flags()},
+          {"layout", layout_json({.tensor_parallel_size = ways.tensor,
+                                  .pipeline_parallel_size = ways.pipeline,
+                                  .data_parallel_size = ways.data,
+                                  .expert_parallel = ways.expert,
+                                  .dp_attention = ways.dp_attention})},
+          {"equal_shares", fit.ratios.empty()},
+          {"max_model_len", fit.context},
+          {"ttft_s", speed.first_token.total()},
+          {"decode_tok_s", 1 / speed.next_token.total()},
+          {"output_tok_s", 1 / speed.batch_token.total()},
+          {"concurrency", speed.concurrency},
+          {"first_token", cost_json(speed.first_token)},
+          {"next_token", cost_json(speed.next_token)},
+          {"request", cost_json(speed.request)},
+          {"batch_token", cost_json(speed.batch_token)},
+          {"ranks", ranks}};
+}
+
+Json report_json(const PlanReport& report, Goal goal) {
+  const Workload& load = report.workload;
+  const bool measured = !report.device.empty();
+  Json layouts = Json::array();
+  for (const Candidate* one : ranked(report, goal)) layouts.push_back(candidate_json(*one));
+  return {{"basis", measured ? "measured ranks" : "prediction from a cluster file"},
+          {"probe_s", measured ? Json(report.survey_seconds) : Json()},
+          {"cluster", cluster_json(report.cluster)},
+          {"optimize_for", goal == Goal::kLatency ? "latency" : "throughput"},
+          {"input_len", load.input_len},
+          {"output_len", load.output_len},
+          {"batch_size", load.batch_size ? Json(*load.batch_size) : Json()},
+          {"choice", report.candidates[report.chosen].parallelism().flags()},
+          {"reason", report.reason},
+          {"layouts", layouts}};
+}
+
+/// Such as "24.0 GiB", or "12.0 GiB to 24.0 GiB" where the ranks differ.
+std::string spread(const Cluster& cluster, const auto& figure, const auto& format) {
+  const auto extremes = std::ranges::minmax(cluster.ranks, {}, figure);
+  const std::string least = format(figure(extremes.min));
+  const std::string most = format(figure(extremes.max));
+  return least == most ? least : least + " to " + most;
+}
+
+void print_cluster(const PlanReport& report, const std::optional<std::string>& file) {
+  const Cluster& cluster = report.cluster;
+  const std::vector<std::string> names = cluster.hosts();
+  const size_t hosts = std::set(names.begin(), names.end()).size();
+  const std::string device = file ? (cluster.gpu ? "GPU" : "CPU") : report.device;
+  emit(fmt::format("{} on {}, on {}\n", report.family, counted(cluster.size(), device + " rank"),
+                   counted(hosts, "host")));
+  emit(file ? fmt::format("A prediction from {}; nothing was measured\n", *file)
+            : fmt::format("Measured in {:.2f} s\n", report.survey_seconds));
+  const auto giga = [](double rate) { return format_figure(rate * 1e-9); };
+  const auto tera = [](double rate) { return format_figure(rate * 1e-12); };
+  emit(fmt::format(
+      "  a rank:         reads {} GB/s, multiplies at {} TFLOP/s\n",
+      spread(
+          cluster, [](const ClusterRank& rank) { return rank.speed.bandwidth; }, giga),
+      spread(
+          cluster, [](const ClusterRank& rank) { return rank.speed.flop_rate; }, tera)));
+  if (cluster.within_host.rate > 0) {
+    emit(fmt::format("  within a host:  {}\n", describe(cluster.within_host)));
+  }
+  if (hosts > 1) emit(fmt::format("  between hosts:  {}\n", describe(cluster.between_hosts)));
+}
+
+Row row_for(const Candidate& one, bool chosen) {
+  const auto split = [](double figure, const Cost& cost) {
+    return fmt::format("{} {:>3.0f}%", format_figure(figure), 100 * cost.network / cost.total());
+  };
+  const Prediction& speed = one.prediction;
+  const RankMemory& fullest = one.fit.fullest();
+  return {(chosen ? "* " : "  ") + one.parallelism().flags(),
+          std::to_string(one.parallelism().ranks()),
+          format_bytes(fullest.need.weights),
+          format_bytes(fullest.need.total()),
+          format_bytes(fullest.free_memory),
+          std::to_string(one.fit.context),
+          split(speed.first_token.total() * 1e3, speed.first_token),
+          split(1 / speed.next_token.total(), speed.next_token),
+          split(1 / speed.batch_token.total(), speed.batch_token),
+          std::to_string(speed.concurrency)};
+}
+
+void print_table(const PlanReport& report, Goal goal) {
+  emit(fmt::format(
+      "\nPredicted for {} tokens in and {} out. Memory is the fullest rank's, with one context.\n"
+      "A percentage is the network's part of the time; the rest is compute.\n\n",
+      report.workload.input_len, report.workload.output_len));
+  std::vector<Row> rows = {
+      {"", "", "", "", "", "longest", "first token", "one stream", "throughput", "requests"},
+      {"  layout", "ranks", "weights", "need", "free", "context", "ms", "tokens/s", "tokens/s",
+       "at once"}};
+  const std::vector<const Candidate*> all = ranked(report, goal);
+  for (size_t i = 0; i < std::min(all.size(), kMostRows); ++i) {
+    rows.push_back(row_for(*all[i], i == 0));
+  }
+  print_rows(rows, 1);
+  if (all.size() > kMostRows) {
+    emit(fmt::format("  and {} slower ones, which --json lists\n", all.size() - kMostRows));
+  }
+  emit(fmt::format("\n* {}\n", report.reason));
+}
+
+}  // namespace
+
+void plan(const Invocation& invocation, Job& job) {
+  const PlanOptions& asked = invocation.plan;
+  PlanRequest request{
+      .input_len = asked.input_len, .output_len = asked.output_len, .batch_size = asked.batch_size};
+  job.on_all([&] {
+    if (!asked.cluster_file) return;
+    const LaunchOptions& launch = invocation.launch;
+    if (job.size() > 1 || launch.ranks || launch.hosts || launch.hostfile) {
+      refuse("--cluster stands in for the ranks; run it alone, or leave it out to measure them");
+    }
+    request.described = read_cluster_file(*asked.cluster_file);
+  });
+  const std::optional<PlanReport> report =
+      plan_ahead(invocation.engine, request, job.control(), job.console().reporter());
+  job.on_leader([&] {
+    const Goal goal = invocation.engine.optimize_for;
+    if (invocation.json) return emit_json(report_json(*report, goal));
+    print_cluster(*report, asked.cluster_file);
+    print_table(*report, goal);
+  });
+}
+
+}  // namespace tandem::cli

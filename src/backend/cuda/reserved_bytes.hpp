@@ -1,0 +1,30 @@
+#pragma once
+
+#include "backend/backend.hpp"
+#include "kernels/cuda/workspaces.hpp"
+#include "util/strings.hpp"
+
+namespace tandem::cuda {
+
+/// The most that the start-up check gives to attention, and that its GEMMs need.
+inline constexpr int64_t kSelfCheckRows = 20;
+inline constexpr int64_t kSelfCheckHeads = 4;
+inline constexpr size_t kSelfCheckWorkspaceBytes = size_t{256} << 10;
+
+/// Dequantised weights and experts' results come in slabs of this size, each enough to fill a card.
+inline constexpr size_t kSlabBytes = 64 * kMiB;
+inline constexpr size_t kDequantizedValueBytes = 2;
+
+/// The workspace that the CUDA backend's ops use in turn. Any build can ask.
+inline size_t reserved_bytes(const OpLimits& limits, int sm_count) {
+  const int64_t rows = std::max(limits.rows, kSelfCheckRows);
+  const int64_t heads = std::max(limits.query_heads, kSelfCheckHeads);
+  return std::max({kSelfCheckWorkspaceBytes, propose_workspace_bytes(limits.rows),
+                   std::min(limits.quantized_values * kDequantizedValueBytes, kSlabBytes),
+                   experts_workspace_bytes(limits.rows * limits.chosen_experts, limits.experts,
+                                           limits.expert_width, limits.hidden, kSlabBytes),
+                   fast_attention_workspace_bytes(rows, heads, limits.head_dim, sm_count),
+                   fast_mla_workspace_bytes(rows, heads, limits.latent_dim, sm_count)});
+}
+
+}  // namespace tandem::cuda

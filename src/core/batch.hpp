@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/range.hpp"
+#include "core/sampling.hpp"
+
+namespace tandem {
+
+/// Tokens in one page of the KV cache.
+inline constexpr int kPageTokens = 16;
+
+/// Guessed tokens that one step may check. With the token before them they are as many rows as
+/// either backend multiplies in one pass over the weights.
+inline constexpr int32_t kMaxDraftTokens = 7;
+
+/// In place of a token id: the token last sampled for this sequence's slot, which the host may
+/// not have read yet.
+inline constexpr int32_t kLastOutput = -1;
+
+/// In place of the token that a logit row is scored against: it is sampled. Below that,
+/// kFirstMask - i means that it is sampled from the tokens that mask i allows.
+inline constexpr int32_t kSampled = -1;
+inline constexpr int32_t kFirstMask = -2;
+
+/// A mask has a bit for each token id, from the lowest bit of its first word. 1 allows the token.
+constexpr int64_t mask_words(int64_t vocab_size) { return (vocab_size + 31) / 32; }
+
+/// One sequence's part of a step: consecutive rows at consecutive positions.
+struct BatchSequence {
+  int32_t slot;  // indexes the per-sequence state kept on the device
+  int32_t first_row;
+  int32_t rows;
+  int32_t start;          // the position of its first row
+  int32_t prompt_tokens;  // positions from here on are output
+  int32_t first_page;     // where its pages begin in Batch::pages
+  SamplingSettings sampling;
+  int32_t first_bias;  // in Batch::biases; no token has two
+  int32_t bias_count;
+  int32_t first_skipped;  // in Batch::skipped
+  int32_t skipped_count;  // `start`, in a penalised sequence's first step; else 0
+
+  /// Padding fills a step up to the size of a graph: one row at position 0, with no pages and
+  /// default sampling. It stores no KV, touches no sampler state, and attention gives it zeros.
+  constexpr bool is_padding() const { return slot < 0; }
+  /// Whether its slot's history is still that of an earlier sequence.
+  constexpr bool history_is_stale() const { return start == skipped_count; }
+  constexpr int32_t position_of(int32_t row) const { return start + row - first_row; }
+};
+
+/// A step's plan as arrays in device memory, at addresses that depend only on the three counts.
+struct Batch {
+  int32_t row_count;
+  int32_t sequence_count;
+  int32_t logit_count;
+  const int32_t* tokens;           // [row_count], each an id or kLastOutput
+  const int32_t* sequence_of_row;  // [row_count]
+  const int32_t* logit_rows;       // [logit_count], ascending: the rows to sample after
+  const BatchSequence* sequences;  // [sequence_count]
+  const int32_t* pages;            // position p is in pages[first_page + p / kPageTokens]
+  const RankedToken* biases;       // to add to logits
+  const int32_t* skipped;          // tokens that the prefix cache held, so that no step saw them
+  const int32_t* targets;  // [logit_count]: an id, kSampled or a mask; null if all are kSampled
+  const uint32_t* masks;
+};
+
+/// The rows whose attention this rank computes, as a batch of their own with no logit rows. Only
+/// under DP attention are they fewer than all.
+struct DpBatch {
+  Range rows;
+  Batch batch;
+};
+
+}  // namespace tandem

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <vector>
+
+#include "checkpoint/config.hpp"
+#include "scheduler/scheduler.hpp"
+#include "tandem/request.hpp"
+#include "text/text_codec.hpp"
+
+namespace tandem {
+
+/// Turns requests into submissions: checks them, encodes the prompt, and fills in the model's
+/// defaults. Safe to use from many threads.
+class InputProcessor {
+ public:
+  InputProcessor(const std::filesystem::path& folder, const Config& config, int64_t vocab_size);
+
+  /// Null if the model has no tokenizer.
+  const TextCodec* codec() const { return codec_ ? &*codec_ : nullptr; }
+
+  /// Refuses, saying that `purpose` needs one, if the model has no tokenizer.
+  const TextCodec& codec_for(const char* purpose) const;
+
+  Prompt tokenize(const Request& request) const;
+  std::optional<Prompt> tokenize_within(const Request& request, size_t max_tokens) const;
+  /// Refuses text far beyond `context` early. The caller checks the exact fit.
+  Submission accept(const Request& request, int context) const;
+
+ private:
+  void read_defaults(const Config& generation);
+  void check_id(TokenId id, const char* place) const;
+  std::vector<TokenId> encode(const Request& request, int context) const;
+  std::vector<TokenId> stop_tokens(const Request& request) const;
+  std::vector<RankedToken> biases(const Request& request) const;
+  SamplingSettings settle(const Request& request) const;
+
+  std::filesystem::path folder_;
+  int64_t vocab_size_;
+  std::optional<TextCodec> codec_;
+  std::vector<TokenId> eos_tokens_;
+  Sampling defaults_;
+  std::optional<bool> samples_by_default_;
+  std::optional<int> default_max_tokens_;
+};
+
+}  // namespace tandem

@@ -1,0 +1,3 @@
+tandem_library(health
+  SOURCES diagnosis.cpp monitor.cpp
+  PUBLIC tandem_comm)

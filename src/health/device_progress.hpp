@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+
+namespace tandem {
+
+/// What a GPU does from one mark in its queue of work to the next.
+enum class Activity : uint8_t { kIdle, kComputing, kCollective, kSending, kReceiving };
+
+/// How far a GPU has come, as it tells the host from within a step.
+struct DeviceProgress {
+  uint64_t marks = 0;
+  Activity activity = Activity::kIdle;
+  int32_t peer = -1;  // the rank that it sends to or receives from
+};
+
+}  // namespace tandem

@@ -1,0 +1,88 @@
+#include "layers/mla.hpp"
+
+#include <cmath>
+
+namespace tandem {
+namespace {
+
+/// The two inner norms were trained with this, whatever the config says.
+constexpr float kInnerEpsilon = 1e-6F;
+
+Part query_input(const Weights& weights, const std::string& module) {
+  return weights.shape().latent.query_rank > 0 ? Part{module + ".q_a_proj", Axis::kQueryRank}
+                                               : Part{module + ".q_proj", Axis::kQueries};
+}
+
+ScratchCuts latent_scratch_for(const Weights& weights) {
+  const ModelShape& shape = weights.shape();
+  const int64_t queries = weights.range_of(Axis::kQueries).size();
+  const int64_t rank = shape.latent.query_rank;
+  return {(rank > 0 ? rank : queries) + shape.head_dim, rank > 0 ? queries : 0,
+          weights.range_of(Axis::kValues).size(),
+          2 * weights.shard().query_heads.size() * shape.latent.width};
+}
+
+const Weights::MatrixSlot& up_projection(Weights& weights, const std::string& module, bool keys) {
+  const MlaShape& latent = weights.shape().latent;
+  const Range rows =
+      keys ? Range{0, latent.plain} : Range{latent.plain, latent.plain + latent.value};
+  return weights.heads({module + ".kv_b_proj.weight", Axis::kLatentUp}, Axis::kLatent, rows,
+                       /*transposed=*/keys);
+}
+
+float softmax_scale(const MlaShape& latent, const Rope& rope) {
+  return rope.softmax_gain / std::sqrt(static_cast<float>(latent.plain + latent.rotary));
+}
+
+}  // namespace
+
+Mla::Mla(Weights& weights, const std::string& module, const Rope& rope, bool neighbours)
+    : cache_(weights.kv_cache(weights.shard().kv_heads.size(), weights.shape().head_dim,
+                              weights.shape().latent.width)),
+      heads_(static_cast<int32_t>(weights.shard().query_heads.size())),
+      scratch_(latent_scratch_for(weights)),
+      // In this order, the key's short last block of scales comes at the end.
+      down_(weights,
+            {query_input(weights, module), {module + ".kv_a_proj_with_mqa", Axis::kHeadDim}},
+            Axis::kHidden, false),
+      latent_norm_(weights.vector({{module + ".kv_a_layernorm.weight", Axis::kLatent}})),
+      keys_(up_projection(weights, module, true)),
+      values_(up_projection(weights, module, false)),
+      output_(weights, {{module + ".o_proj", Axis::kHidden}}, Axis::kValues, false),
+      frequencies_(weights.constant(std::as_bytes(std::span(rope.frequencies)))),
+      amplitude_(rope.amplitude),
+      neighbours_(neighbours),
+      scale_(softmax_scale(weights.shape().latent, rope)) {
+  weights.declare_work(scratch_.cols(), 10);
+  if (weights.shape().latent.query_rank == 0) return;
+  expansion_.emplace(QueryExpansion{
+      weights.vector({{module + ".q_a_layernorm.weight", Axis::kQueryRank}}),
+      Linear(weights, {{module + ".q_b_proj", Axis::kQueries}}, Axis::kQueryRank, false)});
+}
+
+TensorView Mla::queries_from(const Pass& pass, TensorView down) const {
+  if (!expansion_) return down;
+  const TensorView queries = scratch_.view(pass, kQueries);
+  pass.backend.norm(down, data_of(expansion_->norm), kInnerEpsilon);
+  expansion_->up.project(pass, down, queries);
+  return queries;
+}
+
+PartialOutput Mla::operator()(const Pass& pass, TensorView input) const {
+  const TensorView heads = scratch_.view(pass, kHeads);
+  if (heads_ == 0) return output_.contribute(pass, heads);
+
+  const TensorView down = scratch_.view(pass, kDown);
+  const int64_t key_begin = down.cols - cache_.head_dim;
+  down_.project(pass, input, down);
+  const TensorView queries = queries_from(pass, down.slice_cols({0, key_begin}));
+  const MlaRotation rotation{data_of(frequencies_), amplitude_, neighbours_, data_of(latent_norm_),
+                             kInnerEpsilon};
+  pass.backend.rotate_and_store_latent(pass.batch, queries, heads_,
+                                       down.slice_cols({key_begin, down.cols}), rotation, cache_);
+  pass.backend.attend_mla(pass.batch, queries, {*keys_, *values_}, cache_, scale_,
+                          scratch_.view(pass, kAbsorbed), heads);
+  return output_.contribute(pass, heads);
+}
+
+}  // namespace tandem

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "core/weight_format.hpp"
+
+namespace tandem {
+
+struct Quantization;
+
+/// MLA caches one key for all heads: the latent, and then a rotary part.
+struct MlaShape {
+  int64_t width = 0;       // 0 in a model without MLA
+  int64_t rotary = 0;      // of the key, and of each query head
+  int64_t plain = 0;       // the rest of a query head
+  int64_t value = 0;       // of a head's output
+  int64_t query_rank = 0;  // 0 if one GEMM gives the queries
+};
+
+struct ExpertShape {
+  int64_t count = 0;  // in each sparse layer; 0 in a dense model
+  int64_t chosen = 0;
+  int64_t width = 0;
+  int64_t shared_width = 0;  // of the MLP that every token also passes through
+  std::vector<bool> sparse;  // by layer: whether it has experts
+};
+
+/// Of a layer or the embedding.
+struct PartSize {
+  double active_values = 0;  // that a token is multiplied by
+  double bytes = 0;
+};
+
+/// The sizes of a model that decide how it is divided.
+struct ModelShape {
+  int64_t layers = 0;
+  int64_t hidden = 0;
+  int64_t query_heads = 0;
+  int64_t kv_heads = 0;  // divides query_heads
+  int64_t head_dim = 0;  // of a cached key
+  int64_t ffn = 0;
+  int64_t vocab = 0;
+  MlaShape latent;
+  ExpertShape experts;
+  WeightFormat quantization;                   // of the weights that are quantised, if any are
+  std::shared_ptr<const Quantization> scheme;  // behind that
+  bool tied = false;                           // whether the LM head is the embedding
+  // From a dry run. Only pipelines need them.
+  std::vector<PartSize> layer_sizes;
+  PartSize table_size;
+
+  bool is_sparse(int64_t layer) const { return experts.count > 0 && experts.sparse[layer]; }
+};
+
+}  // namespace tandem

@@ -1,0 +1,84 @@
+#include "planner/footprint.hpp"
+
+#include <algorithm>
+
+#include "backend/cpu/cpu_backend.hpp"
+#include "backend/cuda/reserved_bytes.hpp"
+#include "parallel/stages.hpp"
+#include "worker/worker.hpp"
+
+namespace tandem {
+
+Deployment deployment_of(const EngineOptions& options, const ModelSpec& spec, bool gpu,
+                         DType stored, DType type) {
+  constexpr int kMostSms = 192;
+  const int64_t context = options.max_model_len.value_or(spec.context);
+  const ElementTypes types = ElementTypes::on(gpu, type);
+  const auto model = std::make_shared<DryRun>(spec, stored, types);
+  Deployment deployment{
+      .model = model,
+      .shape = model->shape(),
+      .gpu = gpu,
+      .types = types,
+      .reserved_bytes =
+          [gpu](const OpLimits& limits) {
+            return gpu ? cuda::reserved_bytes(limits, kMostSms) : cpu_reserved_bytes(limits);
+          },
+      .context = context,
+      .least_context = options.max_model_len ? context : std::min<int64_t>(context, kPageTokens),
+      .sequences = options.max_num_seqs,
+      .step_tokens = options.max_num_batched_tokens.value_or(gpu ? 2048 : 512),
+      .draft_tokens = options.speculate == Speculation::kNone ? 0 : kMaxDraftTokens};
+  if (spec.shape.scheme->formats.empty() && bits_of(spec.shape.quantization.type) > 4) {
+    deployment.in_four_bits = [=] {
+      return deployment_of(options, quantized_as(spec, in_four_bits()), gpu, stored, type);
+    };
+  }
+  return deployment;
+}
+
+SchedulerLimits limits_of(const Deployment& deployment, const Parallelism& parallelism) {
+  const auto for_dp_group = [&](int64_t total) {
+    return static_cast<int32_t>(ceil_div(total, parallelism.dp_groups()));
+  };
+  const int32_t step_tokens = for_dp_group(deployment.step_tokens);
+  return {.sequences = for_dp_group(deployment.sequences),
+          .step_tokens = step_tokens,
+          .stages = parallelism.pipeline,
+          .least_chunk = least_chunk_of(deployment.shape, deployment.gpu, step_tokens),
+          .dp_groups = parallelism.dp_groups(),
+          .draft_tokens = static_cast<int32_t>(deployment.draft_tokens)};
+}
+
+uint64_t model_bytes(const Deployment& deployment) {
+  const Layout alone = make_layout(deployment.shape, {}, std::vector<std::string>(1));
+  return static_cast<uint64_t>(deployment.model->cost_of(alone.shards.front()).weight_bytes());
+}
+
+MemoryNeed Footprint::need_for(int64_t context) const {
+  const int64_t pages = ceil_div(context, kPageTokens);
+  return {fixed.weights, fixed.workspace + pages * page.workspace,
+          fixed.cache + pages * page.cache};
+}
+
+int64_t Footprint::longest_context_in(uint64_t free_memory) const {
+  const uint64_t spare = free_memory - std::min(free_memory, fixed.total());
+  return static_cast<int64_t>(std::min<uint64_t>(spare / page.total(), INT32_MAX)) * kPageTokens;
+}
+
+Footprint footprint_of(const Deployment& deployment, const Layout& layout, int rank,
+                       std::optional<ShardCost> cost) {
+  if (!cost) cost = deployment.model->cost_of(layout.shards[rank]);
+  SchedulerLimits limits = limits_of(deployment, layout.parallelism);
+  cost->op_limits.rows = max_rows(limits);
+  const WorkerShape shape{deployment.shape, layout, rank, deployment.types, cost->scratch_cols};
+  const size_t workspace = Worker::workspace_bytes(shape, limits);
+  limits.context = kPageTokens;
+  return {.fixed = {.weights = static_cast<uint64_t>(cost->weight_bytes()),
+                    .workspace = workspace + deployment.reserved_bytes(cost->op_limits),
+                    .cache = static_cast<uint64_t>(cost->sequence_bytes) * max_slots(limits)},
+          .page = {.workspace = Worker::workspace_bytes(shape, limits) - workspace,
+                   .cache = static_cast<uint64_t>(cost->page_bytes)}};
+}
+
+}  // namespace tandem

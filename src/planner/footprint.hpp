@@ -1,0 +1,60 @@
+#pragma once
+
+// A rank's memory: what its model declares, and what the worker and the backend set aside for that.
+
+#include <cstdint>
+
+#include "planner/dry_run.hpp"
+#include "scheduler/step.hpp"
+#include "tandem/options.hpp"
+
+namespace tandem {
+
+/// A model, and those of the engine's settings that its memory and speed depend on.
+struct Deployment {
+  std::shared_ptr<const DryRun> model;
+  ModelShape shape;
+  bool gpu = false;
+  ElementTypes types{};
+  /// Backend::reserved_bytes, of the largest card unless the real one is known.
+  std::function<size_t(const OpLimits&)> reserved_bytes;
+  int64_t context = 0;        // the longest that is wanted
+  int64_t least_context = 0;  // below which the engine refuses to start
+  // Of a replica.
+  int64_t sequences = 0;
+  int64_t step_tokens = 0;
+  int64_t draft_tokens = 0;  // of each DP group
+  /// The same with --quantization int4, unless it is quantised already.
+  std::function<Deployment()> in_four_bits;
+};
+
+/// `stored` is the checkpoint's type, and `type` what --dtype settles on.
+Deployment deployment_of(const EngineOptions& options, const ModelSpec& spec, bool gpu,
+                         DType stored, DType type);
+/// With no context and no pages.
+SchedulerLimits limits_of(const Deployment& deployment, const Parallelism& parallelism);
+/// The weights of the whole model, on one rank.
+uint64_t model_bytes(const Deployment& deployment);
+
+struct MemoryNeed {
+  uint64_t weights = 0;
+  uint64_t workspace = 0;
+  uint64_t cache = 0;
+
+  uint64_t total() const { return weights + workspace + cache; }
+};
+
+/// A rank's memory, which grows by the page with the context.
+struct Footprint {
+  MemoryNeed fixed;
+  MemoryNeed page;
+
+  MemoryNeed need_for(int64_t context) const;
+  int64_t longest_context_in(uint64_t free_memory) const;
+};
+
+/// `cost` is that of the rank's real weights, or by default of a dry run.
+Footprint footprint_of(const Deployment& deployment, const Layout& layout, int rank,
+                       std::optional<ShardCost> cost = {});
+
+}  // namespace tandem

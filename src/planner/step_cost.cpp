@@ -1,0 +1,163 @@
+#include "planner/step_cost.hpp"
+
+#include <algorithm>
+#include <map>
+
+#include "comm/host_communicator.hpp"
+
+namespace tandem {
+namespace {
+
+/// What a kernel takes however small it is. Published timings of 8B models on an H100 put the gaps
+/// between the nine of a layer at about 40 us.
+constexpr double kGpuLaunchSeconds = 40e-6 / 9;
+constexpr double kCpuLaunchSeconds = 5e-6 / 9;
+/// Attention's share of the FLOP/s.
+constexpr double kAttentionEfficiency = 0.5;
+/// Moved by a layer's norms and residual additions, for each value of a row. No rank is spared
+/// them.
+constexpr double kResidualBytes = 24;
+constexpr double kFlopsPerLogit = 20;
+
+/// Reading and multiplying overlap, but where they take about as long, neither hides the other.
+double overlapped(double bytes, double flops, DeviceSpeed speed) {
+  const double reading = bytes / speed.bandwidth;
+  const double multiplying = flops / speed.flop_rate;
+  return std::sqrt(reading * reading + multiplying * multiplying);
+}
+
+double gemm(WeightSize weights, double rows, DeviceSpeed speed) {
+  // The bandwidth already allows for multiplying by one row.
+  const double passes = std::min(rows, 1.0);
+  return overlapped(passes * weights.bytes, 2 * (rows - passes) * weights.values, speed);
+}
+
+/// About the largest of `ranks` random counts.
+double busiest(double mean, double variance, int ranks) {
+  return mean + std::sqrt(2 * std::log(ranks) * variance * (1 - 1.0 / ranks));
+}
+
+double all_reduce_over(Link link, int members, double bytes, double pause) {
+  if (members == 1) return 0;
+  return rounds_among(members) * link.latency +
+         link.seconds_for(traffic_among(members) * bytes, pause);
+}
+
+}  // namespace
+
+StepCost::StepCost(const Cluster& cluster, const Deployment& deployment, const Layout& layout,
+                   int replica, bool network)
+    : cluster_(cluster),
+      deployment_(deployment),
+      parallelism_(layout.parallelism),
+      network_(network),
+      one_host_(cluster.hosts_used_by(layout) == 1),
+      stages_(parallelism_.pipeline) {
+  for (int index = 0; index < parallelism_.pipeline; ++index) {
+    Stage& stage = stages_[index];
+    std::map<std::string_view, int> by_host;
+    for (int member = 0; member < parallelism_.tensor; ++member) {
+      const int rank = layout.rank_at(replica, index, member);
+      const int next = layout.rank_at(replica, (index + 1) % parallelism_.pipeline, member);
+      const Shard& shard = layout.shards[rank];
+      stage.members.push_back({.cost = deployment.model->cost_of(shard),
+                               .speed = cluster.speed_of(rank, layout),
+                               .experts = static_cast<double>(shard.experts.size())});
+      stage.layers = static_cast<double>(shard.layers.size());
+      stage.most_on_a_host = std::max(stage.most_on_a_host, ++by_host[cluster.ranks[rank].host]);
+      stage.next_is_apart |= cluster.ranks[rank].host != cluster.ranks[next].host;
+    }
+    stage.hosts = static_cast<int>(by_host.size());
+  }
+}
+
+/// Rows are taken to choose their experts evenly. With whole experts, all wait for the unluckiest.
+double StepCost::experts(const Member& member, double rows, DeviceSpeed speed) const {
+  if (member.experts == 0) return 0;
+  const ExpertShape& shape = deployment_.shape.experts;
+  const int rivals = parallelism_.expert ? parallelism_.tensor : 1;
+  const double chance = 1.0 * shape.chosen / shape.count;
+  const double unused = std::pow(1 - chance, rows);
+  const double read = member.experts * (1 - unused);
+  const double choices = member.experts * chance * rows;
+  const WeightSize& all = member.cost.experts;
+  return overlapped(
+      std::min(busiest(read, read * unused, rivals) / member.experts, 1.0) * all.bytes,
+      2 * (busiest(choices, choices, rivals) - read) / member.experts * all.values, speed);
+}
+
+double StepCost::compute(const Stage& stage, const Member& member, const StepSize& step) const {
+  const ModelShape& shape = deployment_.shape;
+  const ShardCost& weights = member.cost;
+  DeviceSpeed speed = member.speed;
+  if (one_host_ || (step.alone && stage.hosts == 1)) speed.bandwidth = speed.lone_bandwidth;
+  const double dp_rows = step.rows / step.dp_groups;
+
+  const double attention =
+      overlapped(step.sequences / step.dp_groups * step.context * weights.page_bytes / kPageTokens,
+                 dp_rows * step.context * weights.attention_flops / kAttentionEfficiency, speed);
+  const double fixed =
+      weights.launches * (deployment_.gpu ? kGpuLaunchSeconds : kCpuLaunchSeconds) +
+      stage.layers * step.rows * shape.hidden * kResidualBytes / speed.bandwidth;
+  const double logits = step.logit_rows * weights.head.values / shape.hidden;
+  const double head =
+      gemm(weights.head, step.logit_rows, speed) + logits * kFlopsPerLogit / speed.flop_rate;
+  return gemm(weights.attention, dp_rows, speed) + attention +
+         gemm(weights.feed_forward, step.rows, speed) + experts(member, step.rows, speed) + fixed +
+         head;
+}
+
+double StepCost::all_reduce(const Stage& stage, double bytes, double pause) const {
+  const double inside = all_reduce_over(cluster_.within_host, stage.most_on_a_host, bytes, pause);
+  if (stage.hosts == 1) return inside;
+  const Link link = cluster_.between_hosts;
+  if (deployment_.gpu) return inside + all_reduce_over(link, stage.hosts, bytes, pause);
+  // CPU ranks send straight to each other, so a host's link carries a message for each pair.
+  const int members = parallelism_.tensor;
+  const double pairs = 1.0 * stage.most_on_a_host * (members - stage.most_on_a_host);
+  const bool one_round = reduces_in_one_round(members, bytes);
+  return inside + (one_round
+                       ? link.latency + link.seconds_for(pairs * bytes, pause)
+                       : 2 * link.latency + link.seconds_for(2 * pairs * bytes / members, pause));
+}
+
+double StepCost::collectives(const Stage& stage, const StepSize& step, double computing) const {
+  const double values = step.rows * deployment_.shape.hidden;
+  const double reduces = 2 * stage.layers + 1;
+  const double pause = computing / reduces;
+  // A gather moves half as much as an all-reduce of its result.
+  const auto gather = [&](double bytes) { return all_reduce(stage, bytes / 2, pause); };
+  // The first stage waits for the plan to reach its members, and a later one gathers its input.
+  return gather(&stage == &stages_.front() ? 0 : values * sizeof(float)) +
+         reduces * all_reduce(stage, values * size_of(deployment_.types.wire), pause) +
+         gather(&stage == &stages_.back() ? step.logit_rows * sizeof(Proposal) * parallelism_.tensor
+                                          : 0);
+}
+
+std::vector<double> StepCost::legs(const StepSize& step) const {
+  std::vector<double> seconds;
+  for (const Stage& stage : stages_) {
+    double slowest = 0;
+    for (const Member& member : stage.members) {
+      slowest = std::max(slowest, compute(stage, member, step));
+    }
+    const double network = network_ ? collectives(stage, step, slowest) : 0;
+    const bool hidden =
+        uses_micro_batches(deployment_.shape, parallelism_, deployment_.gpu, step.rows);
+    seconds.push_back(hidden ? std::hypot(slowest, network) : slowest + network);
+    if (!network_ || stages_.size() == 1) {
+      seconds.push_back(0);
+      continue;
+    }
+    // Within a host each member has a link of its own.
+    const Link link = stage.next_is_apart ? cluster_.between_hosts : cluster_.within_host;
+    const double links = stage.next_is_apart ? 1 : parallelism_.tensor;
+    const double values = &stage == &stages_.back() ? 0 : step.rows * deployment_.shape.hidden;
+    // A lone step leaves the link idle while every stage computes.
+    const double pause = step.alone ? slowest * parallelism_.pipeline : 0;
+    seconds.push_back(link.latency + link.seconds_for(values * sizeof(float) / links, pause));
+  }
+  return seconds;
+}
+
+}  // namespace tandem

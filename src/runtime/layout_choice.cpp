@@ -1,0 +1,72 @@
+#include "runtime/layout_choice.hpp"
+
+#include "planner/advice.hpp"
+#include "runtime/survey.hpp"
+#include "util/wire.hpp"
+
+namespace tandem {
+namespace {
+
+struct Decision {
+  Fit fit;
+  std::string reason;
+};
+
+Decision obey(const Parallelism& asked, const Cluster& cluster, const Deployment& deployment) {
+  Fit fit = fit_into(cluster, deployment, asked);
+  const char* reason = fit.ratios.empty()
+                           ? ""
+                           : "shard sizes follow each rank's memory, as equal ones would fit worse";
+  return {std::move(fit), reason};
+}
+
+Decision decide(Goal goal, const Cluster& cluster, const Deployment& deployment) {
+  const Workload workload = usual_workload(deployment);
+  const std::vector<Candidate> candidates = candidates_for(cluster, deployment, workload);
+  if (candidates.empty()) return {nearest_fit(cluster, deployment), ""};
+  const Candidate& best = best_of(candidates, deployment, goal);
+  return {best.fit, reason_for(best, candidates, cluster, workload, goal)};
+}
+
+}  // namespace
+
+ParallelismRequest parallelism_request(const EngineOptions& options) {
+  return {options.tensor_parallel_size, options.pipeline_parallel_size, options.data_parallel_size,
+          options.enable_expert_parallel, options.enable_dp_attention};
+}
+
+LayoutChoice choose_layout(const EngineOptions& options, const Deployment& deployment, DType stored,
+                           Backend& backend, Control& control, const Reporter& reporter) {
+  const ParallelismRequest request = parallelism_request(options);
+  const bool open = request.empty() && control.size() > 1;
+  const Cluster cluster =
+      open ? survey(options, probe_load_of(deployment, stored), backend, control, reporter)
+           : survey_memory(options, backend, control);
+
+  // Rank 0 decides for all, as two kinds of processor may round differently.
+  LayoutChoice choice;
+  std::string message;
+  control.together([&] {
+    if (control.rank() != 0) return;
+    const auto excused = control.progress().excused();  // a search that finds nothing is long
+    const Decision decision =
+        open ? decide(options.optimize_for, cluster, deployment)
+             : obey(complete(request, deployment.shape, control.size()), cluster, deployment);
+    const Fit& fit = decision.fit;
+    if (fit.fits) choice.reason = decision.reason;
+    WireWriter wire(message);
+    wire.values(fit.layout.parallelism);
+    wire.lists(fit.ratios, fit.fits ? std::string() : what_would_fit(fit, cluster, deployment));
+  });
+  control.broadcast(message);
+
+  Parallelism parallelism;
+  std::vector<double> ratios;
+  WireReader wire(message);
+  wire.values(parallelism);
+  wire.lists(ratios, choice.remedy);
+  choice.layout = make_layout(deployment.shape, parallelism, control.hosts(), ratios);
+  return choice;
+}
+
+}  // namespace tandem

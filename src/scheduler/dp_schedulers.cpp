@@ -1,0 +1,54 @@
+#include "scheduler/dp_schedulers.hpp"
+
+#include <algorithm>
+
+namespace tandem {
+
+DpSchedulers::DpSchedulers(const SchedulerLimits& limits) : dp_slots_(limits.sequences) {
+  for (int dp_group = 0; dp_group < limits.dp_groups; ++dp_group) dp_groups_.emplace_back(limits);
+}
+
+std::optional<StepPlan> DpSchedulers::plan() {
+  StepPlan joined;
+  std::vector<Part> parts;
+  for (int dp_group = 0; dp_group < std::ssize(dp_groups_); ++dp_group) {
+    std::optional<StepPlan> plan = dp_groups_[dp_group].plan();
+    if (!plan) continue;
+    parts.push_back({dp_group, plan->step, plan->sequences.size()});
+    for (SequenceStep& sequence : plan->sequences) {
+      sequence.dp_group = dp_group;
+      sequence.slot += dp_group * dp_slots_;
+      joined.sequences.push_back(std::move(sequence));
+    }
+  }
+  if (parts.empty()) return std::nullopt;
+  joined.step = next_step_++;
+  in_flight_.push_back(std::move(parts));
+  return joined;
+}
+
+std::vector<SequenceEvent> DpSchedulers::commit(StepResult result) {
+  std::vector<SequenceEvent> events;
+  size_t next = 0;
+  for (const Part& part : in_flight_.at(0)) {
+    StepResult own{.step = part.step};
+    while (own.tokens.size() < part.sequences) {
+      own.tokens.push_back(std::move(result.tokens.at(next++)));
+    }
+    const std::vector<SequenceEvent> more = dp_groups_[part.dp_group].commit(own);
+    events.insert(events.end(), more.begin(), more.end());
+  }
+  in_flight_.pop_front();
+  return events;
+}
+
+bool DpSchedulers::idle() const { return std::ranges::all_of(dp_groups_, &Scheduler::idle); }
+
+SchedulerCounts DpSchedulers::counts() const {
+  SchedulerCounts counts;
+  for (const Scheduler& dp_group : dp_groups_) counts += dp_group.counts();
+  counts.steps = next_step_;
+  return counts;
+}
+
+}  // namespace tandem

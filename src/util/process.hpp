@@ -1,0 +1,20 @@
+// What the system tells a process about itself.
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace tandem {
+
+/// An environment variable that is set and not empty.
+std::optional<std::string> environment(const char* name);
+
+std::string host_name();
+
+/// The word after `label` in a file such as /proc/self/status, or with no label its first word.
+/// Empty if there is none.
+std::string word_after(const std::filesystem::path& file, std::string_view label = {});
+
+}  // namespace tandem

@@ -1,1 +1,0 @@
-tandem_test(cluster SOURCES cluster_test.cpp LINK tandem_cluster)

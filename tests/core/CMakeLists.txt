@@ -1,0 +1,1 @@
+tandem_test(core SOURCES dtype_test.cpp LINK tandem_core)

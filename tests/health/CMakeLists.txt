@@ -1,0 +1,1 @@
+tandem_test(health SOURCES diagnosis_test.cpp LINK tandem_health)

@@ -1,0 +1,1 @@
+tandem_test(parallel SOURCES layout_test.cpp LINK tandem_parallel)

@@ -1,0 +1,259 @@
+#include "planner/planner.hpp"
+
+#include <gmock/gmock.h>
+
+#include <random>
+
+#include "planner/advice.hpp"
+#include "tests/support/files.hpp"
+
+namespace tandem {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+
+constexpr uint64_t kGiB = uint64_t{1} << 30;
+
+ModelSpec shipped(const char* name) {
+  return read_model_spec(
+      Config::load(test::demo_model() / "../../configs/models" / name / "config.json"));
+}
+
+ModelSpec fourteen_billion() {
+  const test::TempFolder folder;
+  return read_model_spec(Config::load(folder.write("config.json", R"({"model_type": "qwen2",
+      "num_hidden_layers": 48, "hidden_size": 5120, "num_attention_heads": 40,
+      "num_key_value_heads": 8, "intermediate_size": 13824, "vocab_size": 152064})")));
+}
+
+const ModelSpec kHalfB = shipped("qwen2.5-0.5b");
+const ModelSpec k7B = shipped("qwen2.5-7b");
+const ModelSpec k14B = fourteen_billion();
+
+ModelSpec deepseek_v3() { return shipped("deepseek-v3"); }
+
+constexpr Link kNvLink{6e-6, 350e9};
+constexpr Link kInfiniBand{20e-6, 360e9};
+constexpr Link kGigabit{40e-6, 118e6};
+constexpr Link kMegabit{500e-6, 118e3};
+constexpr Link kFarAway{5e-3, 118e6};
+
+Cluster gpus(int hosts, int per_host, uint64_t free_memory, Link between = kInfiniBand) {
+  Cluster cluster{.gpu = true, .within_host = kNvLink, .between_hosts = between};
+  for (int rank = 0; rank < hosts * per_host; ++rank) {
+    cluster.ranks.push_back({.host = std::to_string(rank / per_host),
+                             .memory_pool = rank,
+                             .speed_pool = rank,
+                             .memory = free_memory,
+                             .speed = {3e12, 650e12}});
+  }
+  return cluster;
+}
+
+Cluster two_cores(Link between) {
+  Cluster cluster = gpus(2, 1, 16 * kGiB, between);
+  cluster.gpu = false;
+  for (ClusterRank& rank : cluster.ranks) rank.speed = {8e9, 32e9};
+  return cluster;
+}
+
+Deployment deploy(ModelSpec model, const Cluster& cluster, const EngineOptions& with = {}) {
+  model.context = 32768;
+  return deployment_of(with, model, cluster.gpu, DType::kBFloat16, DType::kBFloat16);
+}
+
+struct Choice : Candidate {
+  std::string flags;
+  std::string reason;
+};
+
+Choice choose(const ModelSpec& model, const Cluster& cluster, Goal goal) {
+  const Deployment deployment = deploy(model, cluster);
+  const std::vector<Candidate> all = candidates_for(cluster, deployment, {});
+  const Candidate& best = best_of(all, deployment, goal);
+  return {best, best.parallelism().flags(), reason_for(best, all, cluster, {}, goal)};
+}
+
+Prediction predicted(const ModelSpec& model, const Cluster& cluster, const Parallelism& ways,
+                     const Workload& workload = {}) {
+  const Deployment deployment = deploy(model, cluster);
+  return predict(cluster, deployment, fit_into(cluster, deployment, ways), workload);
+}
+
+TEST(Footprint, CountsThePublishedSizes) {
+  const Cluster cluster = gpus(1, 1, kGiB);
+  EXPECT_NEAR(model_bytes(deploy(kHalfB, cluster)), 2 * 494e6, 2e6);
+  EXPECT_NEAR(model_bytes(deploy(k7B, cluster)), 2 * 7.616e9, 1e7);
+  // 671 billion values, of which the two tables take two bytes each.
+  EXPECT_NEAR(model_bytes(deploy(deepseek_v3(), cluster)), 671.03e9 + 2 * 129280 * 7168.0, 5e8);
+}
+
+TEST(Fit, OnlyDpAttentionAndStagesDivideALatentCache) {
+  const Cluster cluster = gpus(2, 8, 72 * kGiB);
+  const Deployment deployment = deploy(deepseek_v3(), cluster);
+  const auto held = [&](const Parallelism& ways) {
+    return fit_into(cluster, deployment, ways).cache_tokens * ways.dp_groups();
+  };
+  EXPECT_GT(held({8, 2}), 1.8 * held({16}));
+  EXPECT_GT(held({16, 1, 16, true, true}), 8 * held({16}));
+}
+
+TEST(Fit, ShardsFollowMemoryOnlyWhereEqualOnesCannotFit) {
+  Cluster cluster = gpus(2, 1, 24 * kGiB);
+  cluster.ranks[1].memory = 12 * kGiB;
+  for (const Parallelism& ways : {Parallelism{2}, Parallelism{1, 2}}) {
+    EXPECT_TRUE(fit_into(cluster, deploy(k7B, cluster), ways).ratios.empty());
+    const Fit fit = fit_into(cluster, deploy(k14B, cluster), ways);
+    EXPECT_GE(fit.context, 8192);
+    EXPECT_NEAR(1.0 * fit.memory[0].need.weights / fit.memory[1].need.weights, 2.1, 0.2);
+    for (const RankMemory& memory : fit.memory) EXPECT_LE(memory.need.total(), memory.free_memory);
+  }
+}
+
+TEST(Prediction, AStreamCostsItsWeightsAndTwoAllReducesALayer) {
+  const Cluster cluster = two_cores(kFarAway);
+  const Cost alone = predicted(kHalfB, cluster, {}).next_token;
+  EXPECT_NEAR(alone.compute, 988e6 / 8e9, 0.005);
+  EXPECT_EQ(alone.network, 0);
+  const Cost shared = predicted(kHalfB, cluster, {2}).next_token;
+  EXPECT_NEAR(shared.compute, alone.compute / 2, 0.001);
+  EXPECT_NEAR(shared.network, 51 * 5e-3, 0.002);
+  const Cost staged = predicted(kHalfB, cluster, {1, 2}).next_token;
+  EXPECT_NEAR(staged.compute, alone.compute, 1e-6);
+  EXPECT_NEAR(staged.network, 2 * 5e-3, 1e-4);
+}
+
+TEST(Prediction, ABurstHelpsOnlyAMessageThatFollowsALongEnoughPause) {
+  const auto saved = [](double rate, const Parallelism& ways) {
+    const auto network = [&](double burst) {
+      return predicted(kHalfB, two_cores({0, rate, burst}), ways).next_token.network;
+    };
+    return network(0) - network(3000);
+  };
+  EXPECT_NEAR(saved(118e3, {1, 2}), 3000 / 118e3, 1e-6);
+  // Each of 49 all-reduces has 1,792 bytes, and the last gather a Proposal.
+  EXPECT_NEAR(saved(11.8e6, {2}), (49 * 1792 + sizeof(Proposal)) / 11.8e6, 1e-6);
+  // Here the limiter has no time to fill, and gives back only the time spent computing.
+  EXPECT_NEAR(saved(118e3, {2}), predicted(kHalfB, two_cores(kGigabit), {2}).next_token.compute,
+              0.002);
+}
+
+TEST(Prediction, StagesOverlapOnALongPromptAndOnManyRequests) {
+  const Cluster cluster = gpus(2, 1, 72 * kGiB);
+  const Workload load{.input_len = 16000, .output_len = 100, .batch_size = 32};
+  const Prediction alone = predicted(k7B, cluster, {}, load);
+  const Prediction staged = predicted(k7B, cluster, {1, 2}, load);
+  EXPECT_NEAR(alone.first_token.total() / staged.first_token.total(), 1.7, 0.2);
+  EXPECT_NEAR(alone.batch_token.total() / staged.batch_token.total(), 1.85, 0.15);
+  EXPECT_DOUBLE_EQ(predicted(k7B, cluster, {}).batch_token.total(),
+                   2 * predicted(k7B, cluster, {1, 1, 2}).batch_token.total());
+}
+
+TEST(Prediction, OneTokenReadsOnlyItsExperts) {
+  Cluster cluster = gpus(1, 1, 1000 * kGiB);
+  cluster.ranks[0].speed = {1e9, 650e12};
+  // Of its 671 billion weights, 37 billion work on each token.
+  EXPECT_NEAR(predicted(deepseek_v3(), cluster, {}).next_token.total(), 37.5, 1);
+}
+
+TEST(Planner, SharesLayersOnlyOverALinkThatIsFastEnough) {
+  EXPECT_EQ(choose(kHalfB, two_cores(kGigabit), Goal::kLatency).flags, "-tp 2");
+  EXPECT_EQ(choose(k7B, gpus(1, 2, 72 * kGiB), Goal::kLatency).flags, "-tp 2");
+  EXPECT_EQ(choose(k7B, gpus(2, 1, 72 * kGiB, {100e-6, 1e9}), Goal::kLatency).flags, "-tp 1");
+  for (const Link slow : {kMegabit, kFarAway}) {
+    const Choice choice = choose(kHalfB, two_cores(slow), Goal::kLatency);
+    EXPECT_EQ(choice.flags, "-tp 1");
+    EXPECT_THAT(choice.reason, AllOf(HasSubstr("1 of 2 ranks idle"), HasSubstr(describe(slow)),
+                                     HasSubstr("a second machine would not help")));
+    EXPECT_EQ(choose(kHalfB, two_cores(slow), Goal::kThroughput).flags, "-tp 1 -dp 2");
+  }
+}
+
+TEST(Planner, HostsThatShareOneMachinesMemoryGainNothingInDecode) {
+  Cluster cluster = two_cores(kGigabit);
+  for (ClusterRank& rank : cluster.ranks) rank.speed = {8e9, 1e12, 16e9};
+  EXPECT_EQ(choose(kHalfB, cluster, Goal::kLatency).flags, "-tp 1");
+}
+
+TEST(Planner, CrossesASlowLinkWithStagesWhenItMust) {
+  EXPECT_EQ(choose(k14B, gpus(2, 1, 20 * kGiB, kFarAway), Goal::kLatency).flags, "-tp 1 -pp 2");
+  EXPECT_EQ(choose(deepseek_v3(), gpus(2, 8, 72 * kGiB, kGigabit), Goal::kLatency).flags,
+            "-tp 8 -pp 2");
+}
+
+TEST(Planner, RanksThatShareCoresAreBetterAsOne) {
+  Cluster cluster = two_cores({});
+  cluster.ranks[1] = cluster.ranks[0];
+  for (const Goal goal : {Goal::kLatency, Goal::kThroughput}) {
+    const Choice choice = choose(kHalfB, cluster, goal);
+    EXPECT_EQ(choice.flags, "-tp 1");
+    EXPECT_THAT(choice.reason, HasSubstr("share the same cores"));
+    EXPECT_NEAR(choice.prediction.next_token.total(), 988e6 / 16e9, 0.003);
+  }
+}
+
+TEST(Planner, AUsefulContextComesBeforeSpeed) {
+  const Cluster cluster = gpus(2, 1, 15.2 * kGiB, kFarAway);
+  const Fit alone = fit_into(cluster, deploy(k7B, cluster), {});
+  ASSERT_TRUE(alone.fits && alone.context < 8192) << alone.context;
+  EXPECT_EQ(choose(k7B, cluster, Goal::kLatency).flags, "-tp 1 -pp 2");
+}
+
+TEST(Planner, NoiseDoesNotFlipTheChoice) {
+  std::mt19937 random(1);
+  const auto shake = [&](double& value, double by) {
+    value *= std::pow(by, std::uniform_real_distribution(-1.0, 1.0)(random));
+  };
+  // Under the first two, one rank and two stages are within a few percent of each other.
+  for (const Link link :
+       {Link{2.5e-3, 118e6}, Link{4e-3, 118e6}, kGigabit, kMegabit, Link{30e-6, 1.2e9}}) {
+    for (const Goal goal : {Goal::kLatency, Goal::kThroughput}) {
+      const std::string steady = choose(kHalfB, two_cores(link), goal).flags;
+      for (int run = 0; run < 40; ++run) {
+        Cluster cluster = two_cores(link);
+        for (ClusterRank& rank : cluster.ranks) {
+          shake(rank.speed.bandwidth, 1.15);
+          shake(rank.speed.flop_rate, 1.15);
+          shake(rank.speed.lone_bandwidth, 1.15);
+        }
+        shake(cluster.between_hosts.latency, 1.3);
+        shake(cluster.between_hosts.rate, 1.3);
+        ASSERT_EQ(choose(kHalfB, coarsened(cluster), goal).flags, steady) << describe(link);
+      }
+    }
+  }
+}
+
+TEST(Planner, ASecondMachineIsNeverPredictedToBeSlower) {
+  std::mt19937 random(2);
+  const auto between = [&](double low, double high) {
+    return low * std::pow(high / low, std::uniform_real_distribution()(random));
+  };
+  for (int run = 0; run < 30; ++run) {
+    const int per_host = 1 + run % 4;
+    const Link link{between(1e-6, 1e-2), between(1e5, 1e11)};
+    for (const Goal goal : {Goal::kLatency, Goal::kThroughput}) {
+      EXPECT_LE(choose(k7B, gpus(2, per_host, 40 * kGiB, link), goal).cost(goal).total(),
+                choose(k7B, gpus(1, per_host, 40 * kGiB), goal).cost(goal).total());
+    }
+  }
+}
+
+TEST(Advice, NamesWhatWouldFit) {
+  const auto advice = [](const Cluster& cluster, const Parallelism& ways,
+                         const EngineOptions& with) {
+    const Deployment deployment = deploy(k14B, cluster, with);
+    const Fit fit = fit_into(cluster, deployment, ways);
+    EXPECT_FALSE(fit.fits);
+    return what_would_fit(fit, cluster, deployment);
+  };
+  EXPECT_EQ(advice(gpus(1, 2, 20 * kGiB), {1, 1, 2}, {}), R"("-tp 2" or "-tp 1 -pp 2" would fit)");
+  EXPECT_THAT(advice(gpus(1, 2, 8 * kGiB), {2}, {}), testing::StartsWith("4 ranks with this much"));
+  EXPECT_THAT(advice(gpus(1, 1, 30 * kGiB), {}, {.max_model_len = 32768}),
+              AllOf(HasSubstr("a context of "), HasSubstr("2 ranks")));
+  EXPECT_THAT(advice(gpus(1, 1, 1000), {}, {}), HasSubstr("larger ones"));
+}
+
+}  // namespace
+}  // namespace tandem
