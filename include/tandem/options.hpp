@@ -8,6 +8,7 @@
 
 #include "tandem/error.hpp"
 #include "tandem/events.hpp"
+#include "tandem/request.hpp"
 
 namespace tandem {
 
@@ -88,6 +89,10 @@ struct EngineOptions {
 
   /// "int4", "int8" or "fp8" quantises a 16-bit model while it loads. A quantised one needs none.
   std::string quantization{};
+
+  /// A request as long as those to come, for which the engine chooses its layout. Only rank 0's is
+  /// read. Without a valid one, the engine assumes 128 tokens in and 256 out.
+  std::optional<Request> typical_request{};
 };
 
 }  // namespace tandem

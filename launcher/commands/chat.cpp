@@ -12,6 +12,9 @@
 namespace tandem::cli {
 namespace {
 
+/// The layout is chosen before the first turn, and should also suit one that pastes a document.
+constexpr size_t kLongTurnTokens = 2048;
+
 /// The next line that is not blank, or nothing at the end of the input.
 std::optional<std::string> read_turn(bool interactive) {
   for (std::string line;;) {
@@ -64,6 +67,8 @@ void chat(const Invocation& invocation, Job& job) {
   job.warn_if_output_is_held();
   EngineOptions options = invocation.engine;
   options.max_num_seqs = std::min(options.max_num_seqs, 1);
+  options.typical_request = Request{.prompt_token_ids = std::vector<TokenId>(kLongTurnTokens),
+                                    .max_tokens = request.max_tokens};
   job.with_engine(options, [&](Engine& engine) { converse(engine, request, job.console()); });
 }
 

@@ -56,6 +56,7 @@ void generate(const Invocation& invocation, Job& job) {
   if (!invocation.json) job.warn_if_output_is_held();
   EngineOptions options = invocation.engine;
   options.max_num_seqs = std::min(options.max_num_seqs, 1);
+  options.typical_request = request;
   job.with_engine(options, [&](Engine& engine) {
     const Answer answer = run_request(engine, request, !invocation.json);
     if (invocation.json) {

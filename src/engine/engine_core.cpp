@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <cstdio>
 
 #include "engine/roles.hpp"
@@ -15,6 +16,17 @@ constexpr Seconds kUnwinding{1};
 
 void print_warnings(LogLevel level, std::string_view line) {
   if (level >= LogLevel::kWarning) fmt::print(stderr, "tandem: warning: {}\n", line);
+}
+
+Workload workload_of(const Request& request, const InputProcessor& input, int64_t context) try {
+  const Submission typical = input.accept(request, static_cast<int>(context));
+  // `max_tokens` is only a limit, unless nothing else can end the answer.
+  const int64_t usual = std::max<int64_t>(Workload().output_len, typical.min_tokens);
+  return {std::ssize(typical.prompt), typical.stop_tokens.empty()
+                                          ? typical.max_tokens
+                                          : std::min<int64_t>(usual, typical.max_tokens)};
+} catch (const Error&) {
+  return {};  // Engine::generate says what is wrong, and to the caller who sent it
 }
 
 }  // namespace
@@ -70,8 +82,10 @@ void EngineCore::load_and_serve(Control& control, HealthMonitor& health) try {
   check_builds_agree(control);
   control.together([&] { check_options(options_); });
   Rank rank(options_, control, guarded_reporter(),
-            [this](const auto& folder, const Config& config, const ModelShape& shape) {
-              input_processor_.emplace(folder, config, shape.vocab);
+            [&](const auto& folder, const Config& config, const ModelSpec& spec) {
+              input_processor_.emplace(folder, config, spec.shape.vocab);
+              if (control.size() == 1 || !options_.typical_request) return Workload();
+              return workload_of(*options_.typical_request, *input_processor_, spec.context);
             });
   info_ = rank.info();
   const TextCodec* codec = input_processor_ ? input_processor_->codec() : nullptr;

@@ -5,8 +5,6 @@
 namespace tandem {
 namespace {
 
-constexpr int64_t kUsefulContext = 8192;
-
 Fit fit_with(const Cluster& cluster, const Deployment& deployment, const Parallelism& parallelism,
              const std::vector<double>& ratios) {
   Fit fit{.layout = make_layout(deployment.shape, parallelism, cluster.hosts(), ratios),
@@ -60,7 +58,7 @@ const RankMemory& Fit::fullest() const {
 }
 
 int64_t useful_context(const Deployment& deployment) {
-  return std::clamp(kUsefulContext, deployment.least_context, deployment.context);
+  return std::clamp(deployment.preferred_context, deployment.least_context, deployment.context);
 }
 
 Fit fit_into(const Cluster& cluster, const Deployment& deployment, const Parallelism& parallelism) {

@@ -18,8 +18,9 @@ struct Deployment {
   ElementTypes types{};
   /// Backend::reserved_bytes, of the largest card unless the real one is known.
   std::function<size_t(const OpLimits&)> reserved_bytes;
-  int64_t context = 0;        // the longest that is wanted
-  int64_t least_context = 0;  // below which the engine refuses to start
+  int64_t context = 0;               // the longest that is wanted
+  int64_t least_context = 0;         // below which the engine refuses to start
+  int64_t preferred_context = 8192;  // see useful_context
   // Of a replica.
   int64_t sequences = 0;
   int64_t step_tokens = 0;

@@ -30,10 +30,13 @@ auto complexity(const Parallelism& one) {
 
 }  // namespace
 
-Workload usual_workload(const Deployment& deployment) {
-  const int64_t half = std::max<int64_t>(deployment.context / 2, 1);
-  const Workload usual;
-  return {std::min(usual.input_len, half), std::min(usual.output_len, half)};
+Workload within_context(Workload expected, const Deployment& deployment) {
+  const auto cut = [](int64_t& length, int64_t most) {
+    length = std::max<int64_t>(std::min(length, most), 1);
+  };
+  cut(expected.output_len, deployment.context / 2);
+  cut(expected.input_len, deployment.context - expected.output_len);
+  return expected;
 }
 
 std::vector<Candidate> candidates_for(const Cluster& cluster, const Deployment& deployment,

@@ -17,8 +17,8 @@ struct Candidate {
   }
 };
 
-/// What the planner assumes of requests that it is not told about.
-Workload usual_workload(const Deployment& deployment);
+/// `expected`, cut to the context, of which the answer gets at most half.
+Workload within_context(Workload expected, const Deployment& deployment);
 
 /// The layouts that fit, those that leave ranks idle among them. The simplest come first: by their
 /// ranks, and then by how much those talk.

@@ -20,8 +20,8 @@ Decision obey(const Parallelism& asked, const Cluster& cluster, const Deployment
   return {std::move(fit), reason};
 }
 
-Decision decide(Goal goal, const Cluster& cluster, const Deployment& deployment) {
-  const Workload workload = usual_workload(deployment);
+Decision decide(Goal goal, const Cluster& cluster, const Deployment& deployment,
+                const Workload& workload) {
   const std::vector<Candidate> candidates = candidates_for(cluster, deployment, workload);
   if (candidates.empty()) return {nearest_fit(cluster, deployment), ""};
   const Candidate& best = best_of(candidates, deployment, goal);
@@ -35,8 +35,9 @@ ParallelismRequest parallelism_request(const EngineOptions& options) {
           options.enable_expert_parallel, options.enable_dp_attention};
 }
 
-LayoutChoice choose_layout(const EngineOptions& options, const Deployment& deployment, DType stored,
-                           Backend& backend, Control& control, const Reporter& reporter) {
+LayoutChoice choose_layout(const EngineOptions& options, Deployment deployment,
+                           const Workload& expected, DType stored, Backend& backend,
+                           Control& control, const Reporter& reporter) {
   const ParallelismRequest request = parallelism_request(options);
   const bool open = request.empty() && control.size() > 1;
   const Cluster cluster =
@@ -49,8 +50,11 @@ LayoutChoice choose_layout(const EngineOptions& options, const Deployment& deplo
   control.together([&] {
     if (control.rank() != 0) return;
     const auto excused = control.progress().excused();  // a search that finds nothing is long
+    const Workload workload = within_context(expected, deployment);
+    deployment.preferred_context =
+        std::max(deployment.preferred_context, workload.input_len + workload.output_len);
     const Decision decision =
-        open ? decide(options.optimize_for, cluster, deployment)
+        open ? decide(options.optimize_for, cluster, deployment, workload)
              : obey(complete(request, deployment.shape, control.size()), cluster, deployment);
     const Fit& fit = decision.fit;
     if (fit.fits) choice.reason = decision.reason;

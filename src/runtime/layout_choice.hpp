@@ -5,7 +5,7 @@
 #include "backend/backend.hpp"
 #include "comm/control.hpp"
 #include "core/reporter.hpp"
-#include "planner/footprint.hpp"
+#include "planner/prediction.hpp"
 
 namespace tandem {
 
@@ -19,8 +19,9 @@ struct LayoutChoice {
 };
 
 /// Collective; all ranks get the same layout. `backend` has nothing loaded, and `stored` is the
-/// checkpoint's type.
-LayoutChoice choose_layout(const EngineOptions& options, const Deployment& deployment, DType stored,
-                           Backend& backend, Control& control, const Reporter& reporter);
+/// checkpoint's type. Only rank 0's `expected` is read.
+LayoutChoice choose_layout(const EngineOptions& options, Deployment deployment,
+                           const Workload& expected, DType stored, Backend& backend,
+                           Control& control, const Reporter& reporter);
 
 }  // namespace tandem

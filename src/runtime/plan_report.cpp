@@ -29,7 +29,7 @@ Workload workload_for(const PlanRequest& request, const Deployment& deployment) 
   for (const auto& [name, count] : counts) {
     if (count.value_or(1) < 1) refuse("{} is {}; give at least 1", name, *count);
   }
-  const Workload usual = usual_workload(deployment);
+  const Workload usual = within_context({}, deployment);
   const Workload workload{request.input_len.value_or(usual.input_len),
                           request.output_len.value_or(usual.output_len), request.batch_size};
   if (workload.input_len + workload.output_len > deployment.context) {

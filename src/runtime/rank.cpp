@@ -114,7 +114,7 @@ void Rank::open_model(const EngineOptions& options, const Reporter& reporter,
     if (const ParallelismRequest request = parallelism_request(options); !request.empty()) {
       complete(request, spec_.shape, control_.size());
     }
-    if (control_.rank() == 0 && on_described) on_described(folder.path, *config, spec_.shape);
+    if (control_.rank() == 0 && on_described) expected_ = on_described(folder.path, *config, spec_);
   });
   locate(dummy ? ModelFiles::kDescription : ModelFiles::kEverything);
   control_.together([&] {
@@ -139,7 +139,8 @@ std::string Rank::settle_layout(const EngineOptions& options, const Reporter& re
   deployment_.reserved_bytes = [this](const OpLimits& ops) {
     return backend_->reserved_bytes(ops);
   };
-  LayoutChoice chosen = choose_layout(options, deployment_, stored, *backend_, control_, reporter);
+  LayoutChoice chosen =
+      choose_layout(options, deployment_, expected_, stored, *backend_, control_, reporter);
   layout_ = std::move(chosen.layout);
   // The cores of idle ranks go to their neighbours.
   if (!choice.cuda && layout_.parallelism.ranks() < control_.size()) {

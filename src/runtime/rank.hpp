@@ -3,19 +3,20 @@
 #include <memory>
 #include <optional>
 
-#include "planner/footprint.hpp"
+#include "planner/prediction.hpp"
 #include "runtime/cpu_share.hpp"
 #include "tandem/engine.hpp"
 #include "worker/worker.hpp"
 
 namespace tandem {
 
-/// One rank of a loaded model. It lives on
-/// the engine's thread, as a GPU is bound to the thread that chose it.
+/// One rank of a loaded model. It lives on the engine's thread, as a GPU is bound to the thread
+/// that chose it.
 class Rank {
  public:
+  /// Returns the load to choose the layout for.
   using ModelCheck =
-      std::function<void(const std::filesystem::path&, const Config&, const ModelShape&)>;
+      std::function<Workload(const std::filesystem::path&, const Config&, const ModelSpec&)>;
 
   /// Collective: it returns on every rank or throws on every rank. Rank 0 calls `on_described` with
   /// the model's folder, before any weight is downloaded.
@@ -48,6 +49,7 @@ class Rank {
   Control& control_;
   std::filesystem::path folder_;
   ModelSpec spec_;
+  Workload expected_;  // on rank 0
   Layout layout_;
   int loading_threads_ = 1;
   DType type_ = DType::kBFloat16;  // what --dtype settles on

@@ -165,6 +165,42 @@ def test_an_idle_ranks_cores_go_to_its_neighbour():
     assert "1 of 2 ranks idle" in result.stderr
 
 
+def lengths_chosen_for(result):
+    result.output()
+    return tuple(map(int, re.search(r"for (\d+) tokens in and (\d+) out", result.stderr).groups()))
+
+
+@pytest.mark.parametrize(
+    ("limit", "output_len"),
+    [((), 256), (("--max-tokens", 5), 5), (("--max-tokens", 300, "--ignore-eos"), 300)],
+)
+def test_generate_chooses_for_its_own_request(limit, output_len):
+    result = tandem("generate", DEMO, "-p", WHO, *limit, "--json", ranks=2, layout="")
+    assert lengths_chosen_for(result) == (len(result.json()["prompt_token_ids"]), output_len)
+
+
+def test_chat_chooses_for_a_long_turn():
+    result = tandem("chat", DEMO, ranks=2, layout="", stdin=b"/exit\n")
+    assert lengths_chosen_for(result) == (2048 - 256, 256)  # all of this model's context
+
+
+def test_shards_are_sized_to_hold_a_prompt_beyond_the_usual_context(tmp_path):
+    config = json.loads((SHAPES / "qwen2.5-0.5b" / "config.json").read_text())
+    config |= {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 4}
+    config |= {"num_attention_heads": 1, "num_key_value_heads": 1, "vocab_size": 64}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    words = [tmp_path, *DUMMY, "-pp", 2, "--device", "cpu", "--max-num-seqs", 1, "--json"]
+    planned = run([TANDEM, "plan", *words, "-n", 2, "--max-model-len", 8500]).json()
+    parts = ("weight_bytes", "workspace_bytes", "cache_bytes")
+    need = max(sum(rank[part] for part in parts) for rank in planned["layouts"][0]["ranks"])
+    for length, unequal in ((10, False), (9000, True)):
+        rank = ["-np", 1, TANDEM, "generate", *words, "--prompt-ids", id_list([1] * length)]
+        rank += ["--max-tokens", 1, "--memory-limit"]
+        result = mpirun("--oversubscribe", *rank, 3 * need, ":", *rank, need)
+        assert len(result.json()["token_ids"]) == 1
+        assert ("follow each rank's memory" in result.stderr) == unequal
+
+
 @pytest.fixture(scope="module")
 def model_of_28_mib(tmp_path_factory):
     config = json.loads((SHAPES / "qwen2.5-0.5b" / "config.json").read_text())

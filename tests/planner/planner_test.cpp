@@ -170,6 +170,30 @@ TEST(Planner, SharesLayersOnlyOverALinkThatIsFastEnough) {
   }
 }
 
+TEST(Planner, ALongPromptStopsLayersBeingSharedOverEthernet) {
+  Cluster cluster = gpus(2, 1, 23 * kGiB, {100e-6, 9e9 / 8});
+  for (ClusterRank& rank : cluster.ranks) rank.speed = {900e9, 140e12};
+  const Deployment deployment = deploy(k7B, cluster);
+  const auto choice = [&](const Workload& workload) {
+    const std::vector<Candidate> all = candidates_for(cluster, deployment, workload);
+    return best_of(all, deployment, Goal::kLatency).parallelism().flags();
+  };
+  EXPECT_EQ(choice({128, 256}), "-tp 2");
+  EXPECT_EQ(choice({2048, 16}), "-tp 1 -pp 2");
+}
+
+TEST(Planner, CutsAWorkloadToTheContext) {
+  const Deployment deployment = deploy(kHalfB, two_cores(kGigabit), {.max_model_len = 1000});
+  const auto cut = [&](const Workload& expected) {
+    const Workload workload = within_context(expected, deployment);
+    return std::pair<int, int>(workload.input_len, workload.output_len);
+  };
+  EXPECT_EQ(cut({990, 10}), std::pair(990, 10));
+  EXPECT_EQ(cut({2048, 256}), std::pair(744, 256));
+  EXPECT_EQ(cut({20, 5000}), std::pair(20, 500));
+  EXPECT_EQ(cut({0, 0}), std::pair(1, 1));
+}
+
 TEST(Planner, HostsThatShareOneMachinesMemoryGainNothingInDecode) {
   Cluster cluster = two_cores(kGigabit);
   for (ClusterRank& rank : cluster.ranks) rank.speed = {8e9, 1e12, 16e9};

@@ -27,6 +27,8 @@ void expect(bool holds, int line = __builtin_LINE()) {
     LogLevel::kError,      ErrorKind::kModel,  ErrorKind::kDevice, ErrorKind::kRank,
     ErrorKind::kStopped};
 
+[[maybe_unused]] const EngineOptions kForOneRequest{.typical_request = Request{.prompt = "Hello"}};
+
 std::atomic<bool> loaded;
 
 EngineOptions every_option(const char* model, int ranks) {
