@@ -48,8 +48,8 @@ Job::Job(Seconds stall_timeout) : uses_mpi_(started_as_rank()) {
   {
     const Watchdog watchdog(
         std::max(stall_timeout, kLeastForMpi),
-        "the ranks have not all found each other in time; a rank may be frozen, a firewall may "
-        "block the hosts, or they may use different network interfaces (set "
+        "error: the ranks have not all found each other in time; a rank may be frozen, a firewall "
+        "may block the hosts, or they may use different network interfaces (set "
         "OMPI_MCA_btl_tcp_if_include) or versions of Open MPI; raise --stall-timeout if they are "
         "only slow");
     if (uses_mpi_) {
@@ -84,7 +84,11 @@ Job::~Job() {
   control_.reset();
   transport_.reset();
   if (!uses_mpi_) return;
-  const Watchdog watchdog(timeout, "a rank was lost while the job was ending; its work was done");
+  // The signal that stops a server also makes mpirun end its daemons, which MPI_Finalize needs.
+  const Watchdog watchdog(
+      timeout, runs_until_stopped_
+                   ? "warning: the server has stopped, but MPI has not shut down in time"
+                   : "error: a rank was lost while the job was ending; its work was done");
   MPI_Finalize();
 }
 
@@ -188,6 +192,7 @@ std::shared_ptr<void> Job::on_stop_signal(std::function<void()> act) {
 }
 
 void Job::leave_stopping_to_leader() {
+  runs_until_stopped_ = true;
   if (leads() || !signals_) return;
   const std::lock_guard lock(stop_mutex_);
   on_stop_ = [] {};

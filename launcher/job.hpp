@@ -60,6 +60,7 @@ class Job {
 
   bool uses_mpi_;
   bool writes_directly_ = false;
+  bool runs_until_stopped_ = false;
   std::string interfaces_;
   std::shared_ptr<Transport> transport_;
   std::optional<Control> control_;

@@ -21,7 +21,7 @@ class Watchdog {
           std::unique_lock lock(mutex);
           std::condition_variable_any().wait_for(lock, stop, limit, [] { return false; });
           if (stop.stop_requested()) return;
-          std::fprintf(stderr, "tandem: error: %s\n", message.c_str());
+          std::fprintf(stderr, "tandem: %s\n", message.c_str());
           abandon_job();
         }) {}
 

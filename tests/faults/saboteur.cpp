@@ -2,7 +2,7 @@
 // once it holds no mutex: storage and devices hang outside those that clients' errors pass through.
 // On the rank in SABOTAGE_RANK, each call named in SABOTAGE_CALL is slow, and touches
 // SABOTAGE_MARK: "index" is opening a weight file's header, "read" is mapping its data, and "init"
-// is MPI_Init_thread, which hangs for ever.
+// and "finalize" are MPI_Init_thread and MPI_Finalize, which hang for ever.
 // With "trace", nothing is slow, and the offset and size of each mapped window go into that file.
 
 #include <dlfcn.h>
@@ -115,6 +115,11 @@ void* mmap(void* address, size_t bytes, int access, int flags, int file, off_t o
 int MPI_Init_thread(int* count, char*** words, int wanted, int* provided) {
   if (sabotaged("init")) hang();
   return original<decltype(MPI_Init_thread)>("MPI_Init_thread")(count, words, wanted, provided);
+}
+
+int MPI_Finalize() {
+  if (sabotaged("finalize")) hang();
+  return original<decltype(MPI_Finalize)>("MPI_Finalize")();
 }
 }
 #pragma GCC visibility pop

@@ -179,6 +179,23 @@ def test_a_signal_to_the_launcher_ends_every_rank(hosts, model, sent):
         assert job.errors() == []
 
 
+def test_a_rank_that_is_lost_after_the_answer(hosts, model, tmp_path):
+    words = generate(model, "--max-tokens", 2, "-tp", 2)
+    with job_on(hosts, words, slow("finalize", 1, tmp_path / "mark")) as job:
+        job.wait_for((tmp_path / "mark").exists, "MPI_Finalize")
+        job.ends_within(LIMIT_S + 1)
+        assert "its work was done" in job.errors()[0]
+
+
+def test_a_stopped_server_blames_no_rank_if_mpi_does_not_shut_down(hosts, model, tmp_path):
+    with job_on(hosts, serve(model), slow("finalize", 1, tmp_path / "mark")) as job:
+        job.wait_for(lambda: "serving m at" in job.log, "the server")
+        os.kill(job.pid_of(0), signal.SIGTERM)
+        job.wait_for((tmp_path / "mark").exists, "MPI_Finalize")
+        job.ends_within(LIMIT_S + 1)
+        assert job.errors() == [] and "MPI has not shut down" in job.log, job.log
+
+
 def test_a_reader_that_leaves_ends_every_rank(hosts, model):
     with job_on(hosts, generate(model, "-tp", 2), launch="--hosts") as job:
         job.process.stdin.close()
