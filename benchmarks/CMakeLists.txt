@@ -1,7 +1,7 @@
 add_executable(read_bandwidth read_bandwidth.cpp)
 target_link_libraries(read_bandwidth PRIVATE tandem_settings fmt::fmt PkgConfig::HWY Threads::Threads)
 
-add_executable(dump_logits dump_logits.cpp)
+add_executable(dump_logits dump_logits.cpp ${PROJECT_SOURCE_DIR}/tests/support/thread_ranks.cpp)
 target_link_libraries(dump_logits PRIVATE tandem_models tandem_cpu_backend)
 
 add_executable(text_scaling text_scaling.cpp)

@@ -1,8 +1,9 @@
 // Writes the logits after every token of some texts, as the CPU backend computes them by default.
 //
-//   dump_logits FOLDER QUANTIZATION LENGTH IDS OUT
+//   dump_logits FOLDER QUANTIZATION RANKS WIRE LENGTH IDS OUT
 //
-// IDS holds int32 tokens, LENGTH to a text, and OUT gets fp32 [tokens, vocabulary].
+// RANKS share each layer, as threads, and all-reduce in WIRE: auto or int8. IDS holds int32 tokens,
+// LENGTH to a text, and OUT gets fp32 [tokens, vocabulary].
 
 #include <fmt/format.h>
 
@@ -11,24 +12,27 @@
 #include <thread>
 
 #include "backend/cpu/cpu_backend.hpp"
+#include "comm/host_communicator.hpp"
 #include "comm/solo_communicator.hpp"
 #include "core/arena.hpp"
 #include "models/model.hpp"
 #include "tandem/error.hpp"
+#include "tests/support/thread_ranks.hpp"
 
 namespace tandem {
 namespace {
 
-void dump(const std::filesystem::path& folder, const std::string& quantization, int32_t length,
-          std::istream& ids, std::ostream& out) {
+void dump(const std::filesystem::path& folder, const std::string& quantization, Control& control,
+          DType wire, int32_t length, std::istream& ids, std::ostream& out) {
   ModelSpec spec = read_model_spec(Config::load(folder / "config.json"), quantization);
   const ModelShape& shape = spec.shape;
   const auto checkpoint = open_checkpoint(folder);
   match_to_weights(spec.shape, *checkpoint);
-  const auto backend = make_cpu_backend(static_cast<int>(std::thread::hardware_concurrency()),
-                                        nullptr, DType::kBFloat16);
-  Weights weights(*checkpoint, shape,
-                  make_layout(shape, {}, std::vector<std::string>(1)).shards[0]);
+  const auto backend = make_cpu_backend(
+      static_cast<int>(ceil_div(std::thread::hardware_concurrency(), control.size())), nullptr,
+      DType::kBFloat16);
+  const Layout layout = make_layout(shape, {.tensor = control.size()}, control.hosts());
+  Weights weights(*checkpoint, shape, layout.shards[control.rank()]);
   const std::unique_ptr<Model> model = spec.build(weights);
   const ElementTypes types = ElementTypes::on(false, DType::kBFloat16);
   ShardCost cost = weights.cost(types);
@@ -53,12 +57,14 @@ void dump(const std::filesystem::path& folder, const std::string& quantization, 
     buffers.push_back(backend->allocate(length * cols * sizeof(float)));
     return TensorView::dense(buffers.back().get(), DType::kFloat32, length, cols);
   };
-  SoloCommunicator alone(*backend);
+  const std::unique_ptr<Communicator> group =
+      control.size() > 1 ? make_host_communicator(control, layout.active, wire)
+                         : std::make_unique<SoloCommunicator>(*backend);
   const DpBatch own{{0, length}, batch};
   const SamplerState sampler{};
   std::vector<ExpertChoice> choices(length * shape.experts.chosen);
   const Pass pass{*backend,
-                  alone,
+                  *group,
                   batch,
                   own,
                   sampler,
@@ -72,8 +78,16 @@ void dump(const std::filesystem::path& folder, const std::string& quantization, 
   while (ids.read(reinterpret_cast<char*>(tokens.data()), std::ssize(tokens) * 4)) {
     backend->zero(pass.residual);
     model->forward({&pass, 1});
-    model->compute_logits(*backend, pass.normed, logits);
-    out.write(logits.row<char>(0), length * shape.vocab * 4);
+    model->compute_logits(*backend, pass.normed, logits.slice_cols(weights.shard().vocab));
+    for (int rank = 1; rank < control.size(); ++rank) {
+      if (control.rank() != 0 && control.rank() != rank) continue;
+      const TensorView part = logits.slice_cols(layout.shards[rank].vocab);
+      for (int64_t row = 0; row < length; ++row) {
+        control.rank() == 0 ? group->receive(part.row(row), part.row_bytes(), rank)
+                            : group->send(part.row(row), part.row_bytes(), 0);
+      }
+    }
+    if (control.rank() == 0) out.write(logits.row<char>(0), length * shape.vocab * 4);
   }
 }
 
@@ -81,10 +95,15 @@ void dump(const std::filesystem::path& folder, const std::string& quantization, 
 }  // namespace tandem
 
 int main(int count, char** words) try {
-  if (count != 6) throw std::runtime_error("give FOLDER QUANTIZATION LENGTH IDS OUT");
-  std::ifstream ids(words[4], std::ios::binary);
-  std::ofstream out(words[5], std::ios::binary);
-  tandem::dump(words[1], words[2], std::stoi(words[3]), ids, out);
+  using namespace tandem;
+  if (count != 8) throw std::runtime_error("give FOLDER QUANTIZATION RANKS WIRE LENGTH IDS OUT");
+  const DType wire = std::string(words[4]) == "int8" ? DType::kInt8 : DType::kBFloat16;
+  std::ofstream out(words[7], std::ios::binary);
+  test::run_on_ranks(std::stoi(words[3]), [&](std::shared_ptr<Transport> transport) {
+    Control control(std::move(transport), Seconds(600));
+    std::ifstream ids(words[6], std::ios::binary);
+    dump(words[1], words[2], control, wire, std::stoi(words[5]), ids, out);
+  });
   if (!out.flush()) throw std::runtime_error("cannot write the logits");
   return 0;
 } catch (const std::exception& error) {

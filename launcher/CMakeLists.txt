@@ -5,7 +5,8 @@ tandem_library(launcher
           commands/generate.cpp commands/plan.cpp commands/prompt.cpp commands/serve.cpp
           commands/tokenize.cpp console.cpp job.cpp log.cpp mpi/abandon.cpp mpi/binding.cpp
           mpi/hosts.cpp mpi/interfaces.cpp mpi/launch_context.cpp mpi/loopback.cpp mpi/mpirun.cpp
-          mpi/mpirun_output.cpp mpi/supervisor.cpp secrets.cpp settings_file.cpp stop_signals.cpp
+          mpi/mpirun_output.cpp mpi/supervisor.cpp secrets.cpp settings_file.cpp
+          speculation_options.cpp stop_signals.cpp
   PUBLIC tandem_engine tandem_mpi_transport
   PRIVATE tandem_server Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json
           PkgConfig::YAML_CPP spdlog::spdlog)

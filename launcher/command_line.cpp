@@ -6,6 +6,7 @@
 #include "launcher/invocation.hpp"
 #include "launcher/section.hpp"
 #include "launcher/settings_file.hpp"
+#include "launcher/speculation_options.hpp"
 
 namespace tandem::cli {
 namespace {
@@ -29,6 +30,25 @@ void add_model_options(CLI::App& command, Invocation& to) {
   ranks.number<int>("-n,--ranks", to.launch.ranks, "Start this many ranks with mpirun");
   ranks.text("--hosts", "A[:N],B[:N]", to.launch.hosts, "Start N ranks (default 1) on each host");
   ranks.text("--hostfile", "FILE", to.launch.hostfile, "The same, with a host on each line");
+}
+
+void add_speculation_options(CLI::App& command, EngineOptions& to) {
+  Section engine(command, "Engine");
+  engine.option("--speculate", "ngram|mtp|MODEL",
+                "Draft several tokens a step; the text is the same",
+                [&](const std::string& value) { apply_speculate(value, to); });
+  engine.option("--speculative-config", "JSON", "The same, with method, model and more as in vLLM",
+                [&](const std::string& json) { apply_speculative_config(json, to); });
+
+  // SGLang's. They take effect in this order, wherever they stand.
+  Section hidden(command, "");
+  hidden.option("--speculative-algorithm", "NAME", "",
+                [&](const std::string& name) { apply_speculative_algorithm(name, to); });
+  hidden.text("--speculative-draft-model-path,--speculative-draft-model", "MODEL", to.draft_model,
+              "");
+  hidden.number<int>("--speculative-num-draft-tokens", to.num_speculative_tokens, "");
+  hidden.number<int>("--speculative-num-steps", to.num_speculative_tokens, "");
+  hidden.accepted("--speculative-eagle-topk", "N");
 }
 
 void add_engine_options(CLI::App& command, EngineOptions& to) {
@@ -83,9 +103,10 @@ void add_engine_options(CLI::App& command, EngineOptions& to) {
   engine.flag("--enable-prefix-caching,!--no-enable-prefix-caching", to.enable_prefix_caching,
               "Reuse the cache of earlier prompts that began alike (default on)");
   engine.flag("--enforce-eager", to.enforce_eager, "Use no CUDA graphs");
-  engine.choice<Speculation>("--speculate", to.speculate,
-                             {{"none", Speculation::kNone}, {"ngram", Speculation::kNgram}},
-                             "none|ngram", "Draft tokens from the text so far, several to a step");
+  engine.choice<WireDtype>("--wire-dtype", to.wire_dtype,
+                           {{"auto", WireDtype::kAuto}, {"int8", WireDtype::kInt8}}, "auto|int8",
+                           "int8 halves the bytes between hosts, and changes answers slightly");
+  add_speculation_options(command, to);
   // vLLM needs this on several nodes.
   Section(command, "").accepted("--distributed-executor-backend", "NAME");
 }

@@ -7,6 +7,7 @@
 #include "core/error.hpp"
 #include "launcher/arguments.hpp"
 #include "util/files.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::cli {
 namespace {
@@ -43,7 +44,7 @@ std::vector<std::string> words_of(const FileSetting& setting, const YAML::Node& 
   };
   std::vector<std::string> words;
   bool on = false;
-  if (value.IsMap() && option == "--chat-template-kwargs") {
+  if (value.IsMap() && is_among(option, {"--chat-template-kwargs", "--speculative-config"})) {
     int budget = kMostNestedValues;
     words = {option, json_of(value, setting.place, budget).dump()};
   } else if (value.IsSequence()) {

@@ -14,7 +14,19 @@ LENGTH = 512
 TEXTS = ("README.md", "docs/architecture.md", "docs/troubleshooting.md", "CONTRIBUTING.md")
 
 
+def dump_logits(model: Path, quantization: str = "", ranks: int = 1, wire: str = "auto") -> Words:
+    return [BUILD / "bin" / "dump_logits", model, quantization, ranks, wire]
+
+
 def mean_divergences(model: Path, ggufs: dict[str, Path], scratch: Path) -> dict[str, float]:
+    commands = {name: peer_command("llama_cpp_logits", file) for name, file in ggufs.items()}
+    commands = {"int4": dump_logits(model, "int4")} | commands
+    return divergences_from(dump_logits(model), commands, model, scratch)
+
+
+def divergences_from(
+    base: Words, commands: dict[str, Words], model: Path, scratch: Path
+) -> dict[str, float]:
     """KL divergence in nats, over the whole vocabulary, for each text's first LENGTH tokens."""
     tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
     texts = [tokenizer.encode((ROOT / name).read_text(encoding="utf-8")).ids for name in TEXTS]
@@ -26,10 +38,8 @@ def mean_divergences(model: Path, ggufs: dict[str, Path], scratch: Path) -> dict
         logits = np.fromfile(out, np.float32).reshape(len(TEXTS) * LENGTH, -1)
         return torch.from_numpy(logits).log_softmax(-1)
 
-    ours = [BUILD / "bin" / "dump_logits", model]
-    exact = logprobs([*ours, ""])
-    commands = {name: peer_command("llama_cpp_logits", file) for name, file in ggufs.items()}
+    exact = logprobs(base)
     return {
         name: float((exact.exp() * (exact - logprobs(command))).sum(-1).mean())
-        for name, command in ({"int4": [*ours, "int4"]} | commands).items()
+        for name, command in commands.items()
     }

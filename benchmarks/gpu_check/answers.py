@@ -4,6 +4,7 @@ import json
 import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 from benchmarks.gpu_check.families import REAL_WIDTHS, VOCABULARY, write_config
 from benchmarks.gpu_check.session import Failed, Json, Row, Session
@@ -57,6 +58,15 @@ class Case:
     layout: str = ""  # flags; with none, the engine chooses
     against_eager: bool = False
     env: Environment | None = None
+    drafts: str = ""  # their source; a draft model is the model itself
+    long_prompt: bool = False  # in one step, of two micro-batches
+
+
+def fixed_drafts(method: str, model: Path, count: int) -> list[str]:
+    config: Json = {"method": method, "num_speculative_tokens": count, "adaptive": False}
+    if method == "draft_model":
+        config["model"] = str(model)
+    return ["--speculative-config", json.dumps(config)]
 
 
 def compare(session: Session, case: Case, name: str) -> Iterator[Row]:
@@ -69,6 +79,11 @@ def compare(session: Session, case: Case, name: str) -> Iterator[Row]:
     length, chunk, count = (30, 20, 4) if session.emulated else (300, 200, 24)
     if case.family == REAL_WIDTHS and not session.emulated:
         length, chunk, count = 2110, 2048, 4
+    if case.long_prompt:
+        length = chunk = 260 if session.emulated else 900
+    if case.drafts:
+        count = 12 if session.emulated else 48
+        on_gpu += fixed_drafts(case.drafts, model, 3)
     prompt = random.Random(0).choices(range(VOCABULARY), k=length)
 
     def generate(ids: list[int], tokens: int, *options: object, device: str = "cuda") -> Json:
@@ -91,6 +106,13 @@ def compare(session: Session, case: Case, name: str) -> Iterator[Row]:
         raise Failed(f"got {len(answer['logprobs'])} tokens from {len(answer['ranks'])} ranks")
     if with_eager and not answer["graph_replays"]:
         raise Failed("no graph was replayed")
+    if (
+        case.drafts == "draft_model"
+        and 2 * answer["accepted_draft_tokens"] <= answer["draft_tokens"]
+    ):
+        raise Failed("a model that drafted for itself was mostly wrong")
+    if case.drafts == "mtp" and not answer["draft_tokens"]:
+        raise Failed("no draft was verified")
 
     error, bound = largest_error(prompt, answer["logprobs"], reference), TOLERANCE[dtype]
     gpus = len({rank["device_id"] for rank in answer["ranks"]})

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import report
+from benchmarks.gpu_check.answers import fixed_drafts
 from benchmarks.gpu_check.families import write_config
 from benchmarks.gpu_check.session import (
     Failed,
@@ -18,7 +19,7 @@ from benchmarks.gpu_check.session import (
 )
 from benchmarks.gpu_check.work import has_experts, prefill_flops
 from benchmarks.report import read_config
-from tests.support.command import Environment
+from tests.support.command import Environment, id_list
 
 PEER = Path(__file__).with_name("transformers_speed.py")
 PEER_UNAVAILABLE = 3
@@ -119,6 +120,24 @@ def engine(
         figures["share"] = bytes_s / session.card["copy_bytes_s"]
         detail += f", weights read at {figures['share']:.0%} of the bandwidth"
     yield Row(name, "measured", detail, figures)
+
+
+def drafted_step(session: Session, shape: Path, draft: Path, name: str) -> Iterator[Row]:
+    """Against a plain step. Random weights cannot say how often drafts would be right."""
+    context, tokens = (4, 8) if session.emulated else (8192, 256)
+    words: list[object] = ["generate", shape, "--load-format", "dummy", "--dtype", "bfloat16"]
+    words += ["--prompt-ids", id_list(range(context)), "--max-tokens", tokens, "--ignore-eos"]
+    words += ["--temperature", 0, "--max-model-len", 2 * (context + tokens)]
+
+    def seconds(*options: object) -> float:
+        answer = session.tandem(*words, *options)
+        steps = tokens - 1 - answer["accepted_draft_tokens"]
+        return float((tokens - 1) / answer["timings"]["decode_tok_s"] / steps)
+
+    plain, drafted = seconds(), seconds(*fixed_drafts("draft_model", draft, 3))
+    detail = f"{drafted * 1e3:.2f} ms with 3 drafts after {context} tokens, "
+    detail += f"{drafted / plain:.2f} times a plain step"
+    yield Row(name, "measured", detail, {"seconds": drafted, "plain_seconds": plain})
 
 
 def v2_lite(session: Session, shape: Path, load: Load, name: str) -> Iterator[Row]:

@@ -43,6 +43,8 @@ def _correctness(session: Session) -> list[Item]:
         ),
         compared("graphs against eager", Case("Qwen2", against_eager=True), 30),
         compared(f"{LITE}, graphs against eager", Case(LITE, against_eager=True), 30),
+        compared("a draft model against the CPU", Case("Qwen2", drafts="draft_model"), 30),
+        compared("MTP against the CPU", Case(V3, drafts="mtp"), 30),
         Item("server, many batch sizes", 60, partial(server.many_batch_sizes, session, 1)),
         compared("real widths against the CPU", Case(families.REAL_WIDTHS), 90),
         Item("tile edges", 120, partial(suite, op_suite.TILE_EDGES)),
@@ -60,6 +62,12 @@ def _nccl(session: Session) -> list[Item]:
     return [
         on(2, "NCCL on 2 ranks", "Qwen2", "-tp 2"),
         _compared(session, "graphs against eager, on 2 ranks", replace(two, against_eager=True)),
+        _compared(
+            session,
+            "drafted steps against eager, on 2 ranks",
+            replace(two, drafts="draft_model", against_eager=True),
+        ),
+        _compared(session, "micro-batches against the CPU", replace(two, long_prompt=True)),
         on(2, "-pp 2", "Qwen2", "-pp 2"),
         on(2, "the automatic layout", "Qwen2", ""),
         Item(
@@ -80,6 +88,7 @@ def _nccl(session: Session) -> list[Item]:
 def _speed(session: Session, shape: Path | None) -> list[Item]:
     small = families.write_config(session, "Qwen2")
     shape = shape or (small if session.emulated else SHAPES / "qwen2.5-7b")
+    draft = small if session.emulated else SHAPES / "qwen2.5-0.5b"
     small_lite = families.write_config(session, LITE)
     lite = partial(
         speed.v2_lite, session, small_lite if session.emulated else SHAPES / "deepseek-v2-lite"
@@ -96,6 +105,7 @@ def _speed(session: Session, shape: Path | None) -> list[Item]:
             partial(speed.engine, session, families.write_as_awq(session, shape), first),
         ),
         *(Item(load.name, 60, partial(engine, load)) for load in loads),
+        Item("drafted step", 90, partial(speed.drafted_step, session, shape, draft)),
         # Each run takes seconds to draw its weights, so batch 8 is left out.
         *(
             Item(f"{LITE} {load.name}", 60, partial(lite, load))

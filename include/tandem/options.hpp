@@ -38,7 +38,15 @@ enum class Goal {
 
 enum class Speculation {
   kNone,
-  kNgram,  ///< Drafts are what followed the latest tokens earlier in the prompt or the answer.
+  kNgram,       ///< Drafts are what followed the latest tokens earlier in the prompt or the answer.
+  kDraftModel,  ///< A small model with the same tokenizer makes them: see `draft_model`.
+  kMtp,  ///< The checkpoint's own multi-token prediction layer does, as in DeepSeek-V3 and R1.
+};
+
+/// What an all-reduce sends between hosts.
+enum class WireDtype {
+  kAuto,  ///< The type of `dtype`.
+  kInt8,  ///< About half the bytes. Answers change slightly.
 };
 
 /// Every rank passes the same options, though `model` may be a different path on each host.
@@ -93,6 +101,16 @@ struct EngineOptions {
   /// A request as long as those to come, for which the engine chooses its layout. Only rank 0's is
   /// read. Without a valid one, the engine assumes 128 tokens in and 256 out.
   std::optional<Request> typical_request{};
+
+  /// For Speculation::kDraftModel: a folder or a hub id, and as `revision` and `quantization`.
+  std::string draft_model{};
+  std::string draft_revision{};
+  std::string draft_quantization{};
+  std::optional<int> num_speculative_tokens{};  ///< The most drafts for a request; at most 7 count.
+  /// Whether their number follows what they gain and cost. Otherwise it is always the most.
+  bool adaptive_speculation = true;
+
+  WireDtype wire_dtype = WireDtype::kAuto;
 };
 
 }  // namespace tandem

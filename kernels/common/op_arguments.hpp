@@ -74,11 +74,24 @@ struct HeadGroups {
   int32_t largest;             // the most query heads that one KV head serves
 };
 
+/// Where a slot's sequence stands under speculation.
+struct DraftSlot {
+  int32_t newest;    // the position of its newest token; its history holds all before that
+  int32_t accepted;  // of the drafts in its latest step
+  Drafts drafts;
+};
+
 /// What the sampler remembers of each slot between steps.
 struct SamplerState {
   int32_t* last_output;  // [slots]
   uint32_t* history;     // [slots, vocab_size]: kInPrompt, plus the times a token was output
   int32_t vocab_size;
+  // Null without speculation.
+  DraftSlot* drafting = nullptr;  // [slots]
+  int32_t* texts = nullptr;       // [slots, text_stride]: the token or draft at each position
+  int64_t text_stride = 0;
+
+  constexpr int32_t* text_of(int32_t slot) const { return texts + slot * text_stride; }
 };
 
 inline constexpr uint32_t kInPrompt = 0x8000'0000;

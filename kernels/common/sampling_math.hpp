@@ -49,6 +49,27 @@ struct AllowedTokens {
   }
 };
 
+/// The tokens up to a logit row's own that its sequence's history lacks: drafts, and in a drafter's
+/// batch the newest token too. Penalties count them as output.
+struct PendingTokens {
+  const int32_t* ids = nullptr;
+  int32_t count = 0;
+
+  TANDEM_HOST_DEVICE static PendingTokens of(const Batch& batch, const SamplerState& state,
+                                             int row) {
+    const BatchSequence& sequence = batch.sequences[batch.sequence_of_row[row]];
+    if (state.drafting == nullptr || !sequence.sampling.penalised()) return {};
+    const int32_t newest = state.drafting[sequence.slot].newest;
+    return {state.text_of(sequence.slot) + newest, batch.token_position(row) + 1 - newest};
+  }
+
+  TANDEM_HOST_DEVICE uint32_t times(int32_t id) const {
+    uint32_t found = 0;
+    for (int32_t i = 0; i < count; ++i) found += ids[i] == id ? 1 : 0;
+    return found;
+  }
+};
+
 /// SplitMix64's output function.
 TANDEM_HOST_DEVICE inline uint64_t scramble(uint64_t x) {
   x += 0x9e37'79b9'7f4a'7c15;

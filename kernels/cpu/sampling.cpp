@@ -101,14 +101,17 @@ void Sampler::propose(const VectorKernels& kernels, const LogitShard& shard, con
   std::span<const float> scored = shard.logits;
   if (shard.history != nullptr || !settings.greedy() || !draw.biases.empty() ||
       !draw.allowed.all()) {
-    const auto score = [&](size_t i, float bias) {
-      scores[i] = score_of(scored[i] + bias, shard.history ? shard.history[i] : 0, settings);
+    const auto score = [&](size_t i, float bias, uint32_t pending) {
+      const uint32_t history = shard.history ? shard.history[i] + pending : 0;
+      scores[i] = score_of(scored[i] + bias, history, settings);
     };
-    for (size_t i = 0; i < count; ++i) score(i, 0);
-    for (const RankedToken& bias : draw.biases) {
-      const size_t i = int64_t{bias.id} - shard.first_id;
-      if (i < count) score(i, bias.value);
-    }
+    const auto rescore = [&](int32_t id, float bias) {
+      const size_t i = int64_t{id} - shard.first_id;
+      if (i < count) score(i, bias, draw.pending.times(id));
+    };
+    for (size_t i = 0; i < count; ++i) score(i, 0, 0);
+    for (int32_t i = 0; i < draw.pending.count; ++i) rescore(draw.pending.ids[i], 0);
+    for (const RankedToken& bias : draw.biases) rescore(bias.id, bias.value);
     for (size_t i = 0; !draw.allowed.all() && i < count; ++i) {
       if (!draw.allowed.has(shard.first_id + static_cast<int32_t>(i))) scores[i] = kMasked;
     }

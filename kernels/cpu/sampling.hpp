@@ -15,6 +15,7 @@ struct Draw {
   int32_t position;
   std::span<const RankedToken> biases;
   AllowedTokens allowed;
+  PendingTokens pending;
 };
 
 /// One rank's part of a logit row.

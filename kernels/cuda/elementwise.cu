@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/cuda/for_each.cuh"
 #include "kernels/cuda/grouped_codes.cuh"
 #include "kernels/cuda/kernels.hpp"
 #include "kernels/cuda/reduce.cuh"
@@ -9,26 +10,6 @@
 
 namespace tandem::cuda {
 namespace {
-
-template <typename Op>
-__global__ void elementwise_kernel(Turn turn, int64_t cols, Op op) {
-  turn.take();
-  const unsigned step = gridDim.y * blockDim.x;
-  for (int64_t col = blockIdx.y * blockDim.x + threadIdx.x; col < cols; col += step) {
-    op(static_cast<int>(blockIdx.x), col);
-  }
-}
-
-/// Runs op(row, col) over a grid of that shape.
-template <typename Op>
-cudaError_t for_each(cudaStream_t stream, int64_t rows, int64_t cols, Op op) {
-  constexpr int kValuesPerThread = 4;
-  constexpr int64_t kMaxBlocksPerRow = 1024;
-  if (rows == 0 || cols == 0) return cudaSuccess;
-  const unsigned threads = block_size_for(cols, kValuesPerThread, 256);
-  const int64_t blocks = std::min(ceil_div(cols, threads * kValuesPerThread), kMaxBlocksPerRow);
-  return launch(elementwise_kernel<Op>, {dim3(rows, blocks), dim3(threads)}, stream, cols, op);
-}
 
 __device__ int32_t token_of(const Batch& batch, const SamplerState& state, int row) {
   const int32_t token = batch.tokens[row];
@@ -121,7 +102,7 @@ struct RecordTokens {
 
   __device__ void operator()(int row, int64_t lane) const {
     const BatchSequence& sequence = sequence_of(batch, row);
-    if (!sequence.sampling.penalised()) return;
+    if (!sequence.sampling.penalised() || sequence.is_draft(row)) return;
     if (lane == 0) record(sequence, token_of(batch, state, row), sequence.position_of(row));
     if (row != sequence.first_row) return;
     for (auto at = static_cast<int>(lane); at < sequence.skipped_count; at += kWarpSize) {

@@ -39,39 +39,31 @@ cudaError_t attend_prefills(cudaStream_t stream, const AttentionArguments<T>& ar
 
 template <typename T, int kDim>
 cudaError_t attend_decodes(cudaStream_t stream, const AttentionArguments<T>& arguments,
-                           int largest_group, int query_heads, void* memory, Multiprocessors sms) {
+                           int largest_group, void* memory, Multiprocessors sms) {
   using Shared = decode::WarpShared<T, kDim>;
   const int stages = sms.stages_for(decode::kWarps * sizeof(PageTile<T, kDim>), 0, Shared::kStages);
   const Batch& batch = arguments.batch;
-  const auto bands = static_cast<int>(ceil_div(largest_group, kSquare));
-  const int blocks_per_split = arguments.cache.kv_heads * bands;
-  const int target = std::max(kBlocksPerSm * sms.count / blocks_per_split, 1);
-  static_assert(sizeof(PartialRow<kDim>) == partial_row_bytes(kDim));
-  void* splits = static_cast<std::byte*>(memory) +
-                 partials_bytes(sizeof(PartialRow<kDim>), query_heads, sms.count);
-  const decode::Workspace<kDim> workspace{static_cast<PartialRow<kDim>*>(memory),
-                                          static_cast<decode::Splits*>(splits), query_heads};
+  const int kv_heads = arguments.cache.kv_heads;
+  const int target = std::max(kBlocksPerSm * sms.count / kv_heads, 1);
+  const auto workspace = decode::workspace_in<kDim>(
+      memory, partials_bytes(sizeof(PartialRow<kDim>), sms.count), kv_heads, largest_group);
 
-  const LaunchShape split{dim3(blocks_per_split, decode::most_splits(batch.sequence_count, target)),
+  const LaunchShape split{dim3(decode::most_splits(batch, largest_group, target), kv_heads),
                           dim3(decode::kThreads), decode::kWarps * Shared::bytes_with(stages)};
-  const cudaError_t status = launch(decode::split_kernel<T, kDim>, split, stream, arguments, stages,
-                                    bands, target, workspace);
+  const cudaError_t status =
+      launch(decode::split_kernel<T, kDim>, split, stream, arguments, stages, target, workspace);
   if (status != cudaSuccess || target == 1) return status;
-  const LaunchShape merge{dim3(batch.sequence_count, query_heads), dim3(decode::kMergeThreads)};
-  return launch(decode::merge_kernel<T, kDim>, merge, stream, batch.sequences, workspace,
-                arguments.out);
+  return decode::merge(stream, batch, arguments.first_query, workspace, arguments.out);
 }
 
 template <typename T, int kDim>
 cudaError_t attend_all(cudaStream_t stream, const AttentionArguments<T>& arguments,
-                       int largest_group, int64_t cols, void* workspace, Multiprocessors sms) {
-  const Batch& batch = arguments.batch;
-  if (batch.row_count > batch.sequence_count) {
+                       int largest_group, void* workspace, Multiprocessors sms) {
+  if (may_have_prefills(arguments.batch)) {
     const cudaError_t status = attend_prefills<T, kDim>(stream, arguments, largest_group, sms);
-    if (status != cudaSuccess || batch.sequence_count == 1) return status;
+    if (status != cudaSuccess || !may_have_splits(arguments.batch)) return status;
   }
-  return attend_decodes<T, kDim>(stream, arguments, largest_group, static_cast<int>(cols / kDim),
-                                 workspace, sms);
+  return attend_decodes<T, kDim>(stream, arguments, largest_group, workspace, sms);
 }
 
 }  // namespace
@@ -105,7 +97,7 @@ cudaError_t fast_attend(cudaStream_t stream, const Batch& batch, TensorView quer
                                           scale * std::numbers::log2e_v<float>,
                                           Rows<T>(out)};
     const auto run = cache.head_dim == 64 ? attend_all<T, 64> : attend_all<T, 128>;
-    return run(stream, arguments, groups.largest, out.cols, workspace, sms);
+    return run(stream, arguments, groups.largest, workspace, sms);
   });
 }
 

@@ -19,7 +19,7 @@ cudaError_t prepare_fast_attention();
 
 /// The batch lists its sequences in the order of their rows.
 ///
-/// A step with one row for each sequence takes at most two launches, whose shapes depend only on
+/// A step with as many sequences as rows takes at most two launches, whose shapes depend only on
 /// the row count, the head counts and `sms`, so a graph can replay them on another batch.
 /// A padding sequence (`slot < 0`) reads no page and gets zeros. `workspace` needs no clearing.
 cudaError_t fast_attend(cudaStream_t stream, const Batch& batch, TensorView queries,

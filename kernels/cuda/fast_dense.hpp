@@ -20,11 +20,11 @@ bool gemv_serves(TensorView activation, const WeightStack& weights);
 cudaError_t gemv(cudaStream_t stream, TensorView activation, const WeightStack& weights,
                  const float* bias, bool gated, TensorView out, int sm_count);
 
-bool fast_norm_serves(TensorView partial, const float* bias, TensorView residual,
-                      const float* weight, TensorView activation);
+bool fast_norm_serves(Addends partial, const float* bias, TensorView residual, const float* weight,
+                      TensorView activation);
 
 /// Backend::add_and_norm, with one trip to memory.
-cudaError_t fast_add_and_norm(cudaStream_t stream, TensorView partial, const float* bias,
+cudaError_t fast_add_and_norm(cudaStream_t stream, Addends partial, const float* bias,
                               TensorView residual, const float* weight, float epsilon,
                               TensorView activation);
 

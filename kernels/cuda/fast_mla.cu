@@ -54,39 +54,32 @@ cudaError_t attend_decodes(cudaStream_t stream, const latent::Arguments<T>& argu
                            Multiprocessors sms) {
   const auto [stages, shared_bytes] = ring_for<latent::Shared<T, kCols, 1>>(sms);
   const Batch& batch = arguments.batch;
-  const auto bands = static_cast<int>(ceil_div(arguments.heads, kSquare));
-  const int target = std::max(kBlocksPerSm * sms.count / bands, 1);
-  const int quarters = arguments.heads * latent::kWarps;
-  static_assert(sizeof(PartialRow<kCols>) == partial_row_bytes(kCols) &&
-                sizeof(decode::Splits) == kSplitsBytes && latent::kWarps == kMlaWarps);
-  void* splits =
-      static_cast<std::byte*>(memory) +
-      partials_bytes(latent::kWarps * sizeof(PartialRow<kCols>), arguments.heads, sms.count);
-  const decode::Workspace<kCols> workspace{static_cast<PartialRow<kCols>*>(memory),
-                                           static_cast<decode::Splits*>(splits), quarters};
+  const int target = kBlocksPerSm * sms.count;
+  static_assert(latent::kWarps == kMlaWarps);
+  const auto workspace = decode::workspace_in<kCols>(
+      memory, partials_bytes(latent::kWarps * sizeof(PartialRow<kCols>), sms.count), latent::kWarps,
+      arguments.heads);
 
-  const LaunchShape split{dim3(bands, decode::most_splits(batch.sequence_count, target)),
+  const LaunchShape split{dim3(decode::most_splits(batch, arguments.heads, target)),
                           dim3(latent::kThreads), shared_bytes};
   const cudaError_t status =
       launch(latent::split_kernel<T, kCols>, split, stream, arguments, stages, target, workspace);
-  if (status != cudaSuccess || target == 1) return status;
-  const LaunchShape merge{dim3(batch.sequence_count, quarters), dim3(decode::kMergeThreads)};
-  return launch(decode::merge_kernel<T, kCols>, merge, stream, batch.sequences, workspace,
-                arguments.out);
+  if (status != cudaSuccess) return status;
+  return decode::merge(stream, batch, nullptr, workspace, arguments.out);
 }
 
 template <int kCols, typename T>
 cudaError_t attend_all(cudaStream_t stream, const latent::Arguments<T>& arguments, void* workspace,
                        Multiprocessors sms) {
   const Batch& batch = arguments.batch;
-  if (batch.row_count > batch.sequence_count) {
+  if (may_have_prefills(batch)) {
     const auto [stages, shared_bytes] =
         ring_for<latent::Shared<T, kCols, latent::kPrefillBands>>(sms);
     const LaunchShape shape{dim3(latent::PrefillTile::count_in(batch, arguments.heads)),
                             dim3(latent::kThreads), shared_bytes};
     const cudaError_t status =
         launch(latent::prefill_kernel<T, kCols>, shape, stream, arguments, stages);
-    if (status != cudaSuccess || batch.sequence_count == 1) return status;
+    if (status != cudaSuccess || !may_have_splits(batch)) return status;
   }
   return attend_decodes<kCols>(stream, arguments, workspace, sms);
 }

@@ -37,7 +37,7 @@ cudaError_t swiglu(cudaStream_t stream, TensorView gate, TensorView up, TensorVi
 cudaError_t rms_norm(cudaStream_t stream, TensorView activation, const float* weight,
                      float epsilon);
 
-cudaError_t add_and_norm(cudaStream_t stream, TensorView partial, const float* bias,
+cudaError_t add_and_norm(cudaStream_t stream, Addends partial, const float* bias,
                          TensorView residual, const float* weight, float epsilon,
                          TensorView activation);
 
@@ -55,5 +55,14 @@ cudaError_t propose(cudaStream_t stream, const Batch& batch, const SamplerState&
 
 cudaError_t decide(cudaStream_t stream, const Batch& batch, const SamplerState& state,
                    const Proposal* proposals, int shards, SampledToken* tokens);
+
+cudaError_t anchor_sequences(cudaStream_t stream, const Batch& batch, const SamplerState& state);
+
+cudaError_t load_tokens(cudaStream_t stream, const Batch& batch, const SamplerState& state);
+
+cudaError_t keep_tokens(cudaStream_t stream, const Batch& batch, const SamplerState& state,
+                        const SampledToken* tokens);
+
+cudaError_t draft_ngrams(cudaStream_t stream, const Batch& batch, const SamplerState& state);
 
 }  // namespace tandem::cuda

@@ -224,7 +224,7 @@ __device__ void store_band(OnlineSoftmax<kCols>& softmax, const Tile& tile, int 
 
 using PrefillTile = QueryTile<kPrefillBands * kSquare>;
 
-/// For the sequences that have several rows, with a block for each tile. The last tiles, whose
+/// For the sequences that have many rows, with a block for each tile. The last tiles, whose
 /// contexts are the longest, start first.
 template <typename T, int kCols>
 __global__ void __launch_bounds__(kThreads)
@@ -247,24 +247,22 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-/// For the sequences that have one row. The grid is [bands of 16 heads, most_splits]. In the
-/// workspace each warp's quarter of a head counts as a head, so decode::merge_kernel finishes it.
+/// For the sequences that have few rows, with a block for each of `most_splits`. Each warp's
+/// quarter of the columns is a part of the workspace, so decode::merge finishes it.
 template <typename T, int kCols>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    split_kernel(Turn turn, Arguments<T> arguments, int stages, int target_splits,
+    split_kernel(Turn turn, Arguments<T> arguments, int stages, int target,
                  decode::Workspace<kCols> workspace) {
   turn.take();
-  const decode::Split split = decode::find_split<kSplitPageStep>(arguments.batch, target_splits,
-                                                                 static_cast<int>(blockIdx.y));
+  const decode::Split split = decode::find_split<kSplitPageStep>(
+      arguments.batch, arguments.heads, target, static_cast<int>(blockIdx.x));
   if (split.sequence < 0) return;
-  if (split.index == 0 && blockIdx.x == 0 && threadIdx.x == 0) {
+  if (split.index == 0 && split.band == 0 && threadIdx.x == 0) {
     workspace.splits[split.sequence] = split.all;
   }
   const BatchSequence& sequence = arguments.batch.sequences[split.sequence];
-  if (sequence.rows != 1) return;
-
-  const auto tile = QueryTile<kSquare>::of_sequence(
-      arguments.batch, sequence, static_cast<int>(blockIdx.x) * kSquare, 0, arguments.heads);
+  const auto tile = decode::Band::of_sequence(arguments.batch, sequence, split.band * kSquare, 0,
+                                              arguments.heads);
   const int pages = decode::pages_to_decode(sequence);
   OnlineSoftmax<kCols> softmax[1];
   if (pages > 0) {
@@ -272,9 +270,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
                  pages * (split.index + 1) / split.all.count, stages, softmax);
   }
   if (split.all.count > 1) {
-    const int index = split.all.first_partial + split.index;
     store_partial_rows(softmax[0], tile.count,
-                       &workspace.partial(index, tile.first * kWarps + this_warp()), kWarps);
+                       workspace.band(split.all, decode::bands_of(sequence, arguments.heads),
+                                      split.index, split.band, this_warp()));
     return;
   }
   if (pages > 0) softmax[0].normalise();  // padding keeps its zeros

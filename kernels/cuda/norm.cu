@@ -12,13 +12,15 @@ constexpr int kMaxRuns = 1024;
 /// A block per row. A thread reads back only the residual values that it wrote itself.
 template <typename T, typename S>
 __global__ void __launch_bounds__(kMaxThreads)
-    add_and_norm_kernel(Turn turn, Rows<const S> partial, const float* bias, Rows<float> residual,
-                        const float* weight, float epsilon, Rows<T> activation, unsigned cols) {
+    add_and_norm_kernel(Turn turn, Rows<const S> partial, Rows<const S> second, const float* bias,
+                        Rows<float> residual, const float* weight, float epsilon,
+                        Rows<T> activation, unsigned cols) {
   turn.take();
   const unsigned row = blockIdx.x;
   float squares = 0;
   for (unsigned col = threadIdx.x; col < cols; col += blockDim.x) {
-    const float added = widen(partial[row][col]) + (bias != nullptr ? bias[col] : 0.0F);
+    const float other = second.data != nullptr ? widen(second[row][col]) : 0.0F;
+    const float added = widen(partial[row][col]) + other + (bias != nullptr ? bias[col] : 0.0F);
     const float value = residual[row][col] + added;
     residual[row][col] = value;
     squares += value * value;
@@ -51,8 +53,9 @@ __global__ void __launch_bounds__(kMaxThreads)
 /// A block per row and a thread per run, which stays in registers. All loads start together.
 template <typename T, typename S>
 __global__ void __launch_bounds__(kMaxRuns)
-    fast_norm_kernel(Turn turn, Rows<const S> partial, const float* bias, Rows<float> residual,
-                     const float* weight, float epsilon, Rows<T> activation, unsigned cols) {
+    fast_norm_kernel(Turn turn, Rows<const S> partial, Rows<const S> second, const float* bias,
+                     Rows<float> residual, const float* weight, float epsilon, Rows<T> activation,
+                     unsigned cols) {
   turn.take();
   const unsigned row = blockIdx.x;
   const unsigned run = threadIdx.x;
@@ -62,12 +65,13 @@ __global__ void __launch_bounds__(kMaxRuns)
   float squares = 0;
   if (has_run) {
     const Run<S> added = load_run(partial[row], run);
+    const Run<S> other = second.data != nullptr ? load_run(second[row], run) : Run<S>{};
     const Run<float> offset = bias != nullptr ? load_run(bias, run) : Run<float>{};
     total = load_run(residual[row], run);
     gain = load_run(weight, run);
 #pragma unroll
     for (int i = 0; i < kRunValues; ++i) {
-      total.values[i] += widen(added.values[i]) + offset.values[i];
+      total.values[i] += widen(added.values[i]) + widen(other.values[i]) + offset.values[i];
       squares += total.values[i] * total.values[i];
     }
     store_run(total, residual[row], run);
@@ -96,38 +100,38 @@ cudaError_t rms_norm(cudaStream_t stream, TensorView activation, const float* we
   });
 }
 
-cudaError_t add_and_norm(cudaStream_t stream, TensorView partial, const float* bias,
+cudaError_t add_and_norm(cudaStream_t stream, Addends partial, const float* bias,
                          TensorView residual, const float* weight, float epsilon,
                          TensorView activation) {
   if (residual.empty()) return cudaSuccess;
   const LaunchShape shape{dim3(residual.rows), dim3(block_size_for(residual.cols, 4, kMaxThreads))};
-  return with_output_type(activation.type, partial.type, [&](auto value, auto sum_value) {
+  return with_output_type(activation.type, partial.first.type, [&](auto value, auto sum_value) {
     using T = decltype(value);
     using S = decltype(sum_value);
-    return launch(add_and_norm_kernel<T, S>, shape, stream, Rows<const S>(partial), bias,
-                  Rows<float>(residual), weight, epsilon, Rows<T>(activation),
-                  static_cast<unsigned>(residual.cols));
+    return launch(add_and_norm_kernel<T, S>, shape, stream, Rows<const S>(partial.first),
+                  Rows<const S>(partial.second), bias, Rows<float>(residual), weight, epsilon,
+                  Rows<T>(activation), static_cast<unsigned>(residual.cols));
   });
 }
 
-bool fast_norm_serves(TensorView partial, const float* bias, TensorView residual,
-                      const float* weight, TensorView activation) {
-  return !residual.empty() && residual.cols <= kMaxRuns * kRunValues && is_in_runs(partial) &&
-         is_in_runs(residual) && is_in_runs(activation) && starts_a_run(bias) &&
-         starts_a_run(weight);
+bool fast_norm_serves(Addends partial, const float* bias, TensorView residual, const float* weight,
+                      TensorView activation) {
+  return !residual.empty() && residual.cols <= kMaxRuns * kRunValues && is_in_runs(partial.first) &&
+         is_in_runs(partial.second) && is_in_runs(residual) && is_in_runs(activation) &&
+         starts_a_run(bias) && starts_a_run(weight);
 }
 
-cudaError_t fast_add_and_norm(cudaStream_t stream, TensorView partial, const float* bias,
+cudaError_t fast_add_and_norm(cudaStream_t stream, Addends partial, const float* bias,
                               TensorView residual, const float* weight, float epsilon,
                               TensorView activation) {
   const LaunchShape shape{dim3(residual.rows),
                           dim3(block_size_for(residual.cols, kRunValues, kMaxRuns))};
-  return with_output_type(activation.type, partial.type, [&](auto value, auto sum_value) {
+  return with_output_type(activation.type, partial.first.type, [&](auto value, auto sum_value) {
     using T = decltype(value);
     using S = decltype(sum_value);
-    return launch(fast_norm_kernel<T, S>, shape, stream, Rows<const S>(partial), bias,
-                  Rows<float>(residual), weight, epsilon, Rows<T>(activation),
-                  static_cast<unsigned>(residual.cols));
+    return launch(fast_norm_kernel<T, S>, shape, stream, Rows<const S>(partial.first),
+                  Rows<const S>(partial.second), bias, Rows<float>(residual), weight, epsilon,
+                  Rows<T>(activation), static_cast<unsigned>(residual.cols));
   });
 }
 

@@ -97,15 +97,15 @@ struct PartialRow {
   float weight;
 };
 
-/// Writes the first `count` rows of a warp's state, to every `step`-th of `rows`.
+/// Writes the first `count` rows of a warp's state.
 template <int kValueDim>
 __device__ void store_partial_rows(OnlineSoftmax<kValueDim>& softmax, int count,
-                                   PartialRow<kValueDim>* rows, int step = 1) {
+                                   PartialRow<kValueDim>* rows) {
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     const float weight = softmax.total_weight(row);
     if (row_of_pair(row) >= count) continue;
-    PartialRow<kValueDim>& to = rows[row_of_pair(row) * step];
+    PartialRow<kValueDim>& to = rows[row_of_pair(row)];
     if (col_of_pair(0) == 0) {
       to.max_score = softmax.max_score[row];
       to.weight = weight;

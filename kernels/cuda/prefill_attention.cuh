@@ -1,6 +1,6 @@
 #pragma once
 
-// Flash attention for the sequences that have several rows in a step.
+// Flash attention for the sequences that have many rows in a step.
 // A block takes one tile of queries, and streams the context past it through a ring of stages.
 
 #include "kernels/cuda/page_tiles.cuh"

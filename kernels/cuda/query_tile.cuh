@@ -7,6 +7,24 @@
 
 namespace tandem::cuda {
 
+inline constexpr int kMostSplitRows = 64;
+
+/// Whether a sequence has too few rows to fill a card, so that the decode kernels split its
+/// context: one with drafts, or a short follow-up on a long prefix.
+__device__ inline bool splits_context(const BatchSequence& sequence) {
+  return sequence.rows <= 1 + kMaxDraftTokens ||
+         (sequence.rows <= kMostSplitRows && sequence.start / kPageTokens >= sequence.rows);
+}
+
+// What the host can tell of that from a batch's counts.
+
+constexpr bool may_have_prefills(const Batch& batch) {
+  return batch.row_count > batch.sequence_count + kMaxDraftTokens;
+}
+constexpr bool may_have_splits(const Batch& batch) {
+  return batch.sequence_count > 1 || batch.row_count <= kMostSplitRows;
+}
+
 /// The queries of one block.
 template <int kQueries>
 struct QueryTile {
@@ -22,7 +40,7 @@ struct QueryTile {
             sequence.start, first, min(sequence.rows * group - first, kQueries)};
   }
 
-  /// The batch's tile with that `number`. It is empty if its sequence has only one row.
+  /// The batch's tile with that `number`. It is empty if its sequence's context is split.
   __device__ static QueryTile of_prefill(const Batch& batch, int number, int first_head,
                                          int group) {
     int index = 0;
@@ -37,7 +55,7 @@ struct QueryTile {
     const BatchSequence& sequence = batch.sequences[index];
     const int first = (number - first_tile(index, sequence.first_row, group)) * kQueries;
     QueryTile tile = of_sequence(batch, sequence, first, first_head, group);
-    if (sequence.rows == 1) tile.count = 0;
+    if (splits_context(sequence)) tile.count = 0;
     return tile;
   }
 

@@ -54,8 +54,9 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
     float logit;
     uint32_t history;
   };
+  const auto pending = PendingTokens::of(batch, state, row);
   const auto token_at = [&](int i) {
-    return Token{logits[i], history != nullptr ? history[i] : 0};
+    return Token{logits[i], history != nullptr ? history[i] + pending.times(first_id + i) : 0};
   };
   const auto allowed = AllowedTokens::of(batch, static_cast<int>(blockIdx.x), state.vocab_size);
   const auto set_score = [&](int i, float logit, uint32_t seen) {
@@ -102,7 +103,7 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
     if (keeps_few(settings)) {
       candidate_count = select_best(shared, entries, settings.top_k, kMaxCandidates, nominate);
     } else {
-      const int32_t id = draw(shared, entries, settings, false, sequence.position_of(row));
+      const int32_t id = draw(shared, entries, settings, false, batch.token_position(row));
       if (threadIdx.x == 0) nominate(0, id - first_id);
       candidate_count = 1;
     }
@@ -221,7 +222,7 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
                                     [&](int place, int i) { nominate(place, slices.id(i)); });
     } else {
       const int32_t id =
-          draw_from_slices(shared, slices, tokens, settings, sequence.position_of(row));
+          draw_from_slices(shared, slices, tokens, settings, batch.token_position(row));
       if (threadIdx.x == 0) nominate(0, id);
       candidate_count = 1;
     }
@@ -256,7 +257,7 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
     const bool drawn_already = shards == 1 && entries.shard(0).candidate_count == 1;
     id = drawn_already
              ? entries.id(0)
-             : draw(shared, entries, settings, settings.filtered(), sequence.position_of(row));
+             : draw(shared, entries, settings, settings.filtered(), batch.token_position(row));
     for_my_entries(entries, [&](int i, float) {
       if (entries.id(i) == id) token.logprob = softmax.logprob(entries.logit(i));
     });

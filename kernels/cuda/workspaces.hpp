@@ -24,23 +24,21 @@ inline constexpr size_t kSplitsBytes = 8;
 /// The warps that share a latent's columns.
 inline constexpr int kMlaWarps = 4;
 
-/// Splits times bands are at most the blocks aimed at, a band has at most 16 heads, and each extra
-/// split is given two partial results.
-inline size_t partials_bytes(size_t row_bytes, int64_t heads, int sm_count) {
-  return row_bytes * std::min<int64_t>(heads, 16) * 2 * kBlocksPerSm * sm_count;
+/// The extra splits are fewer than the blocks aimed at, and each is given two partial results for
+/// its 16 queries.
+inline size_t partials_bytes(size_t row_bytes, int sm_count) {
+  return row_bytes * 16 * 2 * kBlocksPerSm * sm_count;
 }
 
 // Both for any step of up to `max_rows` rows.
 
-inline size_t fast_attention_workspace_bytes(int64_t max_rows, int64_t query_heads,
-                                             int64_t head_dim, int sm_count) {
-  return partials_bytes(partial_row_bytes(head_dim <= 64 ? 64 : 128), query_heads, sm_count) +
+inline size_t fast_attention_workspace_bytes(int64_t max_rows, int64_t head_dim, int sm_count) {
+  return partials_bytes(partial_row_bytes(head_dim <= 64 ? 64 : 128), sm_count) +
          max_rows * kSplitsBytes;
 }
 
-inline size_t fast_mla_workspace_bytes(int64_t max_rows, int64_t heads, int64_t latent_dim,
-                                       int sm_count) {
-  return partials_bytes(kMlaWarps * partial_row_bytes(latent_dim / kMlaWarps), heads, sm_count) +
+inline size_t fast_mla_workspace_bytes(int64_t max_rows, int64_t latent_dim, int sm_count) {
+  return partials_bytes(kMlaWarps * partial_row_bytes(latent_dim / kMlaWarps), sm_count) +
          max_rows * kSplitsBytes;
 }
 

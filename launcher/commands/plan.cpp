@@ -76,6 +76,7 @@ Json candidate_json(const Candidate& one) {
           {"ttft_s", speed.first_token.total()},
           {"decode_tok_s", 1 / speed.next_token.total()},
           {"output_tok_s", 1 / speed.batch_token.total()},
+          {"drafts", speed.drafts},
           {"concurrency", speed.concurrency},
           {"first_token", cost_json(speed.first_token)},
           {"next_token", cost_json(speed.next_token)},
@@ -89,6 +90,13 @@ Json report_json(const PlanReport& report, Goal goal) {
   const bool measured = !report.device.empty();
   Json layouts = Json::array();
   for (const Candidate* one : ranked(report, goal)) layouts.push_back(candidate_json(*one));
+  Json suggestions = Json::array();
+  for (const Suggestion& one : report.suggestions) {
+    suggestions.push_back({{"option", one.option},
+                           {"condition", one.condition},
+                           {"flags", one.parallelism.flags()},
+                           {"gain", one.gain}});
+  }
   return {{"basis", measured ? "measured ranks" : "prediction from a cluster file"},
           {"probe_s", measured ? Json(report.survey_seconds) : Json()},
           {"cluster", cluster_json(report.cluster)},
@@ -98,6 +106,7 @@ Json report_json(const PlanReport& report, Goal goal) {
           {"batch_size", load.batch_size ? Json(*load.batch_size) : Json()},
           {"choice", report.candidates[report.chosen].parallelism().flags()},
           {"reason", report.reason},
+          {"suggestions", suggestions},
           {"layouts", layouts}};
 }
 
@@ -168,6 +177,8 @@ void print_table(const PlanReport& report, Goal goal) {
     emit(fmt::format("  and {} slower ones, which --json lists\n", all.size() - kMostRows));
   }
   emit(fmt::format("\n* {}\n", report.reason));
+  if (!report.suggestions.empty()) emit("\nWhat would help:\n");
+  for (const Suggestion& one : report.suggestions) emit(fmt::format("  {}\n", one.text()));
 }
 
 }  // namespace

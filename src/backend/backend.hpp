@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -86,6 +87,18 @@ struct OpLimits {
 
   static constexpr uint32_t bit_of(DType type) { return 1U << static_cast<int>(type); }
   bool operator==(const OpLimits&) const = default;
+
+  /// Limits whose scratch memory serves two models.
+  OpLimits covering(OpLimits other) const {
+    using L = OpLimits;
+    for (const auto most : {&L::rows, &L::linear_inputs, &L::head_dim, &L::vocab_size,
+                            &L::query_heads, &L::latent_dim, &L::quantized_values, &L::experts,
+                            &L::chosen_experts, &L::expert_width, &L::hidden}) {
+      other.*most = std::max(other.*most, this->*most);
+    }
+    other.grouped_types |= grouped_types;
+    return other;
+  }
 };
 
 /// A point in a backend's queue of work.
@@ -113,7 +126,8 @@ class Backend {
 
   // Set-up. These may wait.
 
-  /// Refuses shapes that the kernels cannot run, and sets scratch memory aside. Precedes any op.
+  /// Refuses shapes that the kernels cannot run, and sets scratch memory aside. Precedes any op,
+  /// and replaces an earlier call.
   virtual void reserve(const OpLimits& limits) = 0;
   /// The device memory that `reserve` takes.
   virtual size_t reserved_bytes(const OpLimits& limits) const = 0;
@@ -176,7 +190,7 @@ class Backend {
 
   /// residual (fp32) += partial + bias; activation = RMSNorm(residual) * weight. `bias` may be
   /// null.
-  virtual void add_and_norm(TensorView partial, const float* bias, TensorView residual,
+  virtual void add_and_norm(Addends partial, const float* bias, TensorView residual,
                             const float* weight, float epsilon, TensorView activation) = 0;
 
   /// Each row of the activation `qkv` holds query heads, then `cache.kv_heads` keys, then as many
@@ -237,8 +251,8 @@ class Backend {
   /// to[i] = from[rows[i]], both activations.
   virtual void gather_rows(TensorView from, const int32_t* rows, TensorView to) = 0;
 
-  /// Adds the batch's tokens, and those that it skipped, to the history of each penalised
-  /// sequence. A stale history is cleared first.
+  /// Adds the batch's tokens but for drafts, and those that it skipped, to the history of each
+  /// penalised sequence. A stale history is cleared first.
   virtual void record_history(const Batch& batch, const SamplerState& state) = 0;
 
   /// Reports on fp32 `logits` [logit_count, n], which begin at `first_id`; n may be 0. The
@@ -252,6 +266,25 @@ class Backend {
   /// `tokens` [logit_count], and `last_output` for each sequence whose last row is a logit row.
   virtual void decide(const Batch& batch, const SamplerState& state, const Proposal* proposals,
                       int shards, SampledToken* tokens) = 0;
+
+  // Speculation. With these a step can follow one with drafts before the host has read its result.
+
+  /// Makes each anchored sequence's `start` its true position. It must run once on every copy of a
+  /// batch's sequences, and before `load_tokens`.
+  virtual void anchor_sequences(const Batch& batch, const SamplerState& state) = 0;
+
+  /// Copies the batch's tokens, and those that it skipped, to their slots' texts, and replaces each
+  /// kLastOutput from there. Moves the logit rows of Anchor::kVerified.
+  virtual void load_tokens(const Batch& batch, const SamplerState& state) = 0;
+
+  /// Takes the `tokens` that `decide` gave. A drafter's become drafts. The target's verify each
+  /// sequence's drafts: those that were drawn, and the token after them, join its text.
+  virtual void keep_tokens(const Batch& batch, const SamplerState& state,
+                           const SampledToken* tokens) = 0;
+
+  /// For each sequence whose last row is a logit row, drafts what followed the longest earlier
+  /// match of the end of its text.
+  virtual void draft_ngrams(const Batch& batch, const SamplerState& state) = 0;
 };
 
 /// An NVTX range, where the backend has them.

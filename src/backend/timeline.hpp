@@ -9,6 +9,8 @@ namespace tandem {
 
 /// One step, by the device's own clock.
 struct StepSpans {
+  Seconds total{};
+  Seconds drafting{};  // of that, from the mark of Activity::kDrafting on
   Seconds computing{};
   Seconds sending{};
   std::vector<float> collectives;  // the seconds in each, with any wait for other ranks

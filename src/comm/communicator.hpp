@@ -1,7 +1,9 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
+#include "core/int8_wire.hpp"
 #include "core/tensor_view.hpp"
 #include "util/poll.hpp"
 
@@ -13,8 +15,23 @@ struct CollectiveTimes {
   Seconds waiting{};  // for a member that arrived later
 };
 
-/// The members of a pipeline also send, each to the next.
-enum class CommunicatorUse { kCollectives, kPipeline };
+enum class CommunicatorUse {
+  kCollectives,
+  kInt8Collectives,  // whose all-reduces travel as Int8Groups
+  kPipeline,         // whose members also send, each to the next
+};
+
+/// What `use_scratch` takes, for all-reduces of up to [rows, cols] among `members` GPUs: room for
+/// two terms in 16 bits or three in 8, in each of two micro-batches.
+constexpr size_t exchange_bytes(int64_t rows, int64_t cols, int members) {
+  constexpr int64_t kAlignment = 256;
+  const int64_t groups = ceil_div(rows, 2) * Int8Group::in_row(cols) + members;
+  return 2 * round_up(groups * Int8Group::kValues * 4 + kAlignment, kAlignment);
+}
+
+/// Whether more than two GPUs send an all-reduce as int8. Their ring has a hop for each member,
+/// which pays only where bytes, and not latency, are the limit.
+constexpr bool rings_in_int8(int members, double values) { return values >= 16384.0 * members; }
 
 /// Collectives over device memory, ordered with the backend's ops. Every member makes the same
 /// calls in the same order, and all receive the same bits.
@@ -26,9 +43,16 @@ class Communicator {
   virtual DType reduce_type() const = 0;
   /// Replaces a dense view with its sum over all members.
   virtual void all_reduce(TensorView partial) = 0;
-  /// May start what `all_reduce` of the same view then finishes. Two can be open, and are finished
-  /// in order.
+  /// Lends a GPU's group the memory that `begin_reduce` and `finish_reduce` need.
+  virtual void use_scratch(std::span<std::byte> /*device*/) {}
+  /// May start what `finish_reduce` of the same view then finishes, so that it travels during other
+  /// work. Two can be open, and are finished in order.
   virtual void begin_reduce(TensorView /*partial*/) {}
+  /// As `all_reduce`, but may leave the last addition to the norm that follows.
+  virtual Addends finish_reduce(TensorView partial) {
+    all_reduce(partial);
+    return partial;
+  }
   /// `all` [members, bytes] receives each member's `mine`, in rank order. The two do not overlap,
   /// and `bytes` is a multiple of 4.
   virtual void all_gather(const void* mine, void* all, size_t bytes) = 0;

@@ -14,7 +14,35 @@ void grow(std::vector<std::byte>& buffer, size_t bytes) {
   if (buffer.size() < bytes) buffer.resize(bytes);
 }
 
-/// One all-reduce as it travels. Each rank adds up a share of it: in one round, all of it.
+/// The form in which fp32 values travel. Its units are values, or for kInt8 groups of them.
+struct WireFormat {
+  DType type;
+
+  bool grouped() const { return type == DType::kInt8; }
+  size_t unit_bytes() const { return grouped() ? sizeof(Int8Group) : size_of(type); }
+  int64_t units_in(TensorView view) const {
+    return view.rows * (grouped() ? Int8Group::in_row(view.cols) : view.cols);
+  }
+
+  void pack(TensorView view, Range units, std::byte* to) const {
+    if (grouped()) return pack_int8(view, units, reinterpret_cast<Int8Group*>(to));
+    convert(view.row<float>(0) + units.begin, DType::kFloat32, to, type, units.size());
+  }
+
+  void unpack(const std::byte* from, Range units, bool add, TensorView view) const {
+    if (grouped()) return unpack_int8(reinterpret_cast<const Int8Group*>(from), units, add, view);
+    float* total = view.row<float>(0) + units.begin;
+    if (!add) return convert(from, type, total, DType::kFloat32, units.size());
+    float widened[1024];
+    for (size_t done = 0, count = units.size(); done < count; done += std::size(widened)) {
+      const size_t run = std::min(std::size(widened), count - done);
+      convert(from + done * size_of(type), type, widened, DType::kFloat32, run);
+      for (size_t i = 0; i < run; ++i) total[done + i] += widened[i];
+    }
+  }
+};
+
+/// One all-reduce as it travels. Each rank adds up a share of its units: in one round, all of them.
 struct AllReduce {
   int64_t count = 0;
   size_t width = 0;
@@ -24,8 +52,8 @@ struct AllReduce {
   std::vector<std::byte> received;  // [ranks, this rank's share]
   Ticket ticket = 0;
 
-  void lay_out(int64_t values, size_t value_bytes, int members, int member) {
-    std::tie(count, width, ranks, self) = std::tie(values, value_bytes, members, member);
+  void lay_out(int64_t units, size_t unit_bytes, int members, int member) {
+    std::tie(count, width, ranks, self) = std::tie(units, unit_bytes, members, member);
     grow(narrowed, count * width);
     grow(received, slice_of(self).size() * width * ranks);
   }
@@ -49,15 +77,15 @@ class HostCommunicator final : public Communicator {
       : control_(control),
         members_(std::move(members)),
         self_(static_cast<int>(std::ranges::find(members_, control.rank()) - members_.begin())),
-        wire_type_(wire_type),
+        wire_{wire_type},
         read_ahead_(std::move(read_ahead)) {}
 
   DType reduce_type() const override { return DType::kFloat32; }
 
   void begin_reduce(TensorView view) override {
     AllReduce& reduce = reduces_[begun_++ % reduces_.size()];
-    reduce.lay_out(view.rows * view.cols, size_of(wire_type_), size(), self_);
-    convert(view.data, DType::kFloat32, reduce.narrowed.data(), wire_type_, reduce.count);
+    reduce.lay_out(wire_.units_in(view), wire_.unit_bytes(), size(), self_);
+    wire_.pack(view, {0, reduce.count}, reduce.narrowed.data());
     reduce.ticket = begin_swap([&](int rank) { return reduce.part_for(rank); },
                                [&](int rank) { return reduce.term_from(rank); });
   }
@@ -65,10 +93,10 @@ class HostCommunicator final : public Communicator {
   void all_reduce(TensorView view) override {
     if (begun_ == finished_) begin_reduce(view);
     AllReduce& reduce = reduces_[finished_++ % reduces_.size()];
-    const std::span values(view.row<float>(0), static_cast<size_t>(reduce.count));
-    if (wire_type_ == DType::kFloat16) unrounded_.assign(values.begin(), values.end());
-    finish_reduce(reduce, view);
-    if (wire_type_ == DType::kFloat16) redo_overflowed(values);
+    const std::span values(view.row<float>(0), static_cast<size_t>(view.rows * view.cols));
+    if (wire_.type == DType::kFloat16) unrounded_.assign(values.begin(), values.end());
+    add_terms(reduce, view);
+    if (wire_.type == DType::kFloat16) redo_overflowed(values);
   }
 
   /// Each message also carries the sender's gaps, from which this rank learns how much of its
@@ -149,23 +177,23 @@ class HostCommunicator final : public Communicator {
     durations_.emplace_back(last_exchange_ - began);
   }
 
-  void finish_reduce(AllReduce& reduce, TensorView view) {
+  void add_terms(AllReduce& reduce, TensorView view) {
     finish_swap(reduce.ticket);
     // Every rank adds the same rounded terms in the same order, and so gets the same bits.
     const Range mine = reduce.slice_of(self_);
-    float* values = view.row<float>(0) + mine.begin;
-    convert(reduce.term_from(0).data(), wire_type_, values, DType::kFloat32, mine.size());
-    for (int rank = 1; rank < size(); ++rank) add(reduce.term_from(rank), values);
+    for (int rank = 0; rank < size(); ++rank) {
+      wire_.unpack(reduce.term_from(rank).data(), mine, rank > 0, view);
+    }
     if (size() == 2) return;
 
     // Rounding the total after one round too keeps a row's result independent of its batch.
     const std::span<std::byte> total = reduce.part_for(self_);
-    convert(values, DType::kFloat32, total.data(), wire_type_, mine.size());
+    wire_.pack(view, mine, total.data());
     if (!reduce.one_round()) {
       finish_swap(
           begin_swap([&](int) { return total; }, [&](int rank) { return reduce.part_for(rank); }));
     }
-    convert(reduce.narrowed.data(), wire_type_, view.data, DType::kFloat32, reduce.count);
+    wire_.unpack(reduce.narrowed.data(), {0, reduce.count}, false, view);
   }
 
   /// One rank keeps its sums in fp32, so those that float16 cannot hold travel again in that type.
@@ -189,20 +217,10 @@ class HostCommunicator final : public Communicator {
     }
   }
 
-  void add(std::span<const std::byte> term, float* total) const {
-    const size_t width = size_of(wire_type_);
-    float widened[1024];
-    for (size_t done = 0, count = term.size() / width; done < count; done += std::size(widened)) {
-      const size_t run = std::min(std::size(widened), count - done);
-      convert(term.data() + done * width, wire_type_, widened, DType::kFloat32, run);
-      for (size_t i = 0; i < run; ++i) total[done + i] += widened[i];
-    }
-  }
-
   Control& control_;
   std::vector<int> members_;  // their ranks in `control_`; elsewhere, a rank is an index here
   int self_;
-  DType wire_type_;
+  WireFormat wire_;
   std::function<bool()> read_ahead_;
   std::array<AllReduce, 2> reduces_;
   uint64_t begun_ = 0;

@@ -8,7 +8,8 @@
 namespace tandem {
 
 /// Joins `members`, ranks of `control` that include this one, over host memory. Sums are fp32, and
-/// travel as `wire_type`. A wait calls `read_ahead` until that has no more to do.
+/// travel as `wire_type`, where kInt8 stands for Int8Groups. A wait calls `read_ahead` until that
+/// has no more to do.
 std::unique_ptr<Communicator> make_host_communicator(Control& control, std::vector<int> members,
                                                      DType wire_type,
                                                      std::function<bool()> read_ahead = {});

@@ -10,7 +10,8 @@ add_custom_command(OUTPUT build_id.cpp
 tandem_library(build_id SOURCES ${CMAKE_CURRENT_BINARY_DIR}/build_id.cpp)
 
 tandem_library(core
-  SOURCES dtype.cpp quantized_rows.cpp request_limits.cpp
+  SOURCES dtype.cpp int8_wire.cpp quantized_rows.cpp request_limits.cpp
   PUBLIC tandem_util)
 # At -O2 GCC leaves these loops scalar, and every sum between CPU ranks passes through them.
-set_source_files_properties(dtype.cpp PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)
+set_source_files_properties(dtype.cpp int8_wire.cpp PROPERTIES
+  COMPILE_OPTIONS $<$<CONFIG:Release>:-O3>)

@@ -10,12 +10,12 @@ namespace tandem {
 /// Tokens in one page of the KV cache.
 inline constexpr int kPageTokens = 16;
 
-/// Guessed tokens that one step may check. With the token before them they are as many rows as
-/// either backend multiplies in one pass over the weights.
+/// Drafts that a step may verify for one sequence. With the token before them they are as many rows
+/// as either backend multiplies in one pass over the weights.
 inline constexpr int32_t kMaxDraftTokens = 7;
 
-/// In place of a token id: the token last sampled for this sequence's slot, which the host may
-/// not have read yet.
+/// In place of a token id: one that the device has for this sequence's slot, and that the host may
+/// not have read yet. It is the token last sampled or, under speculation, any token or draft.
 inline constexpr int32_t kLastOutput = -1;
 
 /// In place of the token that a logit row is scored against: it is sampled. Below that,
@@ -25,6 +25,23 @@ inline constexpr int32_t kFirstMask = -2;
 
 /// A mask has a bit for each token id, from the lowest bit of its first word. 1 allows the token.
 constexpr int64_t mask_words(int64_t vocab_size) { return (vocab_size + 31) / 32; }
+
+/// What a sequence's `start` counts from. A step that is queued behind one with drafts cannot know
+/// how many of those will be accepted.
+enum class Anchor : int32_t {
+  kNone,
+  kNewest,    // the position of its slot's newest token
+  kVerified,  // of the first row of its latest decode step; its logit row moves past accepted
+              // drafts
+};
+
+/// The guesses at the tokens that follow a sequence's newest.
+struct Drafts {
+  int32_t count;
+  int32_t ids[kMaxDraftTokens];
+  /// A rough chance that each is right if those before it are. The scheduler calibrates it.
+  float chances[kMaxDraftTokens];
+};
 
 /// One sequence's part of a step: consecutive rows at consecutive positions.
 struct BatchSequence {
@@ -38,17 +55,24 @@ struct BatchSequence {
   int32_t first_bias;  // in Batch::biases; no token has two
   int32_t bias_count;
   int32_t first_skipped;  // in Batch::skipped
-  int32_t skipped_count;  // `start`, in a penalised sequence's first step; else 0
+  int32_t skipped_count;  // `start` in a sequence's first step, if the device needs them; else 0
+  int32_t drafts;         // its last so many rows, which enter its history only if accepted
+  Anchor anchor;
 
-  /// Padding fills a step up to the size of a graph: one row at position 0, with no pages and
-  /// default sampling. It stores no KV, touches no sampler state, and attention gives it zeros.
+  /// Padding fills a step up to the size of a graph: one row at position 0, or none, with no pages
+  /// and default sampling. It stores no KV, touches no sampler state, and attention gives it zeros.
   constexpr bool is_padding() const { return slot < 0; }
   /// Whether its slot's history is still that of an earlier sequence.
   constexpr bool history_is_stale() const { return start == skipped_count; }
   constexpr int32_t position_of(int32_t row) const { return start + row - first_row; }
+  constexpr bool is_draft(int32_t row) const { return row >= first_row + rows - drafts; }
 };
 
+/// The network that a batch runs through.
+enum class BatchRole : int32_t { kTarget, kDraftModel, kMtp };
+
 /// A step's plan as arrays in device memory, at addresses that depend only on the three counts.
+/// With as many sequences as rows, none has more than 1 + kMaxDraftTokens rows.
 struct Batch {
   int32_t row_count;
   int32_t sequence_count;
@@ -62,6 +86,12 @@ struct Batch {
   const int32_t* skipped;          // tokens that the prefix cache held, so that no step saw them
   const int32_t* targets;  // [logit_count]: an id, kSampled or a mask; null if all are kSampled
   const uint32_t* masks;
+  BatchRole role;
+
+  /// The position of a row's token, which keys its draw. An MTP layer's row has the next one.
+  constexpr int32_t token_position(int32_t row) const {
+    return sequences[sequence_of_row[row]].position_of(row) + (role == BatchRole::kMtp ? 1 : 0);
+  }
 };
 
 /// The rows whose attention this rank computes, as a batch of their own with no logit rows. Only

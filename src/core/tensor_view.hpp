@@ -38,4 +38,13 @@ struct TensorView {
   TensorView first_rows(int64_t count) const { return slice_rows({0, count}); }
 };
 
+/// An all-reduce's result, or the two terms that add up to it, of one shape and type.
+struct Addends {
+  // NOLINTNEXTLINE(google-explicit-constructor)
+  Addends(TensorView first, TensorView second = {}) : first(first), second(second) {}
+
+  TensorView first;
+  TensorView second;  // its data is null if `first` is the sum
+};
+
 }  // namespace tandem

@@ -65,7 +65,10 @@ struct ElementTypes {
   std::optional<DType> dense_weights;
   DType activation;
   DType cache;
-  DType wire;  // of an all-reduce
+  DType wire;              // of an all-reduce
+  bool int8_wire = false;  // whether that travels as Int8Groups between hosts
+
+  DType wire_among(int hosts) const { return int8_wire && hosts > 1 ? DType::kInt8 : wire; }
 };
 
 }  // namespace tandem

@@ -31,13 +31,14 @@ void carry(auto& wire, Is<StepPlan> auto& plan) {
   wire.length(plan.sequences);
   for (auto& one : plan.sequences) {
     wire.values(one.slot, one.start, one.prompt_tokens, one.logit_rows, one.sampling, one.dp_group,
-                one.kept_pages, one.masked);
+                one.kept_pages, one.masked, one.anchor, one.drafts, one.next_drafts);
     wire.lists(one.tokens, one.pages, one.biases, one.skipped, one.targets);
   }
 }
 
 void carry(auto& wire, Is<StepResult> auto& result) {
-  wire.values(result.step);
+  wire.values(result.step, result.seconds, result.drafting_seconds);
+  wire.lists(result.drafts);
   wire.length(result.tokens);
   for (auto& tokens : result.tokens) {
     wire.length(tokens);

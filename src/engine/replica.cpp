@@ -12,8 +12,7 @@ LocalReplica::LocalReplica(Rank& rank) : rank_(rank), dp_groups_(rank.limits()) 
     if (layout.coords[active].replica == replica) members_.push_back(active);
   }
   last_stage_ = layout.rank_at(replica, stages - 1, 0);
-  // A draft needs the last step's tokens, so none can be queued behind it.
-  depth_ = stages > 1 || rank.limits().draft_tokens > 0 ? stages : rank.worker().capacity();
+  depth_ = stages > 1 ? stages : rank.worker().capacity();
 }
 
 void LocalReplica::tell(const Command& command) {
@@ -30,6 +29,7 @@ bool LocalReplica::start_step() {
   account();
   std::optional<StepPlan> plan = dp_groups_.plan();
   if (!plan) return false;
+  started_.push_back(Clock::now());
   const Command command(std::move(*plan));
   tell(command);
   // NCCL may hold this thread until the others join in, and MPI sends only while it is called.
@@ -83,6 +83,11 @@ std::vector<SequenceEvent> LocalReplica::advance(const std::function<bool()>& in
 std::vector<SequenceEvent> LocalReplica::commit(StepResult result) {
   const Seconds busy = working_ + stage_waits_;
   last_step_ = busy - std::exchange(busy_at_commit_, busy);
+  // A worker times only its own stage.
+  if (last_stage_ != rank_.control().rank() && result.seconds > 0) {
+    result.seconds = Seconds(Clock::now() - started_.front()).count();
+  }
+  started_.pop_front();
   return dp_groups_.commit(std::move(result));
 }
 

@@ -46,9 +46,10 @@ class LocalReplica final : public Replica {
 
   Rank& rank_;
   DpSchedulers dp_groups_;
-  std::vector<int> members_;  // the replica's ranks
-  int last_stage_;            // the rank whose worker has the results
-  size_t depth_;              // steps in flight
+  std::vector<int> members_;               // the replica's ranks
+  int last_stage_;                         // the rank whose worker has the results
+  size_t depth_;                           // steps in flight
+  std::deque<Clock::time_point> started_;  // of each
   Clock::time_point accounted_ = Clock::now();
   Seconds working_{};
   Seconds stage_waits_{};

@@ -4,8 +4,9 @@
 
 namespace tandem {
 
-/// What a GPU does from one mark in its queue of work to the next.
-enum class Activity : uint8_t { kIdle, kComputing, kCollective, kSending, kReceiving };
+/// What a GPU does from one mark in its queue of work to the next. In its progress, drafting counts
+/// as computing.
+enum class Activity : uint8_t { kIdle, kComputing, kCollective, kSending, kReceiving, kDrafting };
 
 /// How far a GPU has come, as it tells the host from within a step.
 struct DeviceProgress {

@@ -16,15 +16,13 @@ class Boundary {
       : weight_(weights.vector({{norm + ".weight", Axis::kHidden}})), epsilon_(epsilon) {}
 
   /// Sets an all-reduce off, so that it can travel while other rows are computed.
-  static PartialOutput send(const Pass& pass, const PartialOutput& output) {
+  static void send(const Pass& pass, const PartialOutput& output) {
     pass.group.begin_reduce(output.values);
-    return output;
   }
 
   TensorView operator()(const Pass& pass, const PartialOutput& output) const {
-    pass.group.all_reduce(output.values);
-    pass.backend.add_and_norm(output.values, output.bias, pass.residual, data_of(weight_), epsilon_,
-                              pass.normed);
+    pass.backend.add_and_norm(pass.group.finish_reduce(output.values), output.bias, pass.residual,
+                              data_of(weight_), epsilon_, pass.normed);
     return pass.normed;
   }
 

@@ -20,11 +20,22 @@ class TokenTables {
         head_(shared_ ? embedding_
                       : weights.matrix(
                             {{(weights.shape().tied ? embedding : head) + ".weight", Axis::kVocab}},
-                            Axis::kHidden, Weights::Use::kLmHead)) {}
+                            Axis::kHidden, Weights::Use::kLmHead)),
+        first_mtp_id_(weights.shard().vocab.begin),
+        mtp_embedding_(!weights.shard().mtp || weights.shard().embedding == weights.shard().vocab
+                           ? embedding_
+                           : weights.matrix({{embedding + ".weight", Axis::kVocab}}, Axis::kHidden,
+                                            Weights::Use::kLookup)) {}
 
   /// Zeros for the tokens that other ranks hold.
   PartialOutput embed(const Pass& pass) const {
     pass.backend.embed(pass.batch, pass.sampler, *embedding_, first_id_, pass.partial);
+    return {pass.partial};
+  }
+
+  /// The same on the last stage, which has a copy of the embedding if it has an MTP layer.
+  PartialOutput embed_for_mtp(const Pass& pass) const {
+    pass.backend.embed(pass.batch, pass.sampler, *mtp_embedding_, first_mtp_id_, pass.partial);
     return {pass.partial};
   }
 
@@ -37,6 +48,8 @@ class TokenTables {
   bool shared_;
   const Weights::MatrixSlot& embedding_;
   const Weights::MatrixSlot& head_;
+  int64_t first_mtp_id_;
+  const Weights::MatrixSlot& mtp_embedding_;
 };
 
 }  // namespace tandem

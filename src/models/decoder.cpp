@@ -7,6 +7,7 @@
 #include "core/error.hpp"
 #include "layers/boundary.hpp"
 #include "layers/dp_attention.hpp"
+#include "layers/mtp_input.hpp"
 #include "layers/token_tables.hpp"
 
 namespace tandem {
@@ -22,13 +23,15 @@ struct Plan {
   float epsilon;
 };
 
-class Decoder final : public Model {
+std::string layer_name(int64_t index) { return fmt::format("model.layers.{}.", index); }
+
+/// A run of layers, and the norm after them.
+class LayerStack {
  public:
-  Decoder(Weights& weights, const Plan& plan)
-      : tables_(weights, kEmbedding, kLmHead), final_norm_(weights, "model.norm", plan.epsilon) {
-    const Range layers = weights.shard().layers;
+  LayerStack(Weights& weights, const Plan& plan, Range layers, const std::string& final_norm)
+      : final_norm_(weights, final_norm, plan.epsilon) {
     for (int64_t index = layers.begin; index < layers.end; ++index) {
-      const std::string layer = fmt::format("model.layers.{}.", index);
+      const std::string layer = layer_name(index);
       weights.in_attention(true);
       blocks_.push_back(
           {Boundary(weights, layer + "input_layernorm", plan.epsilon),
@@ -40,14 +43,16 @@ class Decoder final : public Model {
     }
   }
 
-  void forward(std::span<const Pass> parts) const override {
+  /// `input(pass)` gives what the first layer adds to the residual.
+  void forward(std::span<const Pass> parts, const auto& input) const {
     std::array<PartialOutput, 2> partials;
     const auto in_turn = [&](const auto& stage) {
       for (size_t i = 0; i < parts.size(); ++i) {
-        partials[i] = Boundary::send(parts[i], stage(parts[i], partials[i]));
+        partials[i] = stage(parts[i], partials[i]);
+        if (parts.size() > 1) Boundary::send(parts[i], partials[i]);
       }
     };
-    in_turn([&](const Pass& part, const PartialOutput&) { return tables_.embed(part); });
+    in_turn([&](const Pass& part, const PartialOutput&) { return input(part); });
     for (const Block& block : blocks_) {
       const ProfilerRange range(parts[0].backend, block.name.c_str());
       in_turn([&](const Pass& part, const PartialOutput& x) {
@@ -57,10 +62,6 @@ class Decoder final : public Model {
     for (size_t i = 0; i < parts.size(); ++i) final_norm_(parts[i], partials[i]);
   }
 
-  void compute_logits(Backend& backend, TensorView input, TensorView logits) const override {
-    tables_.compute_logits(backend, input, logits);
-  }
-
  private:
   struct Block {
     Boundary boundary;
@@ -68,9 +69,40 @@ class Decoder final : public Model {
     std::string name;
   };
 
-  TokenTables tables_;
   Boundary final_norm_;
   std::vector<Block> blocks_;
+};
+
+class Decoder final : public Model {
+ public:
+  Decoder(Weights& weights, const Plan& plan)
+      : tables_(weights, kEmbedding, kLmHead),
+        layers_(weights, plan, weights.shard().layers, "model.norm") {
+    if (!weights.shard().mtp) return;
+    const int64_t index = weights.shape().layers;
+    mtp_input_.emplace(weights, layer_name(index), plan.epsilon);
+    mtp_layer_.emplace(weights, plan, Range{index, index + 1},
+                       layer_name(index) + "shared_head.norm");
+  }
+
+  void forward(std::span<const Pass> parts) const override {
+    layers_.forward(parts, [&](const Pass& part) { return tables_.embed(part); });
+  }
+
+  void forward_mtp(const Pass& pass, TensorView hidden, const int32_t* rows) const override {
+    mtp_layer_->forward({&pass, 1},
+                        [&](const Pass&) { return (*mtp_input_)(pass, tables_, hidden, rows); });
+  }
+
+  void compute_logits(Backend& backend, TensorView input, TensorView logits) const override {
+    tables_.compute_logits(backend, input, logits);
+  }
+
+ private:
+  TokenTables tables_;
+  LayerStack layers_;
+  std::optional<MtpInput> mtp_input_;
+  std::optional<LayerStack> mtp_layer_;
 };
 
 bool lm_head_is_embedding(const Checkpoint& checkpoint, const ModelShape& shape) {
@@ -103,7 +135,7 @@ void match_to_weights(ModelShape& shape, const Checkpoint& checkpoint) {
       shape.tied = lm_head_is_embedding(checkpoint, shape);
     }
   }
-  const std::string next = fmt::format("model.layers.{}.", shape.layers);
+  const std::string next = layer_name(shape.layers);
   const bool predicts_ahead =
       checkpoint.stores(next + "eh_proj.weight") || checkpoint.stores(next + "enorm.weight");
   if (checkpoint.stores(next + "input_layernorm.weight") && !predicts_ahead) {
@@ -111,6 +143,12 @@ void match_to_weights(ModelShape& shape, const Checkpoint& checkpoint) {
         "the weights have more layers than num_hidden_layers in config.json, {}; correct it, or "
         "restore the model's own file",
         shape.layers);
+  }
+  if (shape.mtp && !predicts_ahead && !checkpoint.is_random()) {
+    refuse(
+        "the weights have no MTP layer ({}eh_proj), which many conversions drop; use a checkpoint "
+        "that has it, or --speculate ngram or a draft model",
+        next);
   }
 }
 

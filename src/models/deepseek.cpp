@@ -107,7 +107,9 @@ ModelSpec read_deepseek_spec(const Config& config, const std::string& family) {
     if (weights.shape().is_sparse(layer)) return std::make_unique<Moe>(weights, module, routing);
     return std::make_unique<Mlp>(weights, module, Axis::kFfn, false);
   };
-  return {family, shape, rope.context, decoder_of(config, attention, feed_forward)};
+  const int64_t mtp_layers = config.integer("num_nextn_predict_layers").value_or(0);
+  return {family, shape, rope.context, decoder_of(config, attention, feed_forward),
+          v3 && mtp_layers > 0};
 }
 
 }  // namespace tandem

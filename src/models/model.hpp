@@ -18,6 +18,9 @@ class Model {
   /// Enqueues this rank's layers, which add to `residual` and leave its final norm in `normed`.
   /// `parts` are one pass or its two micro-batches, which take turns at each sublayer.
   virtual void forward(std::span<const Pass> parts) const = 0;
+  /// The same for the MTP layer, if the shard has it. Row i follows the state `hidden[rows[i]]`,
+  /// which an earlier pass of either kind left in `normed`.
+  virtual void forward_mtp(const Pass& pass, TensorView hidden, const int32_t* rows) const = 0;
   /// Enqueues this rank's part of the LM head, from activations to fp32 logits.
   virtual void compute_logits(Backend& backend, TensorView input, TensorView logits) const = 0;
 };
@@ -31,13 +34,14 @@ struct ModelSpec {
   ModelShape shape;
   int64_t context = 0;
   ModelBuilder build;
+  bool has_mtp = false;  // which runs only if `shape` says so
 };
 
 /// The type of the checkpoint's weights that are not quantised.
 DType stored_type(const Checkpoint& checkpoint, const ModelShape& shape);
 
 /// Unties an LM head that is stored and differs from the embedding, as a fine-tune may leave it,
-/// and refuses weights with more layers than `shape`.
+/// and refuses weights with more layers than `shape`, or without its MTP layer.
 void match_to_weights(ModelShape& shape, const Checkpoint& checkpoint);
 
 /// The type that config.json gives its weights; bfloat16 if it gives none.
@@ -47,5 +51,7 @@ DType declared_type(const Config& config);
 ModelSpec read_model_spec(const Config& config, const std::string& quantization = "");
 
 ModelSpec quantized_as(ModelSpec spec, Quantization scheme);
+/// With its MTP layer running. Refuses a model that has none.
+ModelSpec with_mtp(ModelSpec spec);
 
 }  // namespace tandem

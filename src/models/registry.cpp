@@ -63,4 +63,16 @@ ModelSpec quantized_as(ModelSpec spec, Quantization scheme) {
   return spec;
 }
 
+ModelSpec with_mtp(ModelSpec spec) {
+  if (!spec.has_mtp) {
+    refuse(
+        "--speculate mtp needs a multi-token prediction layer, as DeepSeek-V3 and R1 have, and "
+        "this "
+        "{} model's config.json names none; use --speculate ngram or a draft model",
+        spec.family);
+  }
+  spec.shape.mtp = true;
+  return spec;
+}
+
 }  // namespace tandem

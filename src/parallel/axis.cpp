@@ -44,6 +44,8 @@ Extent extent_of(Axis axis, const ModelShape& shape, const Shard& shard) {
       return {shape.experts.width, shard.expert_width};
     case Axis::kSharedWidth:
       return {shape.experts.shared_width, shard.shared_width};
+    case Axis::kMtpInput:
+      return {2 * shape.hidden, shard.mtp_input};
     case Axis::kEmbedding:
       return {shape.vocab, shard.embedding};
     case Axis::kVocab:

@@ -24,6 +24,7 @@ enum class Axis {
   kFfn,
   kExpertWidth,
   kSharedWidth,
+  kMtpInput,  // a token's embedding, and then the hidden state before it
   kEmbedding,
   kVocab,
 };

@@ -87,7 +87,9 @@ std::vector<Shard> split_stage(const ModelShape& shape, const Parallelism& paral
                   .ffn = split(shape.ffn, ratios, member, unit),
                   .experts = {0, experts.count},
                   .expert_width = {0, experts.width},
-                  .shared_width = split(experts.shared_width, ratios, member, unit)};
+                  .shared_width = split(experts.shared_width, ratios, member, unit),
+                  .mtp = shape.mtp && layers.end == shape.layers,
+                  .mtp_input = split(2 * shape.hidden, ratios, member, unit)};
       if (parallelism.expert) {
         shard.experts = split(experts.count, ratios, member);
       } else {
@@ -184,6 +186,12 @@ Layout make_layout(const ModelShape& shape, const Parallelism& parallelism,
     place_replica(shape, replica, free_memory, layout);
   }
   return layout;
+}
+
+Shard draft_shard(const ModelShape& draft, int64_t target_vocab) {
+  Shard shard = make_layout(draft, {}, std::vector<std::string>(1)).shards.front();
+  shard.embedding = shard.vocab = {0, std::min(draft.vocab, target_vocab)};
+  return shard;
 }
 
 }  // namespace tandem

@@ -24,6 +24,8 @@ struct Shard {
   Range experts;
   Range expert_width;  // of each of `experts`
   Range shared_width;
+  bool mtp = false;  // whether it has a part of the MTP layer: on the last stage
+  Range mtp_input;
 };
 
 /// Where a rank works.
@@ -49,6 +51,12 @@ struct Layout {
   std::vector<int> group_of(int rank) const;
   /// The ranks that are the same member as `rank` of their stages, by stage.
   std::vector<int> pipeline_of(int rank) const;
+  /// Whether `rank` would run a draft model: one does for each DP group, on the last stage.
+  bool drafts_alone(int rank) const {
+    const RankCoords& own = coords[rank];
+    return !own.idle() && own.stage == parallelism.pipeline - 1 &&
+           own.member % (parallelism.tensor / parallelism.dp_groups()) == 0;
+  }
   /// The rank that schedules a replica's steps.
   int lead_of(int replica) const { return rank_at(replica, 0, 0); }
 };
@@ -61,5 +69,8 @@ struct Layout {
 /// part of the weights follows that.
 Layout make_layout(const ModelShape& shape, const Parallelism& parallelism,
                    std::span<const std::string> hosts, std::span<const double> free_memory = {});
+
+/// All of a draft model, but for any token ids that its target's vocabulary lacks.
+Shard draft_shard(const ModelShape& draft, int64_t target_vocab);
 
 }  // namespace tandem

@@ -83,11 +83,10 @@ Parallelism complete(const ParallelismRequest& request, const ModelShape& shape,
 bool uses_micro_batches(const ModelShape& shape, const Parallelism& parallelism, bool gpu,
                         double rows) {
   // Each half reads the weights, and this many rows for each weight keep that cheap.
-  constexpr double kLeastRows = 32;
+  const double least_rows = gpu ? 256 : 32;
   const ExpertShape& experts = shape.experts;
   const double rows_a_weight = experts.count > 0 ? rows * experts.chosen / experts.count : rows;
-  return !gpu && parallelism.tensor > 1 && parallelism.dp_groups() == 1 &&
-         rows_a_weight >= kLeastRows;
+  return parallelism.tensor > 1 && parallelism.dp_groups() == 1 && rows_a_weight >= least_rows;
 }
 
 }  // namespace tandem

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <memory>
 #include <vector>
@@ -47,11 +48,15 @@ struct ModelShape {
   WeightFormat quantization;                   // of the weights that are quantised, if any are
   std::shared_ptr<const Quantization> scheme;  // behind that
   bool tied = false;                           // whether the LM head is the embedding
+  bool mtp = false;  // whether its multi-token prediction layer runs, after the last one
   // From a dry run. Only pipelines need them.
   std::vector<PartSize> layer_sizes;
   PartSize table_size;
 
-  bool is_sparse(int64_t layer) const { return experts.count > 0 && experts.sparse[layer]; }
+  /// The MTP layer is like the last one.
+  bool is_sparse(int64_t layer) const {
+    return experts.count > 0 && experts.sparse[std::min(layer, layers - 1)];
+  }
 };
 
 }  // namespace tandem

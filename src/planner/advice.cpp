@@ -167,6 +167,7 @@ std::string what_would_fit(const Fit& refused, const Cluster& cluster,
   if (flags.empty() && deployment.in_four_bits) {
     Deployment small = deployment.in_four_bits();
     small.least_context = deployment.least_context;
+    small.draft_model = deployment.draft_model;
     if (!flags_that_fit(cluster, small).empty()) {
       text += fmt::format("; --quantization int4 would fit as it is, with {} of weights in all",
                           format_bytes(model_bytes(small)));

@@ -18,6 +18,7 @@ DryRun::DryRun(ModelSpec spec, DType stored, const ElementTypes& types)
          cost.weight_bytes()});
   }
   whole.layers = {};
+  whole.mtp = false;
   const WeightSize head = declare(whole).head;
   shape.table_size = {head.values, head.bytes};
 }
@@ -30,11 +31,17 @@ ShardCost DryRun::declare(const Shard& shard) const {
 
 ShardCost DryRun::layer_cost(Shard shard, int64_t layer) const {
   shard.embedding = shard.vocab = shard.layers = {};
+  shard.mtp = false;
   const ShardCost without = declare(shard);
   shard.layers = {layer, layer + 1};
   ShardCost cost = declare(shard);
   cost.add(without, -1);
   return cost;
+}
+
+ShardCost DryRun::mtp_cost(Shard shard) const {
+  shard.layers = {};
+  return declare(shard);
 }
 
 ShardCost DryRun::cost_of(const Shard& shard) const {

@@ -15,6 +15,8 @@ class DryRun {
   /// With its parts' sizes.
   const ModelShape& shape() const { return spec_.shape; }
   ShardCost cost_of(const Shard& shard) const;
+  /// Of its MTP layer and the LM head alone.
+  ShardCost mtp_cost(Shard shard) const;
 
  private:
   ShardCost declare(const Shard& shard) const;

@@ -5,15 +5,33 @@
 #include "backend/cpu/cpu_backend.hpp"
 #include "backend/cuda/reserved_bytes.hpp"
 #include "parallel/stages.hpp"
-#include "worker/worker.hpp"
+#include "worker/workspace.hpp"
 
 namespace tandem {
+namespace {
+
+DraftSettings drafts_of(const EngineOptions& options, bool gpu) {
+  if (options.speculate == Speculation::kNone) return {};
+  return {
+      .source = options.speculate,
+      .most = std::min(options.num_speculative_tokens.value_or(kMaxDraftTokens), kMaxDraftTokens),
+      .adaptive = options.adaptive_speculation,
+      .doubling_rows = gpu ? 128 : 8};
+}
+
+}  // namespace
+
+DraftModelCost draft_model_cost(const ModelSpec& draft, DType stored, const Deployment& target) {
+  const DryRun dry_run(draft, stored, target.types);
+  return {draft.shape, dry_run.cost_of(draft_shard(draft.shape, target.shape.vocab))};
+}
 
 Deployment deployment_of(const EngineOptions& options, const ModelSpec& spec, bool gpu,
                          DType stored, DType type) {
   constexpr int kMostSms = 192;
   const int64_t context = options.max_model_len.value_or(spec.context);
-  const ElementTypes types = ElementTypes::on(gpu, type);
+  ElementTypes types = ElementTypes::on(gpu, type);
+  types.int8_wire = options.wire_dtype == WireDtype::kInt8;
   const auto model = std::make_shared<DryRun>(spec, stored, types);
   Deployment deployment{
       .model = model,
@@ -28,7 +46,13 @@ Deployment deployment_of(const EngineOptions& options, const ModelSpec& spec, bo
       .least_context = options.max_model_len ? context : std::min<int64_t>(context, kPageTokens),
       .sequences = options.max_num_seqs,
       .step_tokens = options.max_num_batched_tokens.value_or(gpu ? 2048 : 512),
-      .draft_tokens = options.speculate == Speculation::kNone ? 0 : kMaxDraftTokens};
+      .drafts = drafts_of(options, gpu)};
+  if (spec.has_mtp && !deployment.drafts.on()) {
+    deployment.with_mtp = [=, asked = options]() mutable {
+      asked.speculate = Speculation::kMtp;
+      return deployment_of(asked, with_mtp(spec), gpu, stored, type);
+    };
+  }
   if (spec.shape.scheme->formats.empty() && bits_of(spec.shape.quantization.type) > 4) {
     deployment.in_four_bits = [=] {
       return deployment_of(options, quantized_as(spec, in_four_bits()), gpu, stored, type);
@@ -47,7 +71,7 @@ SchedulerLimits limits_of(const Deployment& deployment, const Parallelism& paral
           .stages = parallelism.pipeline,
           .least_chunk = least_chunk_of(deployment.shape, deployment.gpu, step_tokens),
           .dp_groups = parallelism.dp_groups(),
-          .draft_tokens = static_cast<int32_t>(deployment.draft_tokens)};
+          .drafts = deployment.drafts};
 }
 
 uint64_t model_bytes(const Deployment& deployment) {
@@ -71,13 +95,19 @@ Footprint footprint_of(const Deployment& deployment, const Layout& layout, int r
   if (!cost) cost = deployment.model->cost_of(layout.shards[rank]);
   SchedulerLimits limits = limits_of(deployment, layout.parallelism);
   cost->op_limits.rows = max_rows(limits);
-  const WorkerShape shape{deployment.shape, layout, rank, deployment.types, cost->scratch_cols};
-  const size_t workspace = Worker::workspace_bytes(shape, limits);
+  WorkerShape shape{deployment.shape, layout, rank, deployment.types, cost->scratch_cols};
+  if (const DraftModelCost* draft = deployment.draft_model_on(layout, rank)) {
+    shape.draft_model = &draft->shape;
+    shape.draft_scratch_cols = draft->cost.scratch_cols;
+    cost->add(draft->cost, 1);
+    cost->op_limits = cost->op_limits.covering(draft->cost.op_limits);
+  }
+  const size_t workspace = Workspace::bytes(shape, limits);
   limits.context = kPageTokens;
   return {.fixed = {.weights = static_cast<uint64_t>(cost->weight_bytes()),
                     .workspace = workspace + deployment.reserved_bytes(cost->op_limits),
                     .cache = static_cast<uint64_t>(cost->sequence_bytes) * max_slots(limits)},
-          .page = {.workspace = Worker::workspace_bytes(shape, limits) - workspace,
+          .page = {.workspace = Workspace::bytes(shape, limits) - workspace,
                    .cache = static_cast<uint64_t>(cost->page_bytes)}};
 }
 

@@ -10,6 +10,11 @@
 
 namespace tandem {
 
+struct DraftModelCost {
+  ModelShape shape;
+  ShardCost cost;
+};
+
 /// A model, and those of the engine's settings that its memory and speed depend on.
 struct Deployment {
   std::shared_ptr<const DryRun> model;
@@ -24,12 +29,23 @@ struct Deployment {
   // Of a replica.
   int64_t sequences = 0;
   int64_t step_tokens = 0;
-  int64_t draft_tokens = 0;  // of each DP group
+  DraftSettings drafts;
+  std::optional<DraftModelCost> draft_model;
+  /// The same with --speculate mtp, if it could have that and has no speculation.
+  std::function<Deployment()> with_mtp;
   /// The same with --quantization int4, unless it is quantised already.
   std::function<Deployment()> in_four_bits;
+
+  /// Null unless `rank` runs it.
+  const DraftModelCost* draft_model_on(const Layout& layout, int rank) const {
+    return draft_model && layout.drafts_alone(rank) ? &*draft_model : nullptr;
+  }
 };
 
-/// `stored` is the checkpoint's type, and `type` what --dtype settles on.
+/// `stored` is the draft checkpoint's type.
+DraftModelCost draft_model_cost(const ModelSpec& draft, DType stored, const Deployment& target);
+/// `stored` is the checkpoint's type, and `type` what --dtype settles on. It has no `draft_model`
+/// yet.
 Deployment deployment_of(const EngineOptions& options, const ModelSpec& spec, bool gpu,
                          DType stored, DType type);
 /// With no context and no pages.

@@ -13,6 +13,12 @@ namespace {
 /// Of a long run of full steps, only the last ones are followed through the pipeline.
 constexpr double kFollowedSteps = 64;
 
+/// The chance that a draft is right if those before it are. N-grams gain only where the text
+/// repeats.
+double assumed_acceptance(Speculation source) {
+  return source == Speculation::kMtp ? 0.8 : source == Speculation::kDraftModel ? 0.7 : 0;
+}
+
 /// The time that a replica takes over requests, in the steps that the scheduler would make.
 class Schedule {
  public:
@@ -24,6 +30,7 @@ class Schedule {
         dp_step_tokens_(static_cast<double>(ceil_div(deployment.step_tokens, dp_groups_))),
         least_chunk_(least_chunk_of(deployment.shape, deployment.gpu,
                                     ceil_div(deployment.step_tokens, dp_groups_))),
+        drafts_(deployment.drafts),
         input_(static_cast<double>(workload.input_len)),
         output_(static_cast<double>(workload.output_len)) {}
 
@@ -61,23 +68,50 @@ class Schedule {
     return ended.back() + skipped * round_of(full, stages_) / stages_;
   }
 
-  /// To give each of them one more token. They are spread over the stages.
-  double round(int64_t requests) const {
+  struct Round {
+    double seconds;
+    int drafts;
+  };
+
+  /// To give each of them one more token, with the best number of drafts. They are spread over the
+  /// stages.
+  Round round(int64_t requests) const {
     const int64_t steps = std::min(ceil_div(requests, dp_groups_), stages_);
-    const double rows = 1.0 * requests / steps;
-    return round_of(cost_.legs({.rows = rows,
-                                .logit_rows = rows,
-                                .sequences = rows,
-                                .context = input_ + output_ / 2,
-                                .dp_groups = std::min<double>(rows, dp_groups_),
-                                .alone = requests == 1}),
-                    steps);
+    const double sequences = 1.0 * requests / steps;
+    const double dp_groups = std::min<double>(sequences, dp_groups_);
+    const double acceptance = assumed_acceptance(drafts_.source);
+    Round best{INFINITY, 0};
+    double tokens = 0;
+    for (int drafts = 0; drafts <= (acceptance > 0 ? drafts_.most : 0); ++drafts) {
+      const double rows = sequences * (1 + drafts);
+      if (drafts > 0 && rows > dp_groups * dp_step_tokens_) break;
+      tokens += std::pow(acceptance, drafts);
+      const double seconds = round_of(cost_.legs({.rows = rows,
+                                                  .logit_rows = rows,
+                                                  .sequences = sequences,
+                                                  .context = input_ + output_ / 2,
+                                                  .dp_groups = dp_groups,
+                                                  .alone = requests == 1,
+                                                  .drafts = drafts}),
+                                      steps);
+      if (seconds / tokens < best.seconds || !drafts_.adaptive) best = {seconds / tokens, drafts};
+    }
+    return best;
   }
 
   /// For all of their tokens, when `at_once` can run together.
   double answers(int64_t requests, int64_t at_once) const {
     const auto wave = [&](int64_t count) {
-      return count == 0 ? 0 : prompts(count) + (output_ - 1) * round(count);
+      if (count == 0) return 0.0;
+      const Round each = round(count);
+      const auto sequences = static_cast<double>(count);
+      // A draft model reads the prompts too, but only if it is to draft.
+      const double reading =
+          cost_.draft_model_pass({.rows = sequences * input_,
+                                  .sequences = sequences,
+                                  .context = input_ / 2,
+                                  .dp_groups = std::min<double>(count, dp_groups_)});
+      return prompts(count) + (output_ - 1) * each.seconds + (each.drafts > 0 ? reading : 0);
     };
     const int64_t waves = requests / at_once;
     return (waves > 0 ? waves * wave(at_once) : 0) + wave(requests % at_once);
@@ -100,6 +134,7 @@ class Schedule {
   int64_t dp_groups_;
   double dp_step_tokens_;
   int64_t least_chunk_;
+  DraftSettings drafts_;
   double input_;
   double output_;
 };
@@ -129,7 +164,9 @@ Prediction predict(const Cluster& cluster, const Deployment& deployment, const F
       const Schedule schedule(cluster, deployment, fit.layout, replica, workload, network);
       if (replica == 0) {
         book(prediction.first_token, schedule.prompts(1));
-        book(prediction.next_token, schedule.round(1));
+        const Schedule::Round round = schedule.round(1);
+        book(prediction.next_token, round.seconds);
+        prediction.drafts = round.drafts;
         book(prediction.request, schedule.answers(1, 1));
       }
       const int64_t own = ceil_div(requests - replica, replicas);

@@ -27,6 +27,7 @@ struct Prediction {
   Cost first_token;
   Cost next_token;
   Cost request;
+  int drafts = 0;  // in each of its steps
   /// For each token of the batch's answers, from the first prompt to the last token.
   Cost batch_token;
   int64_t concurrency = 0;  // the requests that then run at once

@@ -18,6 +18,9 @@ constexpr double kAttentionEfficiency = 0.5;
 /// them.
 constexpr double kResidualBytes = 24;
 constexpr double kFlopsPerLogit = 20;
+/// Of the latency of NCCL's all-reduce, which two GPUs replace with one hop. The rest is its
+/// launch.
+constexpr double kOneHopShare = 0.6;
 
 /// Reading and multiplying overlap, but where they take about as long, neither hides the other.
 double overlapped(double bytes, double flops, DeviceSpeed speed) {
@@ -60,7 +63,8 @@ StepCost::StepCost(const Cluster& cluster, const Deployment& deployment, const L
       const int rank = layout.rank_at(replica, index, member);
       const int next = layout.rank_at(replica, (index + 1) % parallelism_.pipeline, member);
       const Shard& shard = layout.shards[rank];
-      stage.members.push_back({.cost = deployment.model->cost_of(shard),
+      stage.members.push_back({.shape = &deployment.shape,
+                               .cost = deployment.model->cost_of(shard),
                                .speed = cluster.speed_of(rank, layout),
                                .experts = static_cast<double>(shard.experts.size())});
       stage.layers = static_cast<double>(shard.layers.size());
@@ -69,12 +73,25 @@ StepCost::StepCost(const Cluster& cluster, const Deployment& deployment, const L
     }
     stage.hosts = static_cast<int>(by_host.size());
   }
+  drafter_ = stages_.back();
+  if (const auto& draft = deployment.draft_model) {
+    drafter_.members = {{&draft->shape, draft->cost, drafter_.members[0].speed,
+                         static_cast<double>(draft->shape.experts.count)}};
+    drafter_.layers = static_cast<double>(draft->shape.layers);
+  } else if (deployment.shape.mtp) {
+    drafter_.layers = 1.5;  // as its input takes one more all-reduce
+    for (int member = 0; member < parallelism_.tensor; ++member) {
+      const int rank = layout.rank_at(replica, parallelism_.pipeline - 1, member);
+      drafter_.members[member].cost = deployment.model->mtp_cost(layout.shards[rank]);
+    }
+    stages_.back().layers += drafter_.layers;
+  }
 }
 
 /// Rows are taken to choose their experts evenly. With whole experts, all wait for the unluckiest.
 double StepCost::experts(const Member& member, double rows, DeviceSpeed speed) const {
   if (member.experts == 0) return 0;
-  const ExpertShape& shape = deployment_.shape.experts;
+  const ExpertShape& shape = member.shape->experts;
   const int rivals = parallelism_.expert ? parallelism_.tensor : 1;
   const double chance = 1.0 * shape.chosen / shape.count;
   const double unused = std::pow(1 - chance, rows);
@@ -87,7 +104,7 @@ double StepCost::experts(const Member& member, double rows, DeviceSpeed speed) c
 }
 
 double StepCost::compute(const Stage& stage, const Member& member, const StepSize& step) const {
-  const ModelShape& shape = deployment_.shape;
+  const ModelShape& shape = *member.shape;
   const ShardCost& weights = member.cost;
   DeviceSpeed speed = member.speed;
   if (one_host_ || (step.alone && stage.hosts == 1)) speed.bandwidth = speed.lone_bandwidth;
@@ -108,6 +125,10 @@ double StepCost::compute(const Stage& stage, const Member& member, const StepSiz
 }
 
 double StepCost::all_reduce(const Stage& stage, double bytes, double pause) const {
+  if (deployment_.gpu && parallelism_.tensor == 2) {
+    const Link link = stage.hosts == 1 ? cluster_.within_host : cluster_.between_hosts;
+    return kOneHopShare * link.latency + link.seconds_for(bytes, pause);
+  }
   const double inside = all_reduce_over(cluster_.within_host, stage.most_on_a_host, bytes, pause);
   if (stage.hosts == 1) return inside;
   const Link link = cluster_.between_hosts;
@@ -121,6 +142,15 @@ double StepCost::all_reduce(const Stage& stage, double bytes, double pause) cons
                        : 2 * link.latency + link.seconds_for(2 * pairs * bytes / members, pause));
 }
 
+double StepCost::wire_bytes(const Stage& stage, double rows) const {
+  const int64_t hidden = deployment_.shape.hidden;
+  const int members = parallelism_.tensor;
+  const bool int8 = deployment_.types.wire_among(stage.hosts) == DType::kInt8 &&
+                    (!deployment_.gpu || members == 2 || rings_in_int8(members, rows * hidden));
+  return rows * (int8 ? Int8Group::in_row(hidden) * sizeof(Int8Group)
+                      : hidden * size_of(deployment_.types.wire));
+}
+
 double StepCost::collectives(const Stage& stage, const StepSize& step, double computing) const {
   const double values = step.rows * deployment_.shape.hidden;
   const double reduces = 2 * stage.layers + 1;
@@ -129,9 +159,35 @@ double StepCost::collectives(const Stage& stage, const StepSize& step, double co
   const auto gather = [&](double bytes) { return all_reduce(stage, bytes / 2, pause); };
   // The first stage waits for the plan to reach its members, and a later one gathers its input.
   return gather(&stage == &stages_.front() ? 0 : values * sizeof(float)) +
-         reduces * all_reduce(stage, values * size_of(deployment_.types.wire), pause) +
+         reduces * all_reduce(stage, wire_bytes(stage, step.rows), pause) +
          gather(&stage == &stages_.back() ? step.logit_rows * sizeof(Proposal) * parallelism_.tensor
                                           : 0);
+}
+
+double StepCost::draft_model_pass(const StepSize& step) const {
+  if (!deployment_.draft_model) return 0;
+  return compute(drafter_, drafter_.members[0],
+                 {.rows = step.rows / step.dp_groups,
+                  .logit_rows = step.logit_rows / step.dp_groups,
+                  .sequences = step.sequences / step.dp_groups,
+                  .context = step.context,
+                  .alone = step.alone});
+}
+
+double StepCost::drafting(const StepSize& step) const {
+  if (step.drafts == 0) return 0;
+  StepSize pass = step;
+  pass.rows = pass.logit_rows = step.sequences;
+  const auto hops = [&](double count, double bytes) {
+    return network_ ? count * all_reduce(drafter_, bytes, 0) : 0;
+  };
+  if (deployment_.draft_model) return step.drafts * draft_model_pass(pass) + hops(1, 0);
+  const Member& member = drafter_.members[0];
+  const double draw = gemm(member.cost.head, pass.rows, member.speed) + hops(1, 0);
+  const double layer = compute(drafter_, member, pass) + hops(1, 0) +
+                       hops(2 * drafter_.layers + 1, wire_bytes(drafter_, pass.rows));
+  // The MTP layer's first pass counts among the stage's layers.
+  return draw + (step.drafts - 1) * layer;
 }
 
 std::vector<double> StepCost::legs(const StepSize& step) const {
@@ -145,6 +201,7 @@ std::vector<double> StepCost::legs(const StepSize& step) const {
     const bool hidden =
         uses_micro_batches(deployment_.shape, parallelism_, deployment_.gpu, step.rows);
     seconds.push_back(hidden ? std::hypot(slowest, network) : slowest + network);
+    if (&stage == &stages_.back()) seconds.back() += drafting(step);
     if (!network_ || stages_.size() == 1) {
       seconds.push_back(0);
       continue;

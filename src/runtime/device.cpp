@@ -68,7 +68,8 @@ CommunicatorMaker communicator_maker(Backend& backend, Control& control, DType w
       return make_nccl_communicator(backend, control, members, use, reporter);
     }
     const auto ahead = [&backend] { return read_ahead(backend); };
-    return members.size() > 1 ? make_host_communicator(control, members, wire, ahead) : nullptr;
+    const DType type = use == CommunicatorUse::kInt8Collectives ? DType::kInt8 : wire;
+    return members.size() > 1 ? make_host_communicator(control, members, type, ahead) : nullptr;
   };
 }
 

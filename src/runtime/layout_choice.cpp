@@ -1,6 +1,7 @@
 #include "runtime/layout_choice.hpp"
 
 #include "planner/advice.hpp"
+#include "planner/suggestions.hpp"
 #include "runtime/survey.hpp"
 #include "util/wire.hpp"
 
@@ -10,6 +11,7 @@ namespace {
 struct Decision {
   Fit fit;
   std::string reason;
+  std::string suggestion;
 };
 
 Decision obey(const Parallelism& asked, const Cluster& cluster, const Deployment& deployment) {
@@ -25,7 +27,14 @@ Decision decide(Goal goal, const Cluster& cluster, const Deployment& deployment,
   const std::vector<Candidate> candidates = candidates_for(cluster, deployment, workload);
   if (candidates.empty()) return {nearest_fit(cluster, deployment), ""};
   const Candidate& best = best_of(candidates, deployment, goal);
-  return {best.fit, reason_for(best, candidates, cluster, workload, goal)};
+  Decision decision{best.fit, reason_for(best, candidates, cluster, workload, goal)};
+  if (best.parallelism().ranks() == cluster.size()) return decision;
+  for (const Suggestion& one : what_would_help(best, false, cluster, deployment, workload, goal)) {
+    if (one.parallelism.ranks() <= best.parallelism().ranks()) continue;
+    decision.suggestion = one.text();
+    break;
+  }
+  return decision;
 }
 
 }  // namespace
@@ -58,6 +67,7 @@ LayoutChoice choose_layout(const EngineOptions& options, Deployment deployment,
              : obey(complete(request, deployment.shape, control.size()), cluster, deployment);
     const Fit& fit = decision.fit;
     if (fit.fits) choice.reason = decision.reason;
+    choice.suggestion = decision.suggestion;
     WireWriter wire(message);
     wire.values(fit.layout.parallelism);
     wire.lists(fit.ratios, fit.fits ? std::string() : what_would_fit(fit, cluster, deployment));

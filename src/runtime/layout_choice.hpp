@@ -13,7 +13,8 @@ ParallelismRequest parallelism_request(const EngineOptions& options);
 
 struct LayoutChoice {
   Layout layout;
-  std::string reason;  // on rank 0; empty if there is nothing to explain
+  std::string reason;      // on rank 0; empty if there is nothing to explain
+  std::string suggestion;  // likewise: the option that would put idle ranks to use
   /// What would fit, if this layout seems not to. `plan_memory` has the last word on that.
   std::string remedy;
 };

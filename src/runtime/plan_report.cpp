@@ -6,6 +6,7 @@
 #include "planner/advice.hpp"
 #include "runtime/device.hpp"
 #include "runtime/layout_choice.hpp"
+#include "runtime/model_source.hpp"
 #include "runtime/startup_checks.hpp"
 #include "runtime/survey.hpp"
 #include "util/wire.hpp"
@@ -104,15 +105,26 @@ std::optional<PlanReport> plan_ahead(const EngineOptions& options, const PlanReq
   std::string message;
   control.together([&] {
     if (control.rank() != 0) return;
-    const ModelFolder folder =
-        locate_model(options.model, options.revision, ModelFiles::kDescription, reporter, {},
-                     &control.progress());
-    const Config config = Config::load(folder.path / "config.json");
-    const ModelSpec spec = read_model_spec(config, options.quantization);
-    check_context(options, spec.context, config.file());
+    const auto folder_of = [&](const std::string& model, const std::string& revision) {
+      return locate_model(model, revision, ModelFiles::kDescription, reporter, {},
+                          &control.progress())
+          .path;
+    };
+    const std::filesystem::path folder = folder_of(options.model, options.revision);
+    const Config config = Config::load(folder / "config.json");
+    const ModelSpec spec = target_spec(config, options);
     const DType stored = stored_type_in(config, options);
     const DType type = wide_or_narrow(options.dtype == Precision::kFloat32);
     deployment = deployment_of(options, spec, gpu, stored, type);
+    if (options.speculate == Speculation::kDraftModel) {
+      about_the_draft_model([&] {
+        const std::filesystem::path own = folder_of(options.draft_model, options.draft_revision);
+        const Config its = Config::load(own / "config.json");
+        const ModelSpec draft = read_model_spec(its, options.draft_quantization);
+        check_draft_model(own, draft.shape.vocab, folder, spec.shape.vocab);
+        deployment.draft_model = draft_model_cost(draft, stored_type_in(its, options), deployment);
+      });
+    }
     report.family = spec.family;
     report.workload = workload_for(request, deployment);
     if (request.input_len || request.output_len) {
@@ -129,7 +141,11 @@ std::optional<PlanReport> plan_ahead(const EngineOptions& options, const PlanReq
   control.together([&] {
     if (request.described) report.cluster = within_limits(*request.described, options);
     const auto excused = control.progress().excused();  // a search that finds nothing is long
-    if (control.rank() == 0) choose(options, deployment, report);
+    if (control.rank() != 0) return;
+    choose(options, deployment, report);
+    report.suggestions =
+        what_would_help(report.candidates[report.chosen], !parallelism_request(options).empty(),
+                        report.cluster, deployment, report.workload, options.optimize_for);
   });
   return control.rank() == 0 ? std::optional(std::move(report)) : std::nullopt;
 }

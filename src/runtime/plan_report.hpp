@@ -5,7 +5,7 @@
 
 #include "comm/control.hpp"
 #include "core/reporter.hpp"
-#include "planner/planner.hpp"
+#include "planner/suggestions.hpp"
 
 namespace tandem {
 
@@ -26,6 +26,7 @@ struct PlanReport {
   std::vector<Candidate> candidates;
   size_t chosen = 0;
   std::string reason;
+  std::vector<Suggestion> suggestions;
 };
 
 /// What an engine with `options` would find and choose, from config.json alone. Refuses a model

@@ -5,7 +5,6 @@
 #include <set>
 
 #include "backend/cuda/cuda_backend.hpp"
-#include "checkpoint/locate.hpp"
 #include "comm/solo_communicator.hpp"
 #include "core/error.hpp"
 #include "runtime/device.hpp"
@@ -47,10 +46,7 @@ Rank::Rank(const EngineOptions& options, Control& control, const Reporter& repor
     : control_(control) {
   open_model(options, reporter, on_described);
   const std::string remedy = settle_layout(options, reporter);
-  control_.together([&] {
-    weights_.emplace(*checkpoint_, spec_.shape, layout_.shards[control_.rank()]);
-    model_ = spec_.build(*weights_);
-  });
+  declare_models();
   join_groups(reporter);
   limits_ =
       plan_memory(options, deployment_, layout_, *backend_, *weights_, remedy, control_, reporter);
@@ -60,16 +56,17 @@ Rank::Rank(const EngineOptions& options, Control& control, const Reporter& repor
   });
 
   const ShardCost cost = coords().idle() ? ShardCost() : weights_->cost(deployment_.types);
-  const ExpertShape& experts = spec_.shape.experts;
+  const ShardCost draft = draft_weights_ ? deployment_.draft_model->cost : ShardCost();
+  const ExpertShape& experts = spec().shape.experts;
   const double chosen = 1.0 * experts.chosen / std::max<int64_t>(experts.count, 1);
   stats_ = {.rank = control_.rank(),
             .host = control_.host(control_.rank()),
             .device_id = backend_->info().id,
             .threads = cpus_.threads,
             .cpus = cpus_.cpus,
-            .weight_bytes = static_cast<uint64_t>(cost.weight_bytes()),
+            .weight_bytes = static_cast<uint64_t>(cost.weight_bytes() + draft.weight_bytes()),
             .decode_bytes = static_cast<uint64_t>(cost.decode_bytes(chosen)),
-            .kv_bytes = static_cast<uint64_t>(cost.page_bytes)};
+            .kv_bytes = static_cast<uint64_t>(cost.page_bytes + draft.page_bytes)};
   const Parallelism& parallelism = layout_.parallelism;
   info_ = {.device = backend_->info().kind,
            .dtype = std::string(name_of(type_)),
@@ -79,54 +76,58 @@ Rank::Rank(const EngineOptions& options, Control& control, const Reporter& repor
            .expert_parallel = parallelism.expert,
            .dp_attention = parallelism.dp_attention,
            .max_model_len = limits_.context,
-           .vocab_size = static_cast<int>(spec_.shape.vocab),
-           .folder = folder_};
-  if (spec_.shape.scheme->asked) info_.quantized_on_load = options.quantization;
+           .vocab_size = static_cast<int>(spec().shape.vocab),
+           .folder = source_->folder()};
+  if (spec().shape.scheme->asked) info_.quantized_on_load = options.quantization;
 }
 
 /// All that can be checked from the small files is checked before any weight is downloaded.
 void Rank::open_model(const EngineOptions& options, const Reporter& reporter,
                       const ModelCheck& on_described) {
-  ModelFolder folder;
-  const auto locate_if = [&](bool my_turn, ModelFiles files) {
-    control_.together([&] {
-      if (my_turn)
-        folder = locate_model(options.model, options.revision, files, reporter, folder.commit,
-                              &control_.progress());
-    });
-  };
-  // One rank on each host downloads, and then its neighbours find the files in the cache.
-  const auto locate = [&](ModelFiles files) {
-    locate_if(control_.local_rank() == 0, files);
-    locate_if(control_.local_rank() != 0, files);
-  };
-  // A branch may move, or be cached at different times, so rank 0 picks the commit for all.
-  locate_if(control_.rank() == 0, ModelFiles::kDescription);
-  control_.broadcast(folder.commit);
-  locate(ModelFiles::kDescription);
-
-  const bool dummy = options.load_format == LoadFormat::kDummy;
-  std::optional<Config> config;
+  check_speculation_agrees(options, control_);
+  source_.emplace(options.model, options.revision, control_, reporter,
+                  [&](const Config& config) { return target_spec(config, options); });
   control_.together([&] {
-    config = Config::load(folder.path / "config.json");
-    spec_ = read_model_spec(*config, options.quantization);
-    check_context(options, spec_.context, config->file());
     if (const ParallelismRequest request = parallelism_request(options); !request.empty()) {
-      complete(request, spec_.shape, control_.size());
+      complete(request, spec().shape, control_.size());
     }
-    if (control_.rank() == 0 && on_described) expected_ = on_described(folder.path, *config, spec_);
+    if (control_.rank() != 0 || !on_described) return;
+    expected_ = on_described(source_->folder(), source_->config(), spec());
   });
-  locate(dummy ? ModelFiles::kDescription : ModelFiles::kEverything);
+  if (options.speculate == Speculation::kDraftModel) {
+    about_the_draft_model([&] {
+      draft_source_.emplace(options.draft_model, options.draft_revision, control_, reporter,
+                            [&](const Config& config) {
+                              return read_model_spec(config, options.draft_quantization);
+                            });
+      control_.together([&] {
+        if (control_.rank() != 0) return;
+        check_draft_model(draft_source_->folder(), draft_source_->spec().shape.vocab,
+                          source_->folder(), spec().shape.vocab);
+      });
+      draft_source_->open_weights(options.load_format);
+    });
+  }
+  source_->open_weights(options.load_format, [&] {
+    type_ = settle_type(options.dtype, source_->stored());
+    check_ranks_agree(options, spec().shape, spec().context, type_, control_);
+  });
+}
+
+void Rank::declare_models() {
+  const int rank = control_.rank();
   control_.together([&] {
-    checkpoint_ = dummy ? dummy_checkpoint(settle_type(Precision::kAuto, declared_type(*config)),
-                                           spec_.shape.scheme->is_block_float8())
-                        : open_checkpoint(folder.path, &control_.progress());
-    match_to_weights(spec_.shape, *checkpoint_);
-    type_ = settle_type(options.dtype, stored_type(*checkpoint_, spec_.shape));
+    weights_.emplace(source_->checkpoint(), spec().shape, layout_.shards[rank]);
+    model_ = spec().build(*weights_);
+    if (deployment_.draft_model_on(layout_, rank) == nullptr) return;
+    about_the_draft_model([&] {
+      const ModelSpec& draft = draft_source_->spec();
+      draft_weights_.emplace(draft_source_->checkpoint(), draft.shape,
+                             draft_shard(draft.shape, spec().shape.vocab));
+      draft_model_ = draft.build(*draft_weights_);
+    });
   });
-  folder_ = folder.path;
-  check_ranks_agree(options, spec_.shape, spec_.context, type_, control_);
-  check_copies_agree(folder.path, *checkpoint_, control_);
+  if (draft_weights_) deployment_.draft_model->cost = draft_weights_->cost(deployment_.types);
 }
 
 /// Returns what would fit, if this layout seems not to.
@@ -134,8 +135,12 @@ std::string Rank::settle_layout(const EngineOptions& options, const Reporter& re
   const DeviceChoice choice = choose_device(options, control_);
   if (choice.cuda) control_.together([&] { check_host_memory(control_); });
   open_device(options, choice.cuda, true, reporter);
-  const DType stored = stored_type(*checkpoint_, spec_.shape);
-  deployment_ = deployment_of(options, spec_, choice.cuda, stored, type_);
+  const DType stored = source_->stored();
+  deployment_ = deployment_of(options, spec(), choice.cuda, stored, type_);
+  if (draft_source_) {
+    deployment_.draft_model =
+        draft_model_cost(draft_source_->spec(), draft_source_->stored(), deployment_);
+  }
   deployment_.reserved_bytes = [this](const OpLimits& ops) {
     return backend_->reserved_bytes(ops);
   };
@@ -149,13 +154,14 @@ std::string Rank::settle_layout(const EngineOptions& options, const Reporter& re
   if (control_.rank() != 0) return chosen.remedy;
 
   const DeviceInfo device = backend_->info();
-  const WeightFormat& weights = spec_.shape.quantization;
+  const WeightFormat& weights = spec().shape.quantization;
   reporter.log(
-      LogLevel::kInfo, "{} in {}{} on {} ({}){}", spec_.family, name_of(type_),
+      LogLevel::kInfo, "{} in {}{} on {} ({}){}", spec().family, name_of(type_),
       weights.quantized() ? fmt::format(" with {}-bit weights", bits_of(weights.type)) : "",
       device.kind, device.description,
       control_.size() == 1 ? "" : ", " + describe(layout_, control_));
   if (!chosen.reason.empty()) reporter.log(LogLevel::kInfo, "{}", chosen.reason);
+  if (!chosen.suggestion.empty()) reporter.log(LogLevel::kInfo, "{}", chosen.suggestion);
   if (!choice.cuda && !choice.reason.empty()) {
     reporter.log(LogLevel::kInfo, "using the CPU: {}", choice.reason);
   }
@@ -182,34 +188,61 @@ void Rank::join_groups(const Reporter& reporter) {
     }
     return group ? std::move(group) : std::make_unique<SoloCommunicator>(*backend_);
   };
-  group_ = join(layout_.parallelism.tensor, layout_.group_of(control_.rank()),
-                CommunicatorUse::kCollectives);
+  const std::vector<int> members = layout_.group_of(control_.rank());
+  std::set<std::string> hosts;
+  for (const int member : members) hosts.insert(control_.host(member));
+  const bool int8 = deployment_.types.wire_among(static_cast<int>(hosts.size())) == DType::kInt8;
+  if (deployment_.types.int8_wire && !int8 && control_.rank() == 0) {
+    reporter.log(LogLevel::kInfo,
+                 "--wire-dtype int8 does nothing for ranks that share each layer within one host");
+  }
+  group_ = join(layout_.parallelism.tensor, members,
+                int8 ? CommunicatorUse::kInt8Collectives : CommunicatorUse::kCollectives);
   pipeline_ = join(layout_.parallelism.pipeline, layout_.pipeline_of(control_.rank()),
                    CommunicatorUse::kPipeline);
+}
+
+void Rank::reserve_ops(const Reporter& reporter) {
+  const auto excused =
+      control_.progress().excused(backend_->info().asynchronous ? kDriverStartSeconds : 0);
+  const auto reserve_and_check = [&](const Weights& weights) {
+    OpLimits ops = weights.cost(deployment_.types).op_limits;
+    ops.rows = max_rows(limits_);
+    backend_->reserve(ops);
+    for (const std::string& warning : backend_->check_kernels()) {
+      reporter.log(LogLevel::kWarning, "{}", warning);
+    }
+    return ops;
+  };
+  const OpLimits ops = reserve_and_check(*weights_);
+  if (!draft_weights_) return;
+  about_the_draft_model(
+      [&] { backend_->reserve(ops.covering(reserve_and_check(*draft_weights_))); });
 }
 
 void Rank::load(const EngineOptions& options, const Reporter& reporter) {
   const ProfilerRange range(*backend_, "load");
   const ElementTypes& types = deployment_.types;
-  ShardCost cost = weights_->cost(types);
-  cost.op_limits.rows = max_rows(limits_);
-  {
-    const auto excused =
-        control_.progress().excused(backend_->info().asynchronous ? kDriverStartSeconds : 0);
-    backend_->reserve(cost.op_limits);
-    for (const std::string& warning : backend_->check_kernels()) {
-      reporter.log(LogLevel::kWarning, "{}", warning);
-    }
-  }
-  weights_->load(*backend_, types, loading_threads(*backend_, loading_threads_),
-                 [&](const Progress& progress) {
+  reserve_ops(reporter);
+  const auto load_weights = [&](Weights& weights, const char* task) {
+    weights.load(*backend_, types, loading_threads(*backend_, loading_threads_),
+                 [&](Progress progress) {
+                   if (task != nullptr) progress.task = task;
                    control_.progress().advance();
                    reporter.progress(progress);
                  });
-  weights_->state().allocate(*backend_, types.cache, limits_.pages, max_slots(limits_));
-  worker_.emplace(RankParts{*backend_, *group_, *pipeline_, control_, *model_},
-                  WorkerShape{spec_.shape, layout_, control_.rank(), types, cost.scratch_cols},
-                  limits_, options.enforce_eager, reporter);
+    weights.state().allocate(*backend_, types.cache, limits_.pages, max_slots(limits_));
+  };
+  load_weights(*weights_, nullptr);
+  const ShardCost cost = weights_->cost(types);
+  WorkerShape shape{spec().shape, layout_, control_.rank(), types, cost.scratch_cols};
+  if (draft_weights_) {
+    load_weights(*draft_weights_, "loading the draft model");
+    shape.draft_model = &draft_weights_->shape();
+    shape.draft_scratch_cols = deployment_.draft_model->cost.scratch_cols;
+  }
+  worker_.emplace(RankParts{*backend_, *group_, *pipeline_, control_, *model_, draft_model_.get()},
+                  shape, limits_, options.enforce_eager, reporter);
   reporter.log(LogLevel::kDebug, "{} of weights; {} pages of cache, of {} each",
                format_bytes(static_cast<uint64_t>(cost.weight_bytes())), limits_.pages,
                format_bytes(static_cast<uint64_t>(cost.page_bytes)));

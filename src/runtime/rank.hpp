@@ -5,6 +5,7 @@
 
 #include "planner/prediction.hpp"
 #include "runtime/cpu_share.hpp"
+#include "runtime/model_source.hpp"
 #include "tandem/engine.hpp"
 #include "worker/worker.hpp"
 
@@ -39,16 +40,19 @@ class Rank {
   void abandon();
 
  private:
+  const ModelSpec& spec() const { return source_->spec(); }
   void open_model(const EngineOptions& options, const Reporter& reporter,
                   const ModelCheck& on_described);
   std::string settle_layout(const EngineOptions& options, const Reporter& reporter);
   void open_device(const EngineOptions& options, bool cuda, bool working, const Reporter& reporter);
+  void declare_models();
+  void reserve_ops(const Reporter& reporter);
   void join_groups(const Reporter& reporter);
   void load(const EngineOptions& options, const Reporter& reporter);
 
   Control& control_;
-  std::filesystem::path folder_;
-  ModelSpec spec_;
+  std::optional<ModelSource> source_;
+  std::optional<ModelSource> draft_source_;
   Workload expected_;  // on rank 0
   Layout layout_;
   int loading_threads_ = 1;
@@ -58,12 +62,13 @@ class Rank {
   SchedulerLimits limits_;
   EngineInfo info_;
   RankStats stats_;
-  std::unique_ptr<Checkpoint> checkpoint_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Communicator> group_;
   std::unique_ptr<Communicator> pipeline_;
   std::optional<Weights> weights_;
   std::unique_ptr<Model> model_;
+  std::optional<Weights> draft_weights_;  // if this rank runs the draft model
+  std::unique_ptr<Model> draft_model_;
   std::optional<Worker> worker_;  // after the groups, whose end waits for the graphs' end
 };
 

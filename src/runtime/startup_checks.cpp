@@ -1,10 +1,12 @@
 #include "runtime/startup_checks.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <tuple>
 
 #include "checkpoint/fingerprint.hpp"
 #include "comm/control.hpp"
+#include "core/batch.hpp"
 #include "core/build_id.hpp"
 #include "core/error.hpp"
 #include "util/host_limits.hpp"
@@ -22,11 +24,23 @@ void check_options(const EngineOptions& options) {
       {"--threads", options.threads, 1, 4096},
       {"--max-model-len", options.max_model_len, 2, kMost},
       {"--max-num-seqs", options.max_num_seqs, 1, 1 << 16},
-      {"--max-num-batched-tokens", options.max_num_batched_tokens, 1, 1 << 20}};
+      {"--max-num-batched-tokens", options.max_num_batched_tokens, 1, 1 << 20},
+      {"num_speculative_tokens", options.num_speculative_tokens, 1, 1024}};
   for (const auto& [name, value, least, most] : counts) {
     if (value && (*value < least || *value > most)) {
       refuse("{} is {}; give a number from {} to {}", name, *value, least, most);
     }
+  }
+  if (options.speculate == Speculation::kDraftModel && options.draft_model.empty()) {
+    refuse("no draft model was given; name a folder or a hub id, as in --speculate MODEL");
+  }
+  if (options.speculate != Speculation::kDraftModel && !options.draft_model.empty()) {
+    refuse(
+        "the draft model {} goes only with the method draft_model (SGLang's STANDALONE); choose "
+        "that for a whole model, or leave it out, as EAGLE heads are not supported and mtp uses "
+        "the "
+        "target's own weights",
+        options.draft_model);
   }
   if (!(options.gpu_memory_utilization > 0 && options.gpu_memory_utilization <= 1)) {
     refuse("--gpu-memory-utilization is {}; give a fraction above 0, up to 1",
@@ -71,13 +85,22 @@ void check_ranks_agree(const EngineOptions& options, const ModelShape& shape, in
       {"--dtype", std::string(name_of(type))},
       {"--load-format", options.load_format == LoadFormat::kDummy ? "dummy" : "safetensors"},
       {"--enforce-eager", options.enforce_eager ? "set" : "unset"},
-      {"--speculate", options.speculate == Speculation::kNone ? "none" : "ngram"},
+      {"--wire-dtype", options.wire_dtype == WireDtype::kInt8 ? "int8" : "auto"},
       {"--enable-prefix-caching", options.enable_prefix_caching ? "set" : "unset"},
       {"--stall-timeout", fmt::format("{:g}", options.stall_timeout_seconds)},
       {"--max-model-len", number(options.max_model_len)},
       {"--max-num-seqs", number(options.max_num_seqs)},
       {"--max-num-batched-tokens", number(options.max_num_batched_tokens)}};
   require_agreement(control, settings, "give every rank the same model and options");
+}
+
+void check_speculation_agrees(const EngineOptions& options, Control& control) {
+  constexpr const char* kSources[] = {"none", "ngram", "a draft model", "mtp"};
+  require_agreement(control,
+                    {{"--speculate", kSources[static_cast<int>(options.speculate)]},
+                     {"num_speculative_tokens",
+                      std::to_string(options.num_speculative_tokens.value_or(kMaxDraftTokens))}},
+                    "give every rank the same model and options");
 }
 
 void check_builds_agree(Control& control) {
@@ -116,7 +139,7 @@ void check_host_memory(const Control& control) {
 void check_sum(Communicator& group, int member, int members) {
   auto sum = static_cast<float>(member == members - 1 ? 3 : member == 0);
   group.all_reduce(TensorView::dense(&sum, DType::kFloat32, 1, 1));
-  if (sum == 4) return;
+  if (std::round(sum) == 4) return;  // int8 is not exact
   fail(ErrorKind::kRank, "a test all-reduce gave {} in place of 4; check MPI and the network", sum);
 }
 

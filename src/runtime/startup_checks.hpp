@@ -19,6 +19,9 @@ void check_context(const EngineOptions& options, int64_t context, const std::str
 void check_ranks_agree(const EngineOptions& options, const ModelShape& shape, int64_t context,
                        DType type, Control& control);
 
+/// The same for speculation, which decides what the ranks open together.
+void check_speculation_agrees(const EngineOptions& options, Control& control);
+
 /// Collective. It comes first, as other builds may not understand anything else.
 void check_builds_agree(Control& control);
 /// Compares the contents of each rank's copy of the model, wherever it lies. Collective.

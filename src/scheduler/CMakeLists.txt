@@ -1,2 +1,4 @@
-tandem_library(scheduler SOURCES drafter.cpp dp_schedulers.cpp page_pool.cpp request_router.cpp
-               scheduler.cpp PUBLIC tandem_core)
+tandem_library(scheduler
+  SOURCES dp_schedulers.cpp draft_policy.cpp page_pool.cpp request_router.cpp scheduler.cpp
+          sequence.cpp speculator.cpp
+  PUBLIC tandem_core)

@@ -31,8 +31,10 @@ std::vector<SequenceEvent> DpSchedulers::commit(StepResult result) {
   std::vector<SequenceEvent> events;
   size_t next = 0;
   for (const Part& part : in_flight_.at(0)) {
-    StepResult own{.step = part.step};
+    StepResult own{
+        .step = part.step, .seconds = result.seconds, .drafting_seconds = result.drafting_seconds};
     while (own.tokens.size() < part.sequences) {
+      if (!result.drafts.empty()) own.drafts.push_back(result.drafts.at(next));
       own.tokens.push_back(std::move(result.tokens.at(next++)));
     }
     const std::vector<SequenceEvent> more = dp_groups_[part.dp_group].commit(own);

@@ -16,7 +16,7 @@ int32_t PagePool::take() {
   if (free_.available() == 0) evict_oldest();
   const int32_t page = free_.take();
   pages_.resize(free_.peak());
-  pages_[page].holders = 1;
+  pages_[page] = {.holders = 1};
   return page;
 }
 
@@ -44,9 +44,11 @@ PagePool::Match PagePool::match(const std::string& salt, std::span<const int32_t
   for (; tokens.size() >= kPageTokens; tokens = tokens.subspan(kPageTokens)) {
     const auto found = index_.find(key_of(salt, match.prefix, tokens));
     if (found == index_.end()) break;
+    const Page& page = pages_[found->second.page];
+    if (page.drafted && match.drafted == std::ssize(match.pages)) ++match.drafted;
     match.pages.push_back(found->second.page);
     match.prefix = found->second.prefix;
-    if (pages_[found->second.page].holders == 0) ++match.unheld;
+    if (page.holders == 0) ++match.unheld;
   }
   return match;
 }

@@ -26,7 +26,8 @@ class PagePool {
   struct Match {
     std::vector<int32_t> pages;
     Prefix prefix = kEmptyPrefix;
-    int32_t unheld = 0;  // how many of them `available` counts
+    int32_t unheld = 0;   // how many of them `available` counts
+    int32_t drafted = 0;  // the first so many also hold a draft model's KV
   };
 
   /// At most `idle_limit` pages are kept only for reuse.
@@ -41,6 +42,8 @@ class PagePool {
   int32_t take();
   void hold(int32_t page);
   void release(int32_t page);
+  /// A draft model, which may lag behind or never run, has filled its part of the page.
+  void mark_drafted(int32_t page) { pages_[page].drafted = true; }
 
   /// The longest run of known pages with which `tokens` begins, of those published with `salt`.
   Match match(const std::string& salt, std::span<const int32_t> tokens) const;
@@ -56,6 +59,7 @@ class PagePool {
   };
   struct Page {
     int32_t holders = 0;
+    bool drafted = false;
     const Key* key = nullptr;              // in `index_`, if published
     std::list<int32_t>::iterator place{};  // in `idle_`, if published and not held
   };

@@ -34,23 +34,12 @@ SchedulerCounts& SchedulerCounts::operator+=(const SchedulerCounts& other) {
   return *this;
 }
 
-int32_t Scheduler::Sequence::pages_short(int32_t more_tokens) const {
-  return static_cast<int32_t>(ceil_div(scheduled + more_tokens, kPageTokens) - std::ssize(pages));
-}
-
-std::vector<RankedToken> Scheduler::Sequence::next_biases() const {
-  std::vector<RankedToken> next = biases;
-  if (length() >= min_length) return next;
-  for (const int32_t stop : stop_tokens) {
-    std::erase_if(next, [&](RankedToken bias) { return bias.id == stop; });
-    next.push_back({stop, kBanned});
-  }
-  return next;
-}
-
 Scheduler::Scheduler(const SchedulerLimits& limits)
-    : limits_(limits), pages_(limits.pages, limits.idle_pages), slots_(limits.sequences) {
-  if (!limits.rewindable) limits_.idle_pages = limits_.draft_tokens = 0;
+    : limits_(limits),
+      pages_(limits.pages, limits.idle_pages),
+      slots_(limits.sequences),
+      speculator_(limits) {
+  if (!limits.rewindable) limits_.idle_pages = 0;
   if (ceil_div(limits.context, kPageTokens) > limits.pages) {
     throw std::logic_error("the pages must hold one whole context");
   }
@@ -105,13 +94,13 @@ std::optional<StepPlan> Scheduler::plan() {
   StepPlan plan;
   std::vector<Flight> flights;
   auto [budget, decodes] = next_budget();
-  // Only the last stage has a token that is still on its way. The first needs it, as does a draft.
-  const bool needs_last_token = limits_.stages > 1 || limits_.draft_tokens > 0;
   bool starved = false;
   // A prompt still being read is the youngest, so it gets what the decodes leave of the budget.
   for (auto sequence = running_.begin(); sequence != running_.end() && !starved; ++sequence) {
     const int32_t tokens = std::min(sequence->unscheduled(), budget);
-    if (tokens == 0 || (needs_last_token && sequence->awaited > 0)) continue;
+    // Only the last stage has a token that is still on its way, and the first needs it.
+    const bool awaits = limits_.stages > 1 && sequence->awaited > 0;
+    if (tokens == 0 || awaits || sequence->may_reach_min_length()) continue;
     if (sequence->decoding() && decodes-- <= 0) continue;
     starved = !make_room(sequence, tokens);
     if (!starved) schedule(sequence, tokens, plan, flights);
@@ -124,15 +113,21 @@ std::optional<StepPlan> Scheduler::plan() {
     const int32_t tokens = std::min(sequence->unscheduled(), budget);
     schedule(sequence, tokens, plan, flights);
     budget -= tokens;
-    if (SequenceStep& step = plan.sequences.back(); step.sampling.penalised()) {
+    if (SequenceStep& step = plan.sequences.back(); needs_skipped(*sequence)) {
       step.skipped.assign(sequence->tokens.begin(), sequence->tokens.begin() + step.start);
     }
   }
   if (flights.empty()) return std::nullopt;
-  if (!starved) add_drafts(std::min(budget, limits_.draft_tokens), plan, flights);
   plan.step = next_step_++;
-  in_flight_.push_back(std::move(flights));
+  in_flight_.push_back({std::move(flights)});
+  if (limits_.drafts.on()) speculate(plan, in_flight_.back());
   return plan;
+}
+
+bool Scheduler::needs_skipped(const Sequence& sequence) const {
+  const Speculation source = limits_.drafts.source;
+  return sequence.sampling.penalised() || source == Speculation::kNgram ||
+         source == Speculation::kDraftModel;
 }
 
 /// Starts the first waiting sequence from its longest cached prefix, if there is room for it.
@@ -146,7 +141,7 @@ bool Scheduler::admit(Queue::iterator sequence, int32_t& skip_budget) {
   if (sequence->pages_short(sequence->length()) - shared > pages_.available() - match.unheld) {
     return false;
   }
-  if (sequence->sampling.penalised()) skip_budget -= cached;
+  if (needs_skipped(*sequence)) skip_budget -= cached;
   if (skip_budget < 0) return false;
 
   for (const int32_t page : match.pages) pages_.hold(page);
@@ -156,6 +151,7 @@ bool Scheduler::admit(Queue::iterator sequence, int32_t& skip_budget) {
   sequence->published_pages = shared;
   sequence->prefix = match.prefix;
   sequence->scheduled = cached;
+  sequence->drafter = {.position = match.drafted * kPageTokens};
   if (!sequence->cached_tokens) {
     sequence->cached_tokens = cached;
     totals_.prompt_tokens += sequence->prompt_tokens;
@@ -195,88 +191,74 @@ void Scheduler::schedule(Queue::iterator sequence, int32_t tokens, StepPlan& pla
                     .logit_rows = end == sequence->length() ? 1 : 0,
                     .sampling = sequence->sampling,
                     .kept_pages = sequence->sent_pages};
-  take_pages(*sequence, tokens, step);
+  sequence->take_pages(pages_, tokens, step);
   for (int32_t position = step.start; position < end; ++position) {
     const bool known = position < std::ssize(sequence->tokens);
     step.tokens.push_back(known ? sequence->tokens[position] : kLastOutput);
+  }
+  if (limits_.drafts.on() && sequence->awaited > 0) {
+    step.anchor = Anchor::kNewest;
+    step.start = 0;
   }
   if (step.logit_rows > 0) step.biases = sequence->next_biases();
   sequence->scheduled = end;
   publish_pages(*sequence);
   sequence->awaited += step.logit_rows;
   ++sequence->plans_in_flight;
-  flights.push_back({sequence, step.logit_rows});
+  flights.push_back({sequence, step.logit_rows, sequence->drafter.requested > 0});
   plan.sequences.push_back(std::move(step));
 }
 
-void Scheduler::take_pages(Sequence& sequence, int32_t more_tokens, SequenceStep& step) {
-  while (sequence.pages_short(more_tokens) > 0) sequence.pages.push_back(pages_.take());
-  step.pages.insert(step.pages.end(), sequence.pages.begin() + sequence.sent_pages,
-                    sequence.pages.end());
-  sequence.sent_pages = static_cast<int32_t>(sequence.pages.size());
-}
-
-/// Gives the decodes what rows and pages the step has left, oldest first.
-void Scheduler::add_drafts(int32_t budget, StepPlan& plan, std::vector<Flight>& flights) {
-  for (size_t i = 0; i < flights.size() && budget > 0; ++i) {
-    SequenceStep& step = plan.sequences[i];
-    Flight& flight = flights[i];
-    Sequence& sequence = *flight.sequence;
-    // The sampler takes a whole step's tokens into its history. Drafts repeat earlier tokens, so
-    // they leave the repetition penalty as it is, but they would move the two that count.
-    const bool counts = step.sampling.presence_penalty != 0 || step.sampling.frequency_penalty != 0;
-    if (step.logit_rows == 0 || step.tokens.size() > 1 || counts) continue;
-    // All rows share the biases, so none may lie beyond the point where stop tokens are allowed.
-    const bool banning = std::ssize(sequence.tokens) < sequence.min_length;
-    const int32_t room = (banning ? sequence.min_length : sequence.max_length) - sequence.length();
-    std::vector<int32_t> drafts = sequence.drafter.draft(sequence.tokens, std::min(budget, room));
-    const auto count = static_cast<int32_t>(drafts.size());
-    if (sequence.pages_short(count) > pages_.available()) continue;
-
-    take_pages(sequence, count, step);
-    step.tokens.insert(step.tokens.end(), drafts.begin(), drafts.end());
-    flight.logit_rows = step.logit_rows += count;
-    flight.drafts = std::move(drafts);
-    sequence.scheduled += count;
-    sequence.awaited += count;
-    budget -= count;
+void Scheduler::speculate(StepPlan& plan, StepInFlight& step) {
+  std::vector<Speculator::Part> parts;
+  for (size_t i = 0; i < step.flights.size(); ++i) {
+    parts.push_back({*step.flights[i].sequence, plan.sequences[i]});
+    step.rows += static_cast<int32_t>(plan.sequences[i].tokens.size());
+  }
+  step.passes = speculator_.plan(parts, limits_.step_tokens - step.rows, pages_);
+  for (size_t i = 0; i < step.flights.size(); ++i) {
+    Flight& flight = step.flights[i];
+    flight.drafts = plan.sequences[i].drafts;
+    flight.drafted = plan.sequences[i].next_drafts.count > 0;
+    flight.logit_rows += flight.drafts;
+    step.rows += flight.drafts;
   }
 }
 
 std::vector<SequenceEvent> Scheduler::commit(const StepResult& result) {
   if (in_flight_.empty() || result.step != next_step_ - std::ssize(in_flight_) ||
-      result.tokens.size() != in_flight_.front().size()) {
+      result.tokens.size() != in_flight_.front().flights.size()) {
     throw std::logic_error("a step's result does not answer the oldest plan in flight");
   }
+  const StepInFlight& step = in_flight_.front();
   std::vector<SequenceEvent> events;
   for (size_t i = 0; i < result.tokens.size(); ++i) {
-    land(in_flight_.front()[i], result.tokens[i], events);
+    const Flight& flight = step.flights[i];
+    land(flight, result.tokens[i], events);
+    if (!limits_.drafts.on() || flight.logit_rows == 0) continue;
+    speculator_.land(*flight.sequence, result.tokens[i], result.drafts.at(i), flight.offered,
+                     flight.drafted, pages_);
   }
+  if (limits_.drafts.on()) speculator_.measure(result, step.rows, step.passes);
   in_flight_.pop_front();
   release_ended();
   return events;
 }
 
-/// A row's draw depends only on its logits, seed and position. So as long as the drafts before it
-/// were the tokens drawn, it is the token that a step of its own would have given.
 void Scheduler::land(const Flight& flight, const std::vector<SampledToken>& tokens,
                      std::vector<SequenceEvent>& events) {
   Sequence& sequence = *flight.sequence;
+  const int32_t wrong = flight.logit_rows - static_cast<int32_t>(tokens.size());
   --sequence.plans_in_flight;
   sequence.awaited -= flight.logit_rows;
-  const auto drafted = static_cast<int32_t>(flight.drafts.size());
-  int32_t right = 0;
-  for (const SampledToken& token : tokens) {
-    if (sequence.ended) break;
-    events.push_back(accept(flight.sequence, token));
-    if (right == drafted || token.id != flight.drafts[right]) break;
-    ++right;
+  sequence.unverified -= flight.drafts;
+  sequence.scheduled -= wrong;
+  if (sequence.ended) return;
+  totals_.draft_tokens += flight.drafts;
+  for (size_t i = 0; i < tokens.size() && !sequence.ended; ++i) {
+    events.push_back(accept(flight.sequence, tokens[i]));
+    if (i + 1 < tokens.size()) ++totals_.accepted_tokens;
   }
-  if (drafted == 0) return;
-  sequence.scheduled -= drafted - right;
-  sequence.drafter.learn(drafted, right);
-  totals_.draft_tokens += drafted;
-  totals_.accepted_tokens += right;
 }
 
 SequenceEvent Scheduler::accept(Queue::iterator sequence, const SampledToken& token) {

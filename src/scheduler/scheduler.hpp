@@ -7,14 +7,12 @@
 #include <string>
 #include <vector>
 
-#include "scheduler/drafter.hpp"
 #include "scheduler/id_pool.hpp"
 #include "scheduler/page_pool.hpp"
+#include "scheduler/speculator.hpp"
 #include "scheduler/step.hpp"
 
 namespace tandem {
-
-using RequestId = uint64_t;
 
 struct Submission {
   RequestId id = 0;
@@ -67,7 +65,7 @@ class Scheduler {
   std::optional<SequenceEvent> cancel(RequestId id);
   /// The next step, which may be planned before earlier ones are committed. Nothing, if no work
   /// can start before a commit or a submission. In a pipeline it holds one stage's share of the
-  /// work. There, and with drafts, it holds no sequence whose last token is still on its way.
+  /// work, and no sequence whose last token is still on its way.
   std::optional<StepPlan> plan();
   /// Takes the result of the oldest plan in flight.
   std::vector<SequenceEvent> commit(const StepResult& result);
@@ -77,41 +75,19 @@ class Scheduler {
   SchedulerCounts counts() const;
 
  private:
-  struct Sequence {
-    RequestId id;
-    std::vector<int32_t> tokens;  // the prompt and the committed output
-    int32_t prompt_tokens;
-    int32_t max_length;
-    std::vector<int32_t> stop_tokens;
-    SamplingSettings sampling;
-    std::vector<RankedToken> biases;
-    int32_t min_length;
-    std::string cache_salt;
-
-    std::optional<int32_t> cached_tokens;  // set when it first runs
-    int32_t scheduled = 0;                 // positions computed, or in a plan in flight
-    int32_t awaited = 0;                   // outputs that plans in flight will add
-    int32_t plans_in_flight = 0;
-    bool ended = false;
-    int32_t slot = -1;
-    std::vector<int32_t> pages;
-    int32_t sent_pages = 0;  // that plans have carried to the workers
-    int32_t published_pages = 0;
-    PagePool::Prefix prefix = PagePool::kEmptyPrefix;  // that those pages hold
-    Drafter drafter;
-
-    int32_t length() const { return static_cast<int32_t>(tokens.size()) + awaited; }
-    int32_t unscheduled() const { return length() < max_length ? length() - scheduled : 0; }
-    bool decoding() const { return length() > prompt_tokens && length() - scheduled <= 1; }
-    int32_t pages_short(int32_t more_tokens) const;
-    std::vector<RankedToken> next_biases() const;
-  };
   using Queue = std::list<Sequence>;
 
   struct Flight {
     Queue::iterator sequence;
     int32_t logit_rows;
-    std::vector<int32_t> drafts;
+    bool offered;  // whether drafts were made for it
+    bool drafted = false;
+    int32_t drafts = 0;
+  };
+  struct StepInFlight {
+    std::vector<Flight> flights;
+    int32_t rows = 0;
+    DraftPolicy::Passes passes;
   };
 
   /// What one step may hold.
@@ -121,13 +97,13 @@ class Scheduler {
   };
 
   Budget next_budget() const;
+  bool needs_skipped(const Sequence& sequence) const;
   bool admit(Queue::iterator sequence, int32_t& skip_budget);
-  void take_pages(Sequence& sequence, int32_t more_tokens, SequenceStep& step);
   void publish_pages(Sequence& sequence);
   bool make_room(Queue::iterator sequence, int32_t tokens);
   void schedule(Queue::iterator sequence, int32_t tokens, StepPlan& plan,
                 std::vector<Flight>& flights);
-  void add_drafts(int32_t budget, StepPlan& plan, std::vector<Flight>& flights);
+  void speculate(StepPlan& plan, StepInFlight& step);
   void land(const Flight& flight, const std::vector<SampledToken>& tokens,
             std::vector<SequenceEvent>& events);
   SequenceEvent accept(Queue::iterator sequence, const SampledToken& token);
@@ -141,7 +117,8 @@ class Scheduler {
   Queue waiting_;  // next to run first
   Queue running_;  // oldest first
   Queue ended_;    // kept while a plan in flight uses their pages
-  std::deque<std::vector<Flight>> in_flight_;
+  std::deque<StepInFlight> in_flight_;
+  Speculator speculator_;
   int64_t next_step_ = 0;
   SchedulerCounts totals_;
 };

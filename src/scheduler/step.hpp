@@ -1,14 +1,25 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
 
-#include <algorithm>
 #include "core/batch.hpp"
 #include "core/range.hpp"
+#include "tandem/options.hpp"
 
 namespace tandem {
+
+struct DraftSettings {
+  Speculation source = Speculation::kNone;
+  int32_t most = 0;  // for a sequence in a step
+  bool adaptive = true;
+  /// Until steps are measured: so many more rows are taken to double the time of a step of one.
+  int32_t doubling_rows = 8;
+
+  bool on() const { return source != Speculation::kNone; }
+};
 
 /// Of each DP group.
 struct SchedulerLimits {
@@ -20,13 +31,24 @@ struct SchedulerLimits {
   int32_t stages = 1;       // of the pipeline, each of which should have a step to work on
   int32_t least_chunk = 1;  // that prompts are cut to for the stages' sake
   int32_t dp_groups = 1;
-  int32_t draft_tokens = 0;  // in one step; 0 turns speculation off
+  DraftSettings drafts;
   /// Whether a sequence's state can go back to an earlier position. Without that there are no
   /// drafts and no prefix cache.
   bool rewindable = true;
 
   /// Refuses a prompt that can never be answered.
   void check_prompt(size_t tokens) const;
+};
+
+/// What the drafter does for a sequence once a step has sampled.
+struct DraftRequest {
+  int32_t count = 0;  // for the next step to verify
+  /// The tokens that a draft model reads first: up to the newest or, if it is to draft nothing,
+  /// from `start` on.
+  int32_t rows = 0;
+  int32_t start = 0;
+  /// For an MTP layer: the token after the step's last, if the step does not sample it.
+  int32_t next_token = kLastOutput;
 };
 
 /// What one sequence computes in a step.
@@ -40,14 +62,17 @@ struct SequenceStep {
   /// Its pages up to the last token: the first `kept_pages` that its slot had, and then these.
   std::vector<int32_t> pages;
   std::vector<RankedToken> biases;
-  /// The tokens before `start`, if the sampler needs them and has not seen them. A plan holds at
-  /// most one context's worth.
+  /// The tokens before `start`, if the sampler or the drafter needs them and has not seen them. A
+  /// plan holds at most one context's worth.
   std::vector<int32_t> skipped;
   int32_t dp_group = 0;  // whose ranks hold its pages
   int32_t kept_pages = 0;
   /// Its first logit rows give these tokens, with their log-probabilities, and draw none.
   std::vector<int32_t> targets;
   bool masked = false;  // whether each other logit row waits for a mask
+  Anchor anchor = Anchor::kNone;
+  int32_t drafts = 0;  // the last of `tokens`
+  DraftRequest next_drafts;
 };
 
 /// The command for a forward pass. Unless a sequence is masked, the step then samples at once.
@@ -63,7 +88,12 @@ struct SampleCommand {
 
 struct StepResult {
   int64_t step = 0;
-  std::vector<std::vector<SampledToken>> tokens;  // zero or more for each sequence of the plan
+  /// For each sequence of the plan: a token for each logit row, up to the first wrong draft.
+  std::vector<std::vector<SampledToken>> tokens;
+  std::vector<Drafts> drafts;  // under speculation, likewise
+  /// Zero if the step also set something up, and so says nothing about later ones.
+  double seconds = 0;
+  double drafting_seconds = 0;  // of those
 };
 
 /// A pipeline fills and drains for as long as its largest step takes, so prompts go in several

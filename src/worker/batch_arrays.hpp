@@ -1,41 +1,91 @@
 #pragma once
 
-// The arrays of a Batch lie in one block. Staging and device memory lay them out alike, and only as
-// long as the step needs, so that it takes one small copy.
+// A step's batches, from the plan to device memory. Their arrays are only as long as the step
+// needs, so that each batch takes one small copy.
 
 #include <algorithm>
 #include <cstddef>
+#include <span>
 
+#include "backend/backend.hpp"
 #include "scheduler/step.hpp"
 
 namespace tandem {
 
-/// A step's sequences in the order of their rows, which is by DP group. Null stands for padding.
-struct Lineup {
-  std::vector<const SequenceStep*> sequences;
-  Range own;  // those of this rank's DP group
+/// One sequence of a batch that is still on the host.
+struct BatchEntry {
+  BatchSequence sequence;  // but for `first_row` and `rows`
+  int32_t dp_group = 0;
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> targets;  // for each logit row, which are its last rows
+  /// For an MTP layer: the first of the rows of hidden states that its own follow.
+  int32_t first_source = 0;
+  /// Its logit rows come so many rows earlier, until they are moved: see Anchor::kVerified.
+  int32_t rows_after_logits = 0;
 };
 
-/// Pads each of `dp_groups` to `bucket` sequences, if it has fewer.
-Lineup line_up(const StepPlan& plan, int32_t dp_groups, int32_t own_dp_group, int32_t bucket);
+/// What each DP group is padded to. With no rows there is no padding.
+struct Bucket {
+  int32_t rows = 0;
+  int32_t logit_rows = 0;
 
-/// The size of a block that holds any step.
-size_t batch_block_bytes(const SchedulerLimits& limits);
+  auto operator<=>(const Bucket&) const = default;  // NOLINT(modernize-use-nullptr)
+};
 
-struct FilledBatch {
+/// A batch on its way to the device.
+struct PlacedBatch {
   Batch batch;
   DpBatch dp_group;
-  size_t bytes;   // from the start of the block
-  int32_t masks;  // that its rows wait for
+  const int32_t* sources;  // [rows], for an MTP layer
+  // By entry.
+  std::vector<int32_t> first_rows;
+  std::vector<int32_t> first_logit_rows;
 };
 
 /// By slot. Plans carry only what changes.
 using PageTables = std::vector<std::vector<int32_t>>;
 
-/// Writes a step to the block `host`, and describes it as it will be once copied to the block
-/// `device`.
-FilledBatch fill_batch(const Lineup& lineup, const PageTables& pages, std::byte* host,
-                       std::byte* device);
+/// Copies one step's batches to the device. All of them share the first one's pages and biases.
+class BatchWriter {
+ public:
+  /// The derived batches that the device holds at once.
+  static constexpr int kPlaces = 2;
+
+  /// The sizes of blocks that hold any step.
+  static size_t device_bytes(const SchedulerLimits& limits);
+  static size_t staging_bytes(const SchedulerLimits& limits);
+
+  BatchWriter(Backend& backend, const SchedulerLimits& limits, int32_t dp_group, std::byte* staging,
+              std::byte* device);
+
+  /// An entry for each of the plan's sequences. Returns the number of masks that they wait for.
+  int32_t read(const StepPlan& plan, const PageTables& pages, std::vector<BatchEntry>& entries);
+  /// Follows `read`.
+  PlacedBatch upload(std::span<const BatchEntry> entries, Bucket bucket);
+  /// For a micro-batch or a drafter's pass. It replaces the last one in that `place`. A draft
+  /// model's has only this rank's DP group.
+  PlacedBatch upload_derived(std::span<const BatchEntry> entries, Bucket bucket, BatchRole role,
+                             int place);
+
+ private:
+  /// Lays the arrays out to end at `host_end`, and describes them as ending at `device_end`.
+  /// Returns their size too.
+  std::pair<PlacedBatch, size_t> write(std::span<const BatchEntry> entries, Bucket bucket,
+                                       BatchRole role, std::byte* host_end,
+                                       std::byte* device_end) const;
+
+  Backend* backend_;
+  int32_t dp_groups_;
+  int32_t dp_group_;
+  size_t place_bytes_;
+  // Both blocks hold places for derived batches, the step's own place, and then the lists. So that
+  // the lists never move, a batch's arrays lie at the end of its place.
+  std::byte* next_staging_;
+  std::byte* staged_lists_;
+  std::byte* device_;
+  std::byte* lists_;
+  size_t list_bytes_ = 0;
+};
 
 /// The most rows in a step, sequences, and logit rows at a time, in all DP groups together.
 inline int32_t max_rows(const SchedulerLimits& limits) {
@@ -45,7 +95,9 @@ inline int32_t max_slots(const SchedulerLimits& limits) {
   return limits.dp_groups * limits.sequences;
 }
 inline int32_t max_logit_rows(const SchedulerLimits& limits) {
-  return limits.dp_groups * std::min(limits.sequences + limits.draft_tokens, limits.step_tokens);
+  // Drafts fill no more than that before they lose, and further rows go in chunks.
+  const int32_t drafted = std::min(limits.sequences * (1 + limits.drafts.most), 256);
+  return limits.dp_groups * std::min(std::max(limits.sequences, drafted), limits.step_tokens);
 }
 
 }  // namespace tandem

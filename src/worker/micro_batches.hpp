@@ -1,37 +1,34 @@
 #pragma once
 
 #include <array>
-#include <span>
-#include <vector>
 
-#include "layers/pass.hpp"
+#include "worker/batch_arrays.hpp"
 
 namespace tandem {
 
-/// A pass of one DP group, cut in two by rows. Its batch must be in host memory, as theirs is.
-class MicroBatches {
- public:
-  explicit MicroBatches(const Pass& whole);
-  MicroBatches(const MicroBatches&) = delete;
-  MicroBatches& operator=(const MicroBatches&) = delete;
-
-  /// In the order of their rows, as the second may attend to the first.
-  std::span<const Pass> passes() const { return passes_; }
-
- private:
-  struct MicroBatch {
-    MicroBatch(const Batch& whole, Range rows);
-    Pass pass_within(const Pass& whole) const;
-
-    Range rows;
-    std::vector<BatchSequence> sequences;
-    std::vector<int32_t> sequence_of_row;
-    DpBatch dp_group;
+/// Cuts a batch of one DP group in two by rows, and uploads both. The second may attend to the
+/// first. They take their tokens from `whole`, where those may still change.
+inline std::array<PlacedBatch, 2> upload_micro_batches(BatchWriter& writer,
+                                                       std::span<const BatchEntry> entries,
+                                                       const Batch& whole) {
+  const int32_t middle = whole.row_count / 2;
+  const auto upload = [&](int place, Range rows) {
+    std::vector<BatchEntry> parts;
+    int64_t first = 0;
+    for (const BatchEntry& entry : entries) {
+      const Range own{std::max(first, rows.begin),
+                      std::min(first + std::ssize(entry.tokens), rows.end)};
+      if (!own.empty()) {
+        parts.push_back({.sequence = entry.sequence, .tokens = std::vector<int32_t>(own.size())});
+        parts.back().sequence.start += static_cast<int32_t>(own.begin - first);
+      }
+      first += std::ssize(entry.tokens);
+    }
+    PlacedBatch placed = writer.upload_derived(parts, {}, BatchRole::kTarget, place);
+    placed.batch.tokens = placed.dp_group.batch.tokens = whole.tokens + rows.begin;
+    return placed;
   };
-
-  MicroBatch first_;
-  MicroBatch second_;
-  std::array<Pass, 2> passes_;
-};
+  return {upload(0, {0, middle}), upload(1, {middle, whole.row_count})};
+}
 
 }  // namespace tandem

@@ -10,13 +10,20 @@
 
 namespace tandem {
 
+/// `arena` is device memory.
+SamplerState take_sampler_state(Arena& arena, const SchedulerLimits& limits, int64_t vocab_size);
+
+/// The token ids of each rank of `rank`'s group.
+std::vector<Range> vocab_shards(const Layout& layout, int rank);
+
 /// Exact sampling from logits that are split between ranks, such that all reach the same token.
 class ShardedSampler {
  public:
-  /// `arena` is device memory.
-  ShardedSampler(Arena& arena, const Layout& layout, int rank, const SchedulerLimits& limits);
+  /// `arena` is device memory. `shards` are the members' token ids. The LM head takes `logit_rows`
+  /// at a time, of `token_rows` in a step.
+  ShardedSampler(Arena& arena, std::vector<Range> shards, int member, size_t logit_rows,
+                 size_t token_rows);
 
-  const SamplerState& state() const { return state_; }
   /// Where the model puts this rank's logits.
   TensorView logits(int64_t rows) const;
   uint32_t* masks() const { return masks_; }
@@ -24,8 +31,8 @@ class ShardedSampler {
 
   /// Enqueues the draws of `tokens` from `first` on. Ranks exchange a few candidates, or with
   /// `whole_rows` all their logits.
-  void sample(Backend& backend, Communicator& group, const Batch& batch, int64_t first,
-              bool whole_rows) const;
+  void sample(Backend& backend, Communicator& group, const Batch& batch, const SamplerState& state,
+              int64_t first, bool whole_rows) const;
 
  private:
   TensorView gather_whole_rows(Backend& backend, Communicator& group, int64_t rows) const;
@@ -33,7 +40,6 @@ class ShardedSampler {
   std::vector<Range> shards_;
   Range mine_;
   int64_t stride_ = 0;  // of a shard's logits: the same on all ranks, so that they can be gathered
-  SamplerState state_{};
   float* logits_;
   float* scratch_;
   uint32_t* masks_;

@@ -10,39 +10,53 @@ namespace tandem {
 namespace {
 
 /// A larger step takes so long that its launches cost nothing.
-constexpr size_t kMaxGraphRows = 512;
-/// Each batch of longer queries needs a graph of its own.
-constexpr size_t kMaxUnpaddedRows = 32;
+constexpr int32_t kMaxGraphRows = 512;
 /// The budget is half of what the KV cache has left free, up to this.
 constexpr size_t kMostGraphBytes = 1024 * kMiB;
 
-}  // namespace
-
-StepKind kind_of(const StepPlan& plan, const SchedulerLimits& limits) {
-  const auto length = static_cast<int32_t>(plan.sequences.front().tokens.size());
-  const auto alike = [&](const SequenceStep& step) {
-    return std::ssize(step.tokens) == length && step.logit_rows == length;
-  };
-  std::vector<size_t> dp_rows(limits.dp_groups);
-  for (const SequenceStep& step : plan.sequences) ++dp_rows[step.dp_group];
-  const size_t rows = std::ranges::max(dp_rows);
-  if (rows > kMaxGraphRows || !std::ranges::all_of(plan.sequences, alike)) return {};
-  if (length > 1) {
-    const bool few = limits.dp_groups == 1 && rows * length <= kMaxUnpaddedRows;
-    return few ? StepKind{static_cast<int32_t>(rows), length} : StepKind{};
-  }
-  const auto power = static_cast<int64_t>(std::bit_ceil(rows));
+/// The size that `rows` are padded to, which is at most `most` unless they are more.
+int32_t padded(int32_t rows, int32_t most) {
+  if (rows == 0) return 0;
+  const int64_t power = std::bit_ceil(static_cast<uint32_t>(rows));
   const int64_t bucket = rows <= 8 ? power : round_up(rows, std::max<int64_t>(power / 8, 8));
-  return {std::min({static_cast<int32_t>(bucket), limits.sequences, limits.step_tokens})};
+  return std::max(std::min(static_cast<int32_t>(bucket), most), rows);
 }
 
-void StepGraphs::run(StepKind kind, const std::function<void()>& enqueue) {
+}  // namespace
+
+Bucket bucket_of(std::span<const BatchEntry> entries, BatchRole role,
+                 const SchedulerLimits& limits) {
+  const bool target = role == BatchRole::kTarget;
+  std::vector<Bucket> counts(limits.dp_groups);
+  for (const BatchEntry& entry : entries) {
+    const auto rows = static_cast<int32_t>(entry.tokens.size());
+    const auto logit_rows = static_cast<int32_t>(entry.targets.size());
+    if (rows > 1 + kMaxDraftTokens || (target && logit_rows < rows)) return {};
+    counts[entry.dp_group].rows += rows;
+    counts[entry.dp_group].logit_rows += logit_rows;
+  }
+  const int32_t sequences = std::min(limits.sequences, limits.step_tokens);
+  const int32_t most = std::min(sequences * (1 + limits.drafts.most), limits.step_tokens);
+  const int32_t logit_rows = padded(std::ranges::max(counts, {}, &Bucket::logit_rows).logit_rows,
+                                    target ? most : sequences);
+  int32_t rows = 0;
+  for (const Bucket own : counts) rows = std::max(rows, own.rows + logit_rows - own.logit_rows);
+  if (rows > std::min(kMaxGraphRows, limits.step_tokens)) return {};
+  return {padded(rows, most), logit_rows};
+}
+
+bool StepGraphs::run(StepKind kind, const std::function<void()>& enqueue) {
+  if (kind.bucket.rows == 0) {
+    enqueue();
+    return true;
+  }
   const auto [entry, is_new] = graphs_.try_emplace(kind);
   std::unique_ptr<Graph>& graph = entry->second;
-  if (!is_new && graph == nullptr && capturing_) graph = capture(enqueue);
-  if (graph == nullptr) return enqueue();
-  graph->replay();
-  ++replays_;
+  const bool captures = !is_new && graph == nullptr && capturing_;
+  if (captures) graph = capture(enqueue);
+  graph != nullptr ? graph->replay() : enqueue();
+  if (graph != nullptr) ++replays_;
+  return !is_new && !captures;
 }
 
 std::unique_ptr<Graph> StepGraphs::capture(const std::function<void()>& enqueue) {

@@ -7,25 +7,25 @@
 #include "backend/backend.hpp"
 #include "comm/control.hpp"
 #include "core/reporter.hpp"
-#include "scheduler/step.hpp"
+#include "worker/batch_arrays.hpp"
 
 namespace tandem {
 
 /// All that a graph's calls depend on. It follows from the plan alone, so all ranks agree.
 struct StepKind {
-  enum class Part : uint8_t { kWhole, kForward, kSample };
+  enum class Part : uint8_t { kWhole, kForward, kSample, kFirstDraft, kNextDraft };
 
-  int32_t sequences = 0;  // of each DP group, with padding; 0 if no graph is to serve the step
-  int32_t query_length = 1;
+  Bucket bucket;  // with no rows if no graph is to serve it
   bool whole_rows = false;
   Part part = Part::kWhole;
 
   auto operator<=>(const StepKind&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
-/// Graphs serve steps in which each sequence has as many rows as the others, all of them logit
-/// rows. Those of one row are padded, so that a few graphs serve every batch.
-StepKind kind_of(const StepPlan& plan, const SchedulerLimits& limits);
+/// Graphs serve batches in which no sequence has more rows than drafts can give it. Those are
+/// padded, so that a few graphs serve them all. In the target's, every row must be a logit row.
+Bucket bucket_of(std::span<const BatchEntry> entries, BatchRole role,
+                 const SchedulerLimits& limits);
 
 /// A graph for each kind of decode step, made when that kind comes for the second time. By then
 /// cuBLAS and NCCL have set themselves up for it, and start-up has paid for none.
@@ -35,14 +35,18 @@ StepKind kind_of(const StepPlan& plan, const SchedulerLimits& limits);
 class StepGraphs {
  public:
   /// `group` are the ranks whose collectives meet in the graphs, and that so must decide alike.
-  StepGraphs(Backend& backend, Control& control, std::vector<int> group, Reporter reporter)
+  /// An `eager` one makes none.
+  StepGraphs(Backend& backend, Control& control, std::vector<int> group, bool eager,
+             Reporter reporter)
       : backend_(backend),
         control_(control),
         group_(std::move(group)),
-        reporter_(std::move(reporter)) {}
+        reporter_(std::move(reporter)),
+        capturing_(!eager) {}
 
-  /// Has the effect of `enqueue`, whose calls must depend only on `kind`.
-  void run(StepKind kind, const std::function<void()>& enqueue);
+  /// Has the effect of `enqueue`, whose calls must depend only on `kind`. Returns false if it also
+  /// set something up, so that later runs will be quicker.
+  bool run(StepKind kind, const std::function<void()>& enqueue);
 
   uint64_t replays() const { return replays_; }
 
@@ -56,7 +60,7 @@ class StepGraphs {
   Control& control_;
   std::vector<int> group_;
   Reporter reporter_;
-  bool capturing_ = true;
+  bool capturing_;
   std::optional<size_t> budget_;
   size_t spent_ = 0;
   /// By kind; null until it is captured.

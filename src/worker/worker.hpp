@@ -4,12 +4,10 @@
 #include <vector>
 
 #include "comm/control.hpp"
-#include "models/model.hpp"
-#include "worker/batch_arrays.hpp"
+#include "comm/solo_communicator.hpp"
 #include "worker/device_times.hpp"
-#include "worker/sharded_sampler.hpp"
-#include "worker/stage_link.hpp"
-#include "worker/step_graphs.hpp"
+#include "worker/drafter.hpp"
+#include "worker/workspace.hpp"
 
 namespace tandem {
 
@@ -20,15 +18,7 @@ struct RankParts {
   Communicator& pipeline;
   Control& control;
   const Model& model;
-};
-
-/// What decides the size of a worker's workspace, beside the scheduler's limits.
-struct WorkerShape {
-  const ModelShape& model;
-  const Layout& layout;
-  int rank;
-  ElementTypes types;
-  int64_t scratch_cols;
+  const Model* draft_model = nullptr;  // if this rank runs one
 };
 
 /// Executes plans on this rank. A replica's ranks start the same plans in the same order.
@@ -38,15 +28,12 @@ class Worker {
   Worker(const RankParts& parts, const WorkerShape& shape, const SchedulerLimits& limits,
          bool eager, const Reporter& reporter);
 
-  /// The device memory that a worker takes.
-  static size_t workspace_bytes(const WorkerShape& shape, const SchedulerLimits& limits);
-
   size_t in_flight() const { return in_flight_.size(); }
   /// The most steps that may be in flight.
   size_t capacity() const { return stagings_.size(); }
   bool busy() const { return in_flight() > 0; }
   bool full() const { return in_flight() == capacity(); }
-  uint64_t graph_replays() const { return graphs_.replays(); }
+  uint64_t graph_replays() const { return graphs_.replays() + draft_model_graphs_.replays(); }
   /// Null on the CPU, whose groups keep the times.
   const DeviceTimes* device_times() const { return timeline_ != nullptr ? &times_ : nullptr; }
 
@@ -62,38 +49,34 @@ class Worker {
   void finish();
 
  private:
-  struct Workspace {
-    Workspace(Arena& arena, const WorkerShape& shape, const SchedulerLimits& limits);
-
-    /// Lies in the scratch, which is free once the layers have run.
-    TensorView lm_head_input(int64_t logit_rows) const;
-
-    StageLink link;
-    TensorView partial;
-    TensorView normed;
-    TensorView scratch;
-    TensorView router_logits;
-    ExpertChoice* choices;
-    ShardedSampler sampler;
-    std::byte* batch;  // last, as it alone grows with the context
-  };
   /// The host memory that one step in flight uses.
   struct Staging {
     Buffer batch;
     Buffer masks;
     Buffer tokens;
+    Buffer drafts;
   };
   struct Flight {
     int64_t step;
     const Staging* staging;
-    std::vector<Range> logit_rows;  // by sequence of the plan
-    FilledBatch filled;
+    BatchWriter writer;
+    // By sequence of the plan.
+    std::vector<BatchEntry> entries;
+    std::vector<DraftRequest> requests;
+    int32_t masks = 0;  // that its rows wait for
+    PlacedBatch placed;
     StepKind kind;
     std::optional<Fence> done;  // once all of it is enqueued
+    bool settled = true;        // whether its time is typical
+    Clock::time_point began = Clock::now();
+    StepSpans spans;  // by the host's clock
   };
 
+  void make_drafter();
   void enqueue(Flight& flight, StepKind::Part part);
-  void run_forward(const FilledBatch& filled);
+  void enqueue_drafts(Flight& flight);
+  void share_drafts(const Flight& flight);
+  void run_forward(Flight& flight);
   void run_sampling(const Batch& batch, bool whole_rows);
   void compute_logits(const Batch& batch, int32_t first);
 
@@ -102,7 +85,6 @@ class Worker {
   SchedulerLimits limits_;
   bool pads_;
   bool asynchronous_;
-  bool eager_;
   Buffer workspace_block_;
   Arena arena_;
   Workspace workspace_;
@@ -113,9 +95,12 @@ class Worker {
   Timeline* timeline_;
   DeviceTimes times_;
   std::shared_ptr<void> watched_;  // while the tracker reads the timeline
-  // Last, so that it goes first: freeing memory waits for the stream, and after a fault that waits
+  SoloCommunicator alone_;
+  std::optional<Drafter> drafter_;
+  // Last, so that they go first: freeing memory waits for the stream, and after a fault that waits
   // for NCCL's abort, which waits until the graphs are gone.
   StepGraphs graphs_;
+  StepGraphs draft_model_graphs_;
 };
 
 }  // namespace tandem

@@ -3,9 +3,9 @@ tandem_library(op_harness SOURCES attention_layer.cpp device.cpp expert_layer.cp
                PUBLIC tandem_backend tandem_test_support)
 
 # Compiled once, and linked whole into a program for each set of backends.
-add_library(tandem_op_suite OBJECT attention_test.cpp dense_test.cpp experts_test.cpp
-            float8_test.cpp fused_test.cpp grouped_test.cpp latent_test.cpp ops.cpp
-            sampling_test.cpp)
+add_library(tandem_op_suite OBJECT attention_test.cpp dense_test.cpp drafting_test.cpp
+            experts_test.cpp float8_test.cpp fused_test.cpp grouped_test.cpp latent_test.cpp
+            ops.cpp sampling_test.cpp)
 target_link_libraries(tandem_op_suite PUBLIC tandem_op_harness)
 target_compile_options(tandem_op_suite PRIVATE -O0)
 
@@ -19,7 +19,7 @@ if(TANDEM_HAVE_CUDA)
   set_target_properties(backend_test PROPERTIES BUILD_RPATH ${CUDAToolkit_LIBRARY_DIR})
 
   add_library(tandem_kernel_suite OBJECT attention_kernels_test.cpp expert_kernels_test.cpp
-              far_offsets_test.cpp latent_kernels_test.cpp tile_edges_test.cpp)
+              far_offsets_test.cpp latent_kernels_test.cpp tile_edges_test.cpp wire_test.cpp)
   target_link_libraries(tandem_kernel_suite PUBLIC tandem_op_harness)
   target_include_directories(tandem_kernel_suite SYSTEM PRIVATE ${CUDAToolkit_INCLUDE_DIRS})
   target_compile_options(tandem_kernel_suite PRIVATE -O0)

@@ -35,8 +35,8 @@ class TensorCoreAttention : public Ops {
     return [this, sm_count, shared_bytes](const Batch& batch, TensorView queries,
                                           const HeadGroups& groups, const KvCache& cache,
                                           float scale, TensorView out) {
-      void* workspace = device().poisoned(cuda::fast_attention_workspace_bytes(
-          batch.row_count, out.cols / cache.head_dim, cache.head_dim, sm_count));
+      void* workspace = device().poisoned(
+          cuda::fast_attention_workspace_bytes(batch.row_count, cache.head_dim, sm_count));
       EXPECT_EQ(
           cuda::fast_attend(static_cast<cudaStream_t>(device()->native_stream()), batch, queries,
                             groups, cache, scale, out, workspace, {sm_count, shared_bytes}),
@@ -137,6 +137,40 @@ TEST_P(TensorCoreAttention, MixesPrefillsWithLongDecodes) {
   layer.store({{1, {0, 399}}, {2, {0, 13}}, {5, {0, 200}}});
   EXPECT_TRUE(layer.step_matches(
       {{0, {0, 32}}, {1, {399, 400}}, {2, {13, 78}}, {3, {0, 1}}, {4, {0, 2}}, {5, {200, 201}}}));
+}
+
+// The last two are the longest follow-up that is split, and the shortest that is not.
+TEST_P(TensorCoreAttention, SplitsTheContextsOfDraftsAndShortFollowUps) {
+  const std::vector<Part> parts{{0, {253, 258}},   {1, {0, 8}},      {2, {127, 135}},
+                                {3, {90, 91}},     {4, {192, 204}},  {5, {191, 203}},
+                                {6, {1030, 1094}}, {7, {1040, 1105}}};
+  const AttentionShape shape = shape_of(64, {0, 3, 4});
+  AttentionLayer layer(device(), shape,
+                       random_sequences(shape, {258, 8, 135, 91, 204, 203, 1094, 1105}));
+  for (const Part& part : parts) {
+    if (part.positions.begin > 0) layer.store({{part.sequence, {0, part.positions.begin}}});
+  }
+  for (const int sm_count : {4, kH100Sms}) {
+    layer.attend_with(as_on(sm_count));
+    EXPECT_TRUE(layer.step_matches({parts.begin(), parts.begin() + 6})) << sm_count;
+  }
+  for (const int alone : {6, 7}) EXPECT_TRUE(layer.step_matches({parts[alone]})) << alone;
+}
+
+TEST_P(TensorCoreAttention, TakesDraftsInABatchPaddedForAGraph) {
+  const AttentionShape shape = shape_of(128, {0, 7});
+  AttentionLayer layer(device(), shape, random_sequences(shape, {300, 70, 200}));
+  layer.attend_with(as_on(16));
+  layer.store({{0, {0, 296}}, {1, {0, 69}}, {2, {0, 192}}});
+  std::vector<Part> parts{{0, {296, 300}}, {1, {69, 70}}, {2, {192, 200}}};
+  const std::vector<AttentionLayer::Result> unpadded = layer.step(parts);
+  EXPECT_TRUE(layer.step_matches(parts));
+  parts.resize(6, AttentionLayer::kPadding);
+  parts.resize(16, {-1, {}});
+  const std::vector<AttentionLayer::Result> padded = layer.step(parts);
+  for (size_t i = 0; i < unpadded.size(); ++i) {
+    EXPECT_TRUE(identical(padded[i].out, unpadded[i].out)) << i;
+  }
 }
 
 TEST_P(TensorCoreAttention, PaddingGetsZerosAndChangesNoBit) {

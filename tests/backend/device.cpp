@@ -185,7 +185,9 @@ Batch Device::batch(const std::vector<Chunk>& chunks) {
                          .first_bias = static_cast<int32_t>(biases.size()),
                          .bias_count = static_cast<int32_t>(chunk.biases.size()),
                          .first_skipped = static_cast<int32_t>(skipped.size()),
-                         .skipped_count = static_cast<int32_t>(chunk.skipped.size())});
+                         .skipped_count = static_cast<int32_t>(chunk.skipped.size()),
+                         .drafts = chunk.drafts,
+                         .anchor = chunk.anchor});
     biases.insert(biases.end(), chunk.biases.begin(), chunk.biases.end());
     skipped.insert(skipped.end(), chunk.skipped.begin(), chunk.skipped.end());
     pages.insert(pages.end(), chunk.pages.begin(), chunk.pages.end());

@@ -20,6 +20,8 @@ struct Chunk {
   SamplingSettings sampling;
   std::vector<RankedToken> biases;
   std::vector<int32_t> skipped;
+  int32_t drafts = 0;
+  Anchor anchor = Anchor::kNone;
 };
 
 /// A backend with conveniences for moving test data. It owns all that it allocates.

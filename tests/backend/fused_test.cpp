@@ -85,6 +85,21 @@ TEST_P(Ops, AddsAndNormalisesAlignedRows) {
   }
 }
 
+TEST_P(Ops, AddsBothTermsOfAnAllReduceBeforeTheNorm) {
+  for (const int margin : kMargins) {
+    const Grid first = random(3, 264, activation());
+    const Grid second = random(3, 264, activation());
+    Grid sum = first;
+    for (size_t i = 0; i < sum.values.size(); ++i) sum.values[i] += second.values[i];
+    const TensorView residual = device().put(Grid(3, 264), DType::kFloat32, kAligned / 2);
+    device()->add_and_norm(
+        {device().put(first, activation(), kAligned), device().put(second, activation(), margin)},
+        nullptr, residual, device().put_floats(Grid(1, 264, 1)), 0.1F,
+        device().blank(3, 264, activation(), kAligned));
+    EXPECT_TRUE(within(device().get(residual), stored_as(DType::kFloat32, exactly(sum))));
+  }
+}
+
 TEST_P(Ops, PaddingTouchesNoState) {
   if (!device()->info().graphs) GTEST_SKIP() << "only a backend with graphs is given padding";
   constexpr int kDim = 64;

@@ -2,6 +2,7 @@
 // counts do.
 
 #include "backend/cuda/device_matrix.hpp"
+#include "backend/cuda/gpu.hpp"
 #include "kernels/cuda/fast_dense.hpp"
 #include "kernels/cuda/grouped_gemm.hpp"
 #include "tests/backend/cuda_subjects.hpp"
@@ -94,6 +95,25 @@ TEST_F(Work, ADecodeFetchesEachKeyAndValueOnce) {
     EXPECT_EQ(latent_attention({length - 1, length}, true).fetched_bytes,
               kValueBytes * length * (kDim + 32));
   }
+}
+
+TEST_F(Work, FewRowsAfterALongContextSpreadOverAsManyBlocksAsOneDoes) {
+  constexpr int kLength = 2048;
+  const KernelWork one = attention({kLength - 1, kLength}, true);
+  const KernelWork latent = latent_attention({kLength - 1, kLength}, true);
+  EXPECT_EQ(one.fetching_blocks, 2 * cuda::choose_gpu(0).sms.count);
+  EXPECT_EQ(latent.fetching_blocks, one.fetching_blocks);
+  for (const int rows : {4, 16}) {
+    const KernelWork few = attention({kLength - rows, kLength}, true);
+    const KernelWork few_latent = latent_attention({kLength - rows, kLength}, true);
+    EXPECT_EQ(few.fetching_blocks, one.fetching_blocks);
+    EXPECT_EQ(few.fetched_bytes, one.fetched_bytes) << "the rows share each read";
+    EXPECT_EQ(few_latent.fetching_blocks, latent.fetching_blocks);
+    EXPECT_EQ(few_latent.fetched_bytes, latent.fetched_bytes);
+  }
+  // Three bands share a split, and start no second wave.
+  EXPECT_EQ(attention({kLength - 16, kLength}, true, {0, 3}).fetching_blocks,
+            one.fetching_blocks / 3 * 3);
 }
 
 TEST_F(Work, AContextThatFillsItsLastTileStartsNoOther) {

@@ -30,8 +30,8 @@ class TensorCoreMla : public Ops {
     return
         [this, sm_count, shared_bytes](const Batch& batch, TensorView absorbed, TensorView queries,
                                        const KvCache& cache, float scale, TensorView out) {
-          void* workspace = device().poisoned(cuda::fast_mla_workspace_bytes(
-              batch.row_count, out.cols / cache.latent_dim, cache.latent_dim, sm_count));
+          void* workspace = device().poisoned(
+              cuda::fast_mla_workspace_bytes(batch.row_count, cache.latent_dim, sm_count));
           EXPECT_EQ(cuda::fast_attend_absorbed(stream(), batch, absorbed, queries, cache, scale,
                                                out, workspace, {sm_count, shared_bytes}),
                     cudaSuccess);
@@ -150,6 +150,16 @@ TEST_P(TensorCoreMla, MixesPrefillsWithLongDecodes) {
   layer.step(Op::kNone, {{1, {0, 129}}, {2, {0, 54}}});
   EXPECT_TRUE(layer.step_matches(
       kAttend, {{0, {0, 17}}, {1, {129, 130}}, {2, {54, 66}}, {3, {0, 1}}, {4, {0, 2}}}));
+}
+
+TEST_P(TensorCoreMla, SplitsTheContextsOfDraftsAndShortFollowUps) {
+  const std::vector<Part> parts{{0, {253, 258}}, {1, {0, 8}}, {2, {90, 91}}, {3, {320, 340}}};
+  MlaLayer layer(device(), shape_of(5), {258, 8, 91, 340}, random_);
+  layer.step(Op::kNone, {{0, {0, 253}}, {2, {0, 90}}, {3, {0, 320}}});
+  for (const int sm_count : {4, kH100Sms}) {
+    layer.attend_with(as_on(sm_count));
+    EXPECT_TRUE(layer.step_matches(kAttend, parts)) << sm_count;
+  }
 }
 
 TEST_P(TensorCoreMla, PaddingGetsZerosAndChangesNoBit) {

@@ -80,6 +80,70 @@ TEST_F(Nccl, AllReducesInTheActivationType) {
   EXPECT_EQ(std::getenv("NCCL_HOSTID"), nullptr);
 }
 
+class NcclReduce : public Nccl {
+ protected:
+  static constexpr int64_t kRows = 50;
+  static constexpr int64_t kCols = 1000;
+
+  static Grid term_of(int rank) {
+    std::mt19937 random(rank);
+    return random_grid(random, 2 * kRows, kCols, DType::kBFloat16);
+  }
+
+  /// Among the first `members` ranks: two micro-batches beside the stream, and then both in a
+  /// graph. `steps` bounds the error, in int8's steps of the largest sum.
+  void check(int members, CommunicatorUse use, double steps) {
+    Device device(make_cuda_backend(rank_, DType::kBFloat16));
+    std::vector<int> ranks(members);
+    std::iota(ranks.begin(), ranks.end(), 0);
+    prepare_nccl(*device, control_, {});
+    const auto group = make_nccl_communicator(*device, control_,
+                                              rank_ < members ? ranks : std::vector{rank_}, use);
+    const std::string bits = group ? sums(device, *group, members, steps) : "";
+    const std::vector<std::string> all = control_.all_gather(bits);
+    EXPECT_EQ(std::ranges::count(all, all[0]), members);
+  }
+
+ private:
+  std::string sums(Device& device, Communicator& group, int members, double steps) const {
+    const size_t bytes = exchange_bytes(2 * kRows, kCols, members);
+    group.use_scratch({static_cast<std::byte*>(device.poisoned(bytes)), bytes});
+    const auto own = [&] { return device.put(term_of(rank_), DType::kBFloat16, 0); };
+    const auto total = [&](Addends terms) {
+      Grid sum = device.get(terms.first);
+      const Grid second =
+          terms.second.data != nullptr ? device.get(terms.second) : Grid(sum.rows, kCols);
+      for (size_t i = 0; i < sum.values.size(); ++i) sum.values[i] += second.values[i];
+      return sum;
+    };
+    const TensorView split = own();
+    const TensorView halves[] = {split.first_rows(kRows), split.slice_rows({kRows, 2 * kRows})};
+    for (const TensorView half : halves) group.begin_reduce(half);
+    Grid overlapped(2 * kRows, kCols);
+    for (const int half : {0, 1})
+      overlapped.paste(half * kRows, 0, total(group.finish_reduce(halves[half])));
+    Addends replayed = own();
+    device->capture([&] { replayed = group.finish_reduce(replayed.first); })->replay();
+
+    Bounded exact = exactly(Grid(2 * kRows, kCols));
+    for (int rank = 0; rank < members; ++rank) {
+      const Grid term = term_of(rank);
+      for (size_t i = 0; i < term.values.size(); ++i) exact.value.values[i] += term.values[i];
+    }
+    exact.error = Grid(2 * kRows, kCols, steps * std::ranges::max(exact.value.values) / 127);
+    EXPECT_TRUE(within(overlapped, exact));
+    EXPECT_TRUE(within(total(replayed), exact));
+    return {reinterpret_cast<const char*>(overlapped.values.data()), overlapped.values.size() * 8};
+  }
+};
+
+TEST_F(NcclReduce, TwoRanksGetBothTermsExactly) { check(2, CommunicatorUse::kCollectives, 0); }
+TEST_F(NcclReduce, ThreeRanksUseNcclsOwn) { check(3, CommunicatorUse::kCollectives, 1); }
+TEST_F(NcclReduce, TwoRanksSwapInt8) { check(2, CommunicatorUse::kInt8Collectives, 1.5); }
+TEST_F(NcclReduce, ThreeRanksPassInt8AroundARing) {
+  check(3, CommunicatorUse::kInt8Collectives, 2);
+}
+
 TEST_F(Nccl, GathersInRankOrder) {
   Device device(make_cuda_backend(rank_, DType::kBFloat16));
   std::vector<int32_t> expected;

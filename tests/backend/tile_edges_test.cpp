@@ -77,7 +77,7 @@ class TileEdges : public Ops {
       layer.attend_with([&](const Batch& batch, TensorView queries, const HeadGroups& groups,
                             const KvCache& cache, float scale, TensorView out) {
         void* workspace = device().poisoned(
-            cuda::fast_attention_workspace_bytes(batch.row_count, out.cols / dim, dim, sms.count));
+            cuda::fast_attention_workspace_bytes(batch.row_count, dim, sms.count));
         EXPECT_EQ(
             cuda::fast_attend(stream(), batch, queries, groups, cache, scale, out, workspace, sms),
             cudaSuccess);
@@ -99,8 +99,8 @@ class TileEdges : public Ops {
       EXPECT_EQ(cuda::prepare_fast_mla(), cudaSuccess);
       layer.attend_with([&](const Batch& batch, TensorView absorbed, TensorView queries,
                             const KvCache& cache, float scale, TensorView out) {
-        void* workspace = device().poisoned(
-            cuda::fast_mla_workspace_bytes(batch.row_count, heads, latent, sms.count));
+        void* workspace =
+            device().poisoned(cuda::fast_mla_workspace_bytes(batch.row_count, latent, sms.count));
         EXPECT_EQ(cuda::fast_attend_absorbed(stream(), batch, absorbed, queries, cache, scale, out,
                                              workspace, sms),
                   cudaSuccess);

@@ -105,6 +105,37 @@ TEST(HostCommunicator, AllRanksGetTheSameSumWhateverItsLength) {
   }
 }
 
+TEST(HostCommunicator, Int8GivesAllRanksTheSameSumsWithAScaleForEachGroup) {
+  constexpr int64_t kCols = 70;
+  for (const int ranks : {2, 3, 5}) {
+    with_control(ranks, [ranks](Control& control) {
+      const auto sums_of = [&](int64_t rows) {
+        std::vector<float> values = terms(control, rows * kCols);
+        values[33] = 1e6;
+        if (control.rank() == 1) values[kCols + 69] = NAN;
+        group_of_all(control, DType::kInt8)
+            ->all_reduce(TensorView::dense(values.data(), DType::kFloat32, rows, kCols));
+        return values;
+      };
+      const std::vector<float> sums = sums_of(500);
+      for (int64_t i = 0; i < std::ssize(sums); ++i) {
+        double exact = 0;
+        for (int rank = 0; rank < ranks; ++rank) exact += i == 33 ? 1e6 : term(rank, i);
+        // Half a step for each term, and for their sum.
+        const double largest = Range{32, 64}.contains(i) ? 1e6 : 1;
+        if (Range{kCols + 64, 2 * kCols}.contains(i)) {
+          ASSERT_TRUE(std::isnan(sums[i]));
+        } else {
+          ASSERT_NEAR(sums[i], exact, ranks * largest * 1.01 / 127) << i;
+        }
+      }
+      const std::string bits(reinterpret_cast<const char*>(sums.data()), sums.size() * 4);
+      EXPECT_TRUE(control.all_gather(bits) == std::vector(ranks, bits));
+      EXPECT_TRUE(std::equal(sums.begin(), sums.begin() + kCols, sums_of(2).begin()));
+    });
+  }
+}
+
 TEST(HostCommunicator, WhatOverflowsFloat16IsExactAndMovesNoOtherValue) {
   for (const int ranks : {2, 3}) {
     with_control(ranks, [ranks](Control& control) {

@@ -58,6 +58,8 @@ def test_every_item_passes_and_is_called_emulated(emulate):
         assert rows[name]["status"] == "ok"
     assert rows["NCCL on 3 ranks against the CPU"]["figures"]["gpus"] == 2
     assert rows["graphs against eager, on 2 ranks"]["figures"]["replays"] > 0
+    assert rows["drafted steps against eager, on 2 ranks"]["figures"]["replays"] > 0
+    assert rows["drafted step"]["figures"]["seconds"] > 0
     for name in ("decode, batch 1", "decode, batch 8", "decode, batch 64", "prefill, 24 tokens"):
         assert rows[name]["figures"]["tok_s"] > 0 and "share" in rows[name]["figures"]
         assert rows[f"transformers: {name}"]["figures"]["tok_s"] > 0

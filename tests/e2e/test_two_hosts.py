@@ -65,6 +65,18 @@ def test_the_users_choice_of_interface_wins(docker_hosts, launch, variable):
     assert docker_hosts.bytes_sent("b", "fast0") > 5 * docker_hosts.bytes_sent("b", LINK)
 
 
+def test_int8_nearly_halves_the_bytes_between_hosts(hosts):
+    sent = []
+    for wire in ("auto", "int8"):
+        before = hosts.bytes_sent("b", LINK)
+        options = ["-p", STORY * 20, "--max-tokens", 1, "--wire-dtype", wire]
+        run(**generate(hosts, "--hosts", DEMO, *options)).output()
+        sent.append(hosts.bytes_sent("b", LINK) - before)
+    assert 0.5 < sent[1] / sent[0] < 0.65, sent
+    result = run(**generate(hosts, "--hosts", DEMO, "-p", WHO, "--wire-dtype", "int8"))
+    assert result.output() == answer_to(WHO) + "\n"
+
+
 def test_hub_variables_reach_the_other_host(hosts, tmp_path):
     repository, commit = tmp_path / "hub" / "models--tandem--demo", "5e" * 20
     shutil.copytree(DEMO, repository / "snapshots" / commit)

@@ -20,12 +20,13 @@ bool run_next(Stream& stream) {
   if (step && !step()) return false;
   stream.pending.pop_front();
   ++stream.finished;
-  std::erase_if(stream.urgent_waiters, [](const std::shared_ptr<Stream>& waiter) {
+  // A waiter's task may in turn let this stream run, if it is urgent too.
+  for (const std::shared_ptr<Stream>& waiter : std::exchange(stream.urgent_waiters, {})) {
     while (!waiter->pending.empty() && first_unreached(waiter->pending.front()) == nullptr &&
            run_next(*waiter)) {
     }
-    return waiter->pending.empty();
-  });
+    if (!waiter->pending.empty()) stream.urgent_waiters.insert(waiter);
+  }
   return true;
 }
 

@@ -24,6 +24,7 @@ struct KernelWork {
   int64_t barriers = 0;
   int64_t warp_collectives = 0;  // shuffles, votes and __syncwarp
   int64_t fetched_bytes = 0;     // by cp.async
+  int64_t fetching_blocks = 0;   // that fetched any of those
   int64_t prefetched_bytes = 0;
 
   bool operator==(const KernelWork&) const = default;

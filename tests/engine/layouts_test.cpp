@@ -41,7 +41,12 @@ class Layouts : public testing::TestWithParam<Case> {
         "num_attention_heads": 4, "intermediate_size": 96, "moe_intermediate_size": 64,
         "n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1,
         "q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8,
-        "v_head_dim": 16, "tie_word_embeddings": true, "max_position_embeddings": 1000000})");
+        "v_head_dim": 16, "tie_word_embeddings": true, "max_position_embeddings": 1000000,
+        "num_nextn_predict_layers": 1})");
+    draft_.write("config.json", R"({"vocab_size": )" +
+                                    std::string(GetParam().large_head ? "2010" : "195") +
+                                    R"(, "model_type": "qwen2", "hidden_size": 32,
+        "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32})");
     options_.model = folder_.path();
     options_.load_format = LoadFormat::kDummy;
     options_.dtype = Precision::kFloat32;
@@ -53,9 +58,18 @@ class Layouts : public testing::TestWithParam<Case> {
     on_ranks(GetParam().ranks(), GetParam().applied_to(options_), work);
   }
   const EngineOptions& options() const { return options_; }
+  EngineOptions drafting(Speculation source) const {
+    EngineOptions options = GetParam().applied_to(options_);
+    options.speculate = source;
+    if (source == Speculation::kDraftModel) options.draft_model = draft_.path();
+    options.num_speculative_tokens = 4;
+    options.adaptive_speculation = false;
+    return options;
+  }
 
  private:
   TempFolder folder_;
+  TempFolder draft_;
   EngineOptions options_ = demo();
 };
 
@@ -84,6 +98,59 @@ TEST_P(Layouts, AnswerConcurrentRequestsAsOneRankDoes) {
     EXPECT_EQ(engine.metrics().kv_cache_usage, 0);
     for (const RankStats& rank : engine.rank_stats()) EXPECT_GT(rank.kv_bytes, 0) << rank.rank;
   });
+}
+
+/// It shares a prefix with the others, and favours a few tokens, so that n-grams recur.
+Request drafted_request(int number) {
+  Request request = numbered(number);
+  request.prompt_token_ids.insert(request.prompt_token_ids.begin(), 35, 7);
+  request.sampling.logit_bias = {{3, 16}, {4, 16}, {198, 14}};
+  return request;
+}
+
+/// The least memory in which every rank holds one context, so that requests must be pre-empted.
+uint64_t least_memory(EngineOptions options, int ranks) {
+  uint64_t enough = 4 << 20;
+  for (uint64_t step = enough / 2; step >= 4096; step /= 2) {
+    options.memory_limit = enough - step;
+    try {
+      on_ranks(ranks, options, [](Engine&) {});
+      enough -= step;
+    } catch (const Error& error) {
+      EXPECT_THAT(error.what(), testing::HasSubstr("the model needs"));
+    }
+  }
+  return enough;
+}
+
+TEST_P(Layouts, AnswerAsAloneWithDraftsPreemptionPrefixHitsAndCancellations) {
+  std::vector<Trace> expected(kRequests);
+  run([&](Engine& engine) {
+    for (int i = 0; i < kRequests; ++i) expected[i] = trace_of(engine.generate(drafted_request(i)));
+  });
+  for (const Speculation source :
+       {Speculation::kNgram, Speculation::kDraftModel, Speculation::kMtp}) {
+    SCOPED_TRACE(static_cast<int>(source));
+    EngineOptions options = drafting(source);
+    options.max_model_len = 128;
+    options.memory_limit = least_memory(options, GetParam().ranks());
+    on_ranks(GetParam().ranks(), options, [&](Engine& engine) {
+      std::vector<Generation> together;
+      together.reserve(kRequests);
+      for (int i = 0; i < kRequests; ++i) together.push_back(engine.generate(drafted_request(i)));
+      for (int i = 0; i < kRequests; ++i) {
+        EXPECT_EQ(trace_of(std::move(together[i])), expected[i]) << "request " << i;
+        if (i % 4 != 0) continue;
+        Generation cancelled = engine.generate(drafted_request(i));
+        for (int at = 0; at < 5; ++at) EXPECT_EQ(cancelled.next().value().id, expected[i][at]);
+      }
+      const EngineMetrics metrics = engine.metrics();
+      EXPECT_GT(metrics.accepted_draft_tokens, 20);
+      EXPECT_GT(metrics.draft_tokens, metrics.accepted_draft_tokens + 20);
+      EXPECT_GT(metrics.preemptions, 0);
+      EXPECT_GT(metrics.cached_prompt_tokens, 0);
+    });
+  }
 }
 
 TEST_P(Layouts, CancelAndStopWithStepsInFlight) {
@@ -130,8 +197,8 @@ std::string name_of(const testing::TestParamInfo<Case>& info) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Engine, Layouts,
-                         testing::Values(Case{1, 3, 1}, Case{3, 2, 1}, Case{1, 1, 3}, Case{2, 1, 2},
-                                         Case{1, 2, 2}, Case{3, 1, 1, true},
+                         testing::Values(Case{2, 1, 1}, Case{1, 3, 1}, Case{3, 2, 1}, Case{1, 1, 3},
+                                         Case{2, 1, 2}, Case{1, 2, 2}, Case{3, 1, 1, true},
                                          Case{4, 1, 2, false, true}, Case{2, 2, 2, true, true},
                                          Case{1, 2, 2, false, false, true},
                                          Case{3, 2, 1, false, false, true},

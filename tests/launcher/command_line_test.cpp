@@ -36,6 +36,48 @@ TEST(CommandLine, TakesOtherEnginesSpellings) {
   EXPECT_TRUE(sglang.enforce_eager);
 }
 
+TEST(CommandLine, TakesSpeculationInThreeSpellings) {
+  const auto asked = [](std::vector<std::string> words) {
+    words.insert(words.begin(), {"serve", "m"});
+    const EngineOptions options = parse_command_line(words).engine;
+    return std::tuple(options.speculate, options.draft_model,
+                      options.num_speculative_tokens.value_or(0));
+  };
+  using enum Speculation;
+  using testing::FieldsAre;
+  const char* config = "--speculative-config";
+  EXPECT_THAT(asked({"--speculate", "MTP"}), FieldsAre(kMtp, "", 0));
+  EXPECT_THAT(asked({"--speculate", "Org/Small"}), FieldsAre(kDraftModel, "Org/Small", 0));
+  EXPECT_THAT(asked({config, R"({"model": "d", "num_speculative_tokens": 5})"}),
+              FieldsAre(kDraftModel, "d", 5));
+  EXPECT_THAT(asked({config, R"({"method": "deepseek_mtp", "model": "m"})"}),
+              FieldsAre(kMtp, "", 0));
+  EXPECT_THAT(asked({"--speculative_config", R"({"method": "ngram", "prompt_lookup_max": 4})"}),
+              FieldsAre(kNgram, "", 0));
+  EXPECT_THAT(asked({"--speculative-algorithm", "NEXTN", "--speculative-num-steps", "3",
+                     "--speculative-eagle-topk", "1", "--speculative-num-draft-tokens", "4"}),
+              FieldsAre(kMtp, "", 3));
+  EXPECT_THAT(
+      asked({"--speculative-draft-model-path", "d", "--speculative-algorithm", "STANDALONE"}),
+      FieldsAre(kDraftModel, "d", 0));
+
+  const test::TempFolder folder;
+  const std::string file =
+      folder.write("job.yaml", "speculative-config:\r\n  model: d\r\n  num_speculative_tokens: 2");
+  EXPECT_THAT(asked({"--config", file}), FieldsAre(kDraftModel, "d", 2));
+  EXPECT_THAT(asked({"--speculate", "none", "--config", file}), FieldsAre(kNone, "", 2));
+
+  for (const auto& [json, remedy] :
+       {std::pair(R"({"method": "eagle3", "model": "d"})", "use ngram, mtp"),
+        {R"({"method": "mtp", "steps": 2})", "\"steps\""},
+        {R"({"method": "mtp", "num_speculative_tokens": "2"})", "whole number"},
+        {"{}", "no method"},
+        {"mtp", "not a JSON object"}}) {
+    EXPECT_THAT(parsing({"serve", "m", config, json}), Refuses(remedy));
+  }
+  EXPECT_THAT(parsing({"serve", "m", "--speculative-algorithm", "EAGLE3"}), Refuses("use NEXTN"));
+}
+
 TEST(CommandLine, TextThatLooksLikeAnOptionStaysText) {
   const Invocation parsed = parse_command_line(
       {"generate", "-p", "-tp", "--stop", "--no_more", "--stop", "[a,b]", "--stop=:", "m"});

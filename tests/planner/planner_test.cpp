@@ -5,6 +5,7 @@
 #include <random>
 
 #include "planner/advice.hpp"
+#include "planner/suggestions.hpp"
 #include "tests/support/files.hpp"
 
 namespace tandem {
@@ -277,6 +278,72 @@ TEST(Advice, NamesWhatWouldFit) {
   EXPECT_THAT(advice(gpus(1, 1, 30 * kGiB), {}, {.max_model_len = 32768}),
               AllOf(HasSubstr("a context of "), HasSubstr("2 ranks")));
   EXPECT_THAT(advice(gpus(1, 1, 1000), {}, {}), HasSubstr("larger ones"));
+}
+
+Candidate as_tensor_parallel(const Cluster& cluster, const Deployment& deployment,
+                             const Workload& workload = {}) {
+  const Fit fit = fit_into(cluster, deployment, {.tensor = cluster.size()});
+  return {fit, predict(cluster, deployment, fit, workload)};
+}
+
+Deployment drafted_7b(const Cluster& cluster) {
+  Deployment deployment = deploy(k7B, cluster, {.speculate = Speculation::kDraftModel});
+  deployment.draft_model = draft_model_cost(kHalfB, DType::kBFloat16, deployment);
+  return deployment;
+}
+
+TEST(Planner, DraftsGainMoreOnASlowerLinkAndNothingInAFullBatch) {
+  double nearer_gain = 1;
+  for (const Link link : {kGigabit, kFarAway}) {
+    const Cluster cluster = two_cores(link);
+    const Candidate plain = as_tensor_parallel(cluster, deploy(k7B, cluster));
+    const Candidate drafted = as_tensor_parallel(cluster, drafted_7b(cluster));
+    const double gain = plain.prediction.next_token.total() / drafted.prediction.next_token.total();
+    EXPECT_GT(gain, nearer_gain);
+    EXPECT_LT(gain, 1 / (1 - 0.7));
+    EXPECT_GT(drafted.prediction.drafts, 0);
+    EXPECT_NEAR(drafted.prediction.batch_token.total() / plain.prediction.batch_token.total(), 1,
+                0.02);
+    EXPECT_NEAR(drafted.fit.memory[0].need.weights - plain.fit.memory[0].need.weights, 988e6, 1e6);
+    EXPECT_EQ(drafted.fit.memory[1].need.weights, plain.fit.memory[1].need.weights);
+    nearer_gain = gain;
+  }
+}
+
+TEST(Planner, Int8CutsTheNetworksTimeOnlyBetweenHosts) {
+  const auto ratio_on = [](const Cluster& cluster) {
+    const auto seconds = [&](WireDtype wire) {
+      const Deployment deployment = deploy(k7B, cluster, {.wire_dtype = wire});
+      return as_tensor_parallel(cluster, deployment, {2048, 1}).prediction.first_token.network;
+    };
+    return seconds(WireDtype::kInt8) / seconds(WireDtype::kAuto);
+  };
+  EXPECT_NEAR(ratio_on(gpus(2, 1, 80 * kGiB, kGigabit)), 34.0 / 64, 0.01);
+  EXPECT_EQ(ratio_on(gpus(1, 2, 80 * kGiB)), 1);
+}
+
+TEST(Planner, SuggestsOnlyOptionsThatAreUnsetAndWouldHelp) {
+  const auto options = [](const Cluster& cluster, const Deployment& deployment, Workload workload) {
+    std::vector<std::string> names;
+    for (const Suggestion& one :
+         what_would_help(as_tensor_parallel(cluster, deployment, workload), true, cluster,
+                         deployment, workload, Goal::kLatency)) {
+      names.push_back(one.option);
+    }
+    return names;
+  };
+  using testing::Contains;
+  using testing::Not;
+  const Cluster far = two_cores(kFarAway);
+  EXPECT_THAT(options(far, deploy(k7B, far), {}),
+              AllOf(Contains("--speculate MODEL"), Not(Contains("--wire-dtype int8"))));
+  EXPECT_THAT(options(far, drafted_7b(far), {}), Not(Contains("--speculate MODEL")));
+  const Cluster narrow = gpus(2, 1, 80 * kGiB, kGigabit);
+  EXPECT_THAT(options(narrow, deploy(k7B, narrow), {4096, 8}),
+              testing::ElementsAre("--wire-dtype int8"));
+  const Cluster large = gpus(2, 8, 75 * kGiB);
+  EXPECT_THAT(options(large, deploy(deepseek_v3(), large), {}),
+              testing::ElementsAre("--speculate mtp"));
 }
 
 }  // namespace

@@ -5,63 +5,24 @@
 #include <map>
 #include <random>
 
+#include "tests/scheduler/fake_worker.hpp"
 #include "tests/support/errors.hpp"
 
 namespace tandem {
 namespace {
 
+using test::FakeWorker;
+using test::next_token;
+using test::Tokens;
 using testing::ElementsAre;
-using Tokens = std::vector<int32_t>;
-
-/// A model whose next token depends on every token before it, and is often a repetition.
-int32_t next_token(const Tokens& context) {
-  uint32_t hash = 1;
-  for (const int32_t token : context) hash = hash * 31 + token + (hash >> 13);
-  const bool repeats = context.size() > 5 && hash % 7 != 0;
-  return repeats ? context[context.size() - 5] : static_cast<int32_t>(hash % 50);
-}
-
-/// Runs plans over a paged cache of token ids, so that a wrong page gives a wrong answer.
-class FakeWorker {
- public:
-  explicit FakeWorker(const SchedulerLimits& limits)
-      : cache_(size_t{kPageTokens} * limits.pages, -7),
-        last_output_(limits.sequences, -7),
-        pages_(limits.sequences) {}
-
-  StepResult run(const StepPlan& plan) {
-    StepResult result{.step = plan.step};
-    for (const SequenceStep& step : plan.sequences) {
-      Tokens& pages = pages_.at(step.slot);
-      pages.resize(step.kept_pages, -7);
-      pages.insert(pages.end(), step.pages.begin(), step.pages.end());
-      Tokens context;
-      for (int32_t at = 0; at < step.start + std::ssize(step.tokens); ++at) {
-        int32_t& cached = cache_.at(pages.at(at / kPageTokens) * kPageTokens + at % kPageTokens);
-        if (at >= step.start) cached = step.tokens[at - step.start];
-        if (cached == kLastOutput) cached = last_output_.at(step.slot);
-        context.push_back(cached);
-      }
-      result.tokens.emplace_back();
-      for (int32_t later = step.logit_rows - 1; later >= 0; --later) {
-        last_output_.at(step.slot) = next_token({context.begin(), context.end() - later});
-        result.tokens.back().push_back({.id = last_output_[step.slot], .finite = 1});
-      }
-    }
-    return result;
-  }
-
- private:
-  Tokens cache_;
-  Tokens last_output_;
-  std::vector<Tokens> pages_;
-};
 
 Tokens answer_alone(const Submission& submission, int32_t context) {
   Tokens all = submission.prompt;
   Tokens answer;
   while (std::ssize(answer) < submission.max_tokens && std::ssize(all) < context) {
-    all.push_back(answer.emplace_back(next_token(all)));
+    int32_t token = next_token(all);
+    if (token == submission.stop_tokens[0] && std::ssize(answer) < submission.min_tokens) ++token;
+    all.push_back(answer.emplace_back(token));
     if (all.back() == submission.stop_tokens[0]) break;
   }
   return answer;
@@ -112,18 +73,18 @@ TEST(Scheduler, PlansAheadOfAnUnreadTokenAndFreesPagesLate) {
   EXPECT_EQ(scheduler.pages().available(), 4);
 }
 
-/// A scheduler that has answered 1 2 3 ... 9 1 2 3 4 5 with 6, and so drafts 7 8 9 1.
+/// A scheduler that has answered 14 tokens with 6, and has the drafts 7 8 9 1.
 class Drafting : public testing::Test {
  protected:
   StepPlan start(Submission submission) {
-    submission.prompt = {1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3, 4, 5};
+    submission.prompt = Tokens(14);
     scheduler_.submit(std::move(submission));
     answer(plan(), {6});
     return plan();
   }
   StepPlan plan() { return scheduler_.plan().value(); }
   Tokens answer(const StepPlan& plan, const Tokens& drawn) {
-    StepResult result{plan.step, {{}}};
+    StepResult result{plan.step, {{}}, {{4, {7, 8, 9, 1}}}};
     for (const int32_t id : drawn) result.tokens[0].push_back({.id = id, .finite = 1});
     Tokens accepted;
     for (const SequenceEvent& event : scheduler_.commit(result)) {
@@ -131,22 +92,32 @@ class Drafting : public testing::Test {
     }
     return accepted;
   }
-  const Scheduler& scheduler() const { return scheduler_; }
+  Scheduler& scheduler() { return scheduler_; }
 
  private:
-  Scheduler scheduler_{
-      {.sequences = 1, .step_tokens = 16, .context = 64, .pages = 4, .draft_tokens = 7}};
+  Scheduler scheduler_{{.sequences = 1,
+                        .step_tokens = 16,
+                        .context = 64,
+                        .pages = 4,
+                        .drafts = {Speculation::kNgram, 5, /*adaptive=*/false}}};
 };
 
-TEST_F(Drafting, TakesTokensUpToTheFirstWrongDraftAndGoesOnFromThere) {
-  const StepPlan drafted = start({.max_tokens = 20});
+TEST_F(Drafting, GoesOnFromTheFirstWrongDraft) {
+  const StepPlan drafted = start({.max_tokens = 20, .sampling = {.frequency_penalty = 1}});
   EXPECT_THAT(drafted.sequences[0].tokens, ElementsAre(6, 7, 8, 9, 1));
-  EXPECT_THAT(answer(drafted, {7, 8, 30, 1, 2}), ElementsAre(7, 8, 30));
+  EXPECT_THAT(answer(drafted, {7, 8, 30}), ElementsAre(7, 8, 30));
   const SequenceStep next = plan().sequences[0];
-  EXPECT_THAT(next.tokens, ElementsAre(30));
+  EXPECT_EQ(next.tokens.at(0), 30);
   EXPECT_EQ(next.start, 17);
   EXPECT_EQ(scheduler().counts().draft_tokens, 4);
   EXPECT_EQ(scheduler().counts().accepted_tokens, 2);
+}
+
+TEST_F(Drafting, QueuesAStepBehindDraftsThatAreNotYetVerified) {
+  start({.max_tokens = 20});
+  const SequenceStep queued = plan().sequences[0];
+  EXPECT_EQ(queued.anchor, Anchor::kNewest);
+  EXPECT_EQ(queued.tokens, Tokens(6, kLastOutput));
 }
 
 TEST_F(Drafting, EndsAtAStopTokenAmongTheDrafts) {
@@ -158,13 +129,9 @@ TEST_F(Drafting, EndsAtAStopTokenAmongTheDrafts) {
 TEST_F(Drafting, BansStopTokensInNoRowBeyondTheLeastLength) {
   const StepPlan drafted = start({.max_tokens = 20, .stop_tokens = {40}, .min_tokens = 3});
   EXPECT_THAT(drafted.sequences[0].tokens, ElementsAre(6, 7));
+  EXPECT_FALSE(scheduler().plan()) << "the ban depends on whether 7 is right";
   answer(drafted, {7, 8});
   EXPECT_TRUE(plan().sequences[0].biases.empty());
-}
-
-TEST_F(Drafting, IsOffUnderAPenaltyThatCounts) {
-  const StepPlan plain = start({.max_tokens = 20, .sampling = {.frequency_penalty = 1}});
-  EXPECT_THAT(plain.sequences[0].tokens, ElementsAre(6));
 }
 
 TEST(Scheduler, ANonFiniteRowEndsOnlyItsOwnRequest) {
@@ -218,7 +185,8 @@ TEST(Scheduler, ADecodeStepCarriesOnlyThePageThatItAdds) {
 TEST(Scheduler, NeverGoesBackInAStateThatCannotBeRewound) {
   for (const bool rewindable : {true, false}) {
     SchedulerLimits limits{.sequences = 1, .step_tokens = 99, .context = 99, .pages = 9};
-    limits.idle_pages = limits.draft_tokens = 7;
+    limits.idle_pages = 7;
+    limits.drafts = {Speculation::kNgram, 7};
     limits.rewindable = rewindable;
     Scheduler scheduler(limits);
     FakeWorker worker(limits);
@@ -290,6 +258,7 @@ class Traffic {
       submission.prompt.resize(std::min<size_t>(submission.prompt.size(), draw(17, 70)));
     }
     if (draw(0, 1) == 0) submission.sampling.presence_penalty = 1;
+    if (draw(0, 2) == 0) submission.min_tokens = draw(1, 40);
     scheduler_.submit(submitted_.emplace_back(submission));
   }
 
@@ -321,14 +290,15 @@ class Traffic {
   }
 
   std::mt19937 random_;
-  SchedulerLimits limits_{.sequences = draw(1, 8),
-                          .step_tokens = draw(1, 48),
-                          .context = 80,
-                          .pages = draw(5, 14),
-                          .idle_pages = draw(0, 12),
-                          .stages = draw(0, 1) == 0 ? 1 : draw(2, 4),
-                          .least_chunk = draw(1, 8),
-                          .draft_tokens = draw(0, 1) * draw(1, 7)};
+  SchedulerLimits limits_{
+      .sequences = draw(1, 8),
+      .step_tokens = draw(1, 48),
+      .context = 80,
+      .pages = draw(5, 14),
+      .idle_pages = draw(0, 12),
+      .stages = draw(0, 1) == 0 ? 1 : draw(2, 4),
+      .least_chunk = draw(1, 8),
+      .drafts = {static_cast<Speculation>(draw(0, 3)), draw(1, 7), draw(0, 1) == 0}};
   size_t depth_ = limits_.stages > 1 ? limits_.stages : draw(1, 3);
   Scheduler scheduler_{limits_};
   FakeWorker worker_{limits_};
@@ -340,7 +310,7 @@ class Traffic {
 
 TEST(Scheduler, AnswersEveryRequestAsIfItRanAlone) {
   SchedulerCounts all;
-  for (uint32_t seed = 0; seed < 400; ++seed) {
+  for (uint32_t seed = 0; seed < 800; ++seed) {
     SCOPED_TRACE(seed);
     all += Traffic(seed).run();
   }

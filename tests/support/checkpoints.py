@@ -2,14 +2,14 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
-from tests.support.shapes import ROUTER_BIAS, Config, stored_tensors, tensor_shapes
+from tests.support.shapes import ROUTER_BIAS, Config, mtp_shapes, stored_tensors, tensor_shapes
 
 Weights = dict[str, torch.Tensor]
 
@@ -42,11 +42,11 @@ def small_config(family: str = "qwen2", heads: tuple[int, int] = (4, 2), **chang
     }
 
 
-def random_weights(config: Config) -> Weights:
+def random_weights(config: Config, *, mtp: bool = False) -> Weights:
     """Scaled so that every term moves the logits: biases are not small, nor norms near one."""
     generator = torch.Generator().manual_seed(0)
     weights = {}
-    for name, shape in tensor_shapes(config).items():
+    for name, shape in (tensor_shapes(config) | (mtp_shapes(config) if mtp else {})).items():
         noise = torch.randn(shape, generator=generator)
         if name.endswith("norm.weight"):
             weights[name] = 1 + 0.3 * noise
@@ -99,10 +99,10 @@ def _block_scales(scales: torch.Tensor, shape: torch.Size, config: Config) -> to
     return spread[: shape[0], : shape[1]]
 
 
-def published_tensors(config: Config) -> Weights:
-    """`random_weights` as they are published. An MTP layer is all NaN, so that any use shows."""
+def published_tensors(config: Config, *, mtp: bool = False) -> Weights:
+    """`random_weights` as they are published. Without `mtp` that layer is NaN, so any use shows."""
     generator = torch.Generator().manual_seed(1)
-    weights, layout = random_weights(config), stored_tensors(config)
+    weights, layout = random_weights(config, mtp=mtp), stored_tensors(config)
     for name, weight in list(weights.items()):
         if blocks := layout.get(f"{name}_scale_inv"):
             # Up to 16 times the least that would do, so that no block's scale fits its neighbour.
@@ -116,12 +116,18 @@ def published_tensors(config: Config) -> Weights:
     }
 
 
-def write_reference(folder: Path, config: Config, published: Weights) -> Path:
-    """The same model for transformers: in float32, with scales multiplied in, and with no MTP."""
-    weights = {name: published[name].float() for name in tensor_shapes(config)}
+def dequantised(config: Config, published: Weights, names: Iterable[str]) -> Weights:
+    """In float32, with scales multiplied in."""
+    weights = {name: published[name].float() for name in names}
     for name, weight in weights.items():
         if (scales := published.get(f"{name}_scale_inv")) is not None:
             weights[name] = weight * _block_scales(scales, weight.shape, config)
+    return weights
+
+
+def write_reference(folder: Path, config: Config, published: Weights) -> Path:
+    """The same model for transformers: dequantised, and with no MTP layer."""
+    weights = dequantised(config, published, tensor_shapes(config))
     plain = {key: value for key, value in config.items() if key != "quantization_config"}
     return write_model(folder, plain, weights, dtype=None)
 

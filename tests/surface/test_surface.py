@@ -71,8 +71,8 @@ def test_flags_that_help_leaves_out():
 def test_json_of_a_command(words):
     result = tandem(words[0], DEMO, *words[1:], "--json", ranks=2)
     report = json.loads(result.stdout)
-    # Which problems there are depends on the machine.
-    paths = key_paths(report | {"problems": []} if "problems" in report else report)
+    # What these lists hold depends on the machine.
+    paths = key_paths(report | {key: [] for key in ("problems", "suggestions") if key in report})
     assert_pinned(f"{words[0]} keys", paths)
 
 

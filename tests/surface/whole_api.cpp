@@ -29,6 +29,16 @@ void expect(bool holds, int line = __builtin_LINE()) {
 
 [[maybe_unused]] const EngineOptions kForOneRequest{.typical_request = Request{.prompt = "Hello"}};
 
+[[maybe_unused]] const EngineOptions kDrafting[] = {
+    {.speculate = Speculation::kMtp, .wire_dtype = WireDtype::kAuto},
+    {.speculate = Speculation::kDraftModel,
+     .draft_model = "small",
+     .draft_revision = "main",
+     .draft_quantization = "int8",
+     .num_speculative_tokens = 3,
+     .adaptive_speculation = false,
+     .wire_dtype = WireDtype::kInt8}};
+
 std::atomic<bool> loaded;
 
 EngineOptions every_option(const char* model, int ranks) {

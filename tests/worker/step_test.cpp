@@ -234,7 +234,6 @@ TEST_P(OnBothBackends, AStepScoresGivenTokens) {
       EXPECT_EQ(given.at(row).logprob, expected.value);
     }
   }
-  EXPECT_EQ(worker_.graph_replays(), replays_of(3));
 
   // The last chunk's logits are those of its own rows.
   SequenceStep last = opening(tokens);

@@ -12,6 +12,7 @@
 #include "backend/cpu/read_ahead.hpp"
 #include "backend/cpu/workers.hpp"
 #include "core/error.hpp"
+#include "kernels/common/drafting.hpp"
 #include "kernels/cpu/kv_page.hpp"
 #include "kernels/cpu/sampling.hpp"
 #include "kernels/cpu/scalar_kernels.hpp"
@@ -42,9 +43,10 @@ uint32_t* history_of(const SamplerState& state, const BatchSequence& sequence) {
 cpu::Draw draw_at(const Batch& batch, const SamplerState& state, int32_t logit_row) {
   const int32_t row = batch.logit_rows[logit_row];
   const BatchSequence& sequence = sequence_of(batch, row);
-  return {sequence.sampling, sequence.position_of(row),
+  return {sequence.sampling, batch.token_position(row),
           std::span(batch.biases + sequence.first_bias, sequence.bias_count),
-          AllowedTokens::of(batch, logit_row, state.vocab_size)};
+          AllowedTokens::of(batch, logit_row, state.vocab_size),
+          PendingTokens::of(batch, state, row)};
 }
 
 /// The ops that need memory of their own.
@@ -173,11 +175,13 @@ class CpuBackend final : public Backend {
     ahead_.aim_at(weights_.taken_from(matrix.data + weight.bytes));
   }
 
-  void add_and_norm(TensorView partial, const float* bias, TensorView residual, const float* weight,
+  void add_and_norm(Addends partial, const float* bias, TensorView residual, const float* weight,
                     float epsilon, TensorView activation) override {
     workers_.for_rows(residual, [&](int64_t row) {
       float* total = residual.row<float>(row);
-      kernels_.add(partial.row<float>(row), total, residual.cols);
+      for (const TensorView& term : {partial.first, partial.second}) {
+        if (term.data != nullptr) kernels_.add(term.row<float>(row), total, residual.cols);
+      }
       if (bias != nullptr) kernels_.add(bias, total, residual.cols);
       kernels_.rms_norm(total, weight, epsilon, activation.row<float>(row), residual.cols);
     });
@@ -291,7 +295,7 @@ class CpuBackend final : public Backend {
       for (int32_t at = 0; at < sequence.skipped_count; ++at) {
         record(batch.skipped[sequence.first_skipped + at], at);
       }
-      for (int32_t row = sequence.first_row; row < sequence.first_row + sequence.rows; ++row) {
+      for (int32_t row = sequence.first_row; !sequence.is_draft(row); ++row) {
         record(token_of(batch, state, row), sequence.position_of(row));
       }
     }
@@ -323,6 +327,34 @@ class CpuBackend final : public Backend {
       if (row + 1 == sequence.first_row + sequence.rows) {
         state.last_output[sequence.slot] = tokens[i].id;
       }
+    }
+  }
+
+  void anchor_sequences(const Batch& batch, const SamplerState& state) override {
+    for (int i = 0; i < batch.sequence_count; ++i) drafting::anchor_sequence(batch, state, i);
+  }
+
+  void load_tokens(const Batch& batch, const SamplerState& state) override {
+    for (int row = 0; row < batch.row_count; ++row) drafting::load_token(batch, state, row, 0, 1);
+    for (int i = 0; i < batch.logit_count; ++i) drafting::move_logit_row(batch, state, i);
+  }
+
+  void keep_tokens(const Batch& batch, const SamplerState& state,
+                   const SampledToken* tokens) override {
+    for (int i = 0; i < batch.logit_count; ++i) drafting::keep_token(batch, state, tokens, i);
+  }
+
+  void draft_ngrams(const Batch& batch, const SamplerState& state) override {
+    for (const int32_t row : std::span(batch.logit_rows, batch.logit_count)) {
+      const BatchSequence& sequence = sequence_of(batch, row);
+      if (sequence.is_padding() || row + 1 < sequence.first_row + sequence.rows) continue;
+      DraftSlot& slot = state.drafting[sequence.slot];
+      const int32_t* text = state.text_of(sequence.slot);
+      uint64_t best = 0;
+      for (int32_t end = 0; end < slot.newest; ++end) {
+        best = std::max(best, drafting::match_at(text, slot.newest, end));
+      }
+      drafting::draft_from_match(text, best, slot);
     }
   }
 

@@ -94,6 +94,7 @@ class CudaBackend final : public Backend {
           limits.head_dim, kHeadDimStep, kMaxHeadDim);
     }
     limits_ = limits;
+    workspace_.reset();
     workspace_ = queue_.allocate(reserved_bytes(limits));
     // A build that lacks this GPU's architecture should fail now, and not after loading the model.
     zero(TensorView::dense(workspace_.get(), DType::kFloat32, 1, 1));
@@ -196,7 +197,7 @@ class CudaBackend final : public Backend {
     matmul_.add_experts(activation, choices, chosen, experts, partial);
   }
 
-  void add_and_norm(TensorView partial, const float* bias, TensorView residual, const float* weight,
+  void add_and_norm(Addends partial, const float* bias, TensorView residual, const float* weight,
                     float epsilon, TensorView activation) override {
     const bool fast = fast_.norm && fast_norm_serves(partial, bias, residual, weight, activation);
     const auto run = fast ? fast_add_and_norm : cuda::add_and_norm;
@@ -260,6 +261,23 @@ class CudaBackend final : public Backend {
   void decide(const Batch& batch, const SamplerState& state, const Proposal* proposals, int shards,
               SampledToken* tokens) override {
     check(cuda::decide(queue_.stream(), batch, state, proposals, shards, tokens), "run decide");
+  }
+
+  void anchor_sequences(const Batch& batch, const SamplerState& state) override {
+    check(cuda::anchor_sequences(queue_.stream(), batch, state), "run anchor_sequences");
+  }
+
+  void load_tokens(const Batch& batch, const SamplerState& state) override {
+    check(cuda::load_tokens(queue_.stream(), batch, state), "run load_tokens");
+  }
+
+  void keep_tokens(const Batch& batch, const SamplerState& state,
+                   const SampledToken* tokens) override {
+    check(cuda::keep_tokens(queue_.stream(), batch, state, tokens), "run keep_tokens");
+  }
+
+  void draft_ngrams(const Batch& batch, const SamplerState& state) override {
+    check(cuda::draft_ngrams(queue_.stream(), batch, state), "run draft_ngrams");
   }
 
  private:

@@ -10,15 +10,10 @@ namespace tandem::cuda {
 CudaTimeline::CudaTimeline(Queue& queue)
     : queue_(queue),
       counts_(queue.allocate(sizeof(MarkCounts))),
-      board_(queue.allocate_pinned(sizeof(MarkBoard))) {
+      board_(queue.allocate_pinned(sizeof(MarkBoard))),
+      beside_(make_urgent_stream()) {
   board().latest = board().steps = 0;
   check(cudaMemsetAsync(counts_.get(), 0, sizeof(MarkCounts), queue.stream()), "clear a counter");
-  // So that a mark does not queue behind the blocks of a large kernel.
-  int highest = 0;
-  check(cudaDeviceGetStreamPriorityRange(nullptr, &highest), "rank its streams");
-  cudaStream_t stream = nullptr;
-  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "create a stream");
-  beside_.reset(stream);
 }
 
 void CudaTimeline::begin_step() {
@@ -35,13 +30,13 @@ void CudaTimeline::end_step() {
 
 void CudaTimeline::mark(Activity activity, int peer) {
   if (!in_step_) return;
-  order(queue_.stream(), beside_.get());
+  order(queue_.stream(), event_, beside_.get());
   forked_ = true;
   enqueue(beside_.get(), activity, peer);
 }
 
 void CudaTimeline::join() {
-  if (std::exchange(forked_, false)) order(beside_.get(), queue_.stream());
+  if (std::exchange(forked_, false)) order(beside_.get(), event_, queue_.stream());
 }
 
 void CudaTimeline::enqueue(cudaStream_t stream, Activity activity, int peer) {
@@ -49,14 +44,10 @@ void CudaTimeline::enqueue(cudaStream_t stream, Activity activity, int peer) {
         "run a timestamp");
 }
 
-void CudaTimeline::order(cudaStream_t earlier, cudaStream_t later) {
-  check(cudaEventRecord(event_.get(), earlier), "record an event");
-  check(cudaStreamWaitEvent(later, event_.get(), 0), "wait for an event");
-}
-
 StepSpans CudaTimeline::take_step() {
   const auto next = [&] { return board().stamps[marks_taken_++ % MarkBoard::kStamps]; };
   StepSpans spans;
+  bool drafting = false;
   for (uint64_t from = next(); Activity(from & kActivityMask) != Activity::kIdle;) {
     const uint64_t to = next();
     const Seconds span = std::chrono::nanoseconds(
@@ -64,7 +55,12 @@ StepSpans CudaTimeline::take_step() {
     // The driver may set the clock back.
     const Seconds length = std::max(span, Seconds::zero());
     const auto activity = Activity(std::exchange(from, to) & kActivityMask);
-    if (activity == Activity::kComputing) spans.computing += length;
+    drafting |= activity == Activity::kDrafting;
+    spans.total += length;
+    if (drafting) spans.drafting += length;
+    if (activity == Activity::kComputing || activity == Activity::kDrafting) {
+      spans.computing += length;
+    }
     if (activity == Activity::kSending) spans.sending += length;
     if (activity == Activity::kCollective) spans.collectives.push_back(length.count());
   }
@@ -77,7 +73,8 @@ DeviceProgress CudaTimeline::progress() const {
   DeviceProgress progress{.marks = above >> kPeerBits,
                           .activity = Activity(latest & kActivityMask),
                           .peer = static_cast<int32_t>(above % (1 << kPeerBits)) - 1};
-  if (progress.activity == Activity::kIdle && std::atomic_ref(board().steps) < steps_begun_) {
+  if (progress.activity == Activity::kDrafting ||
+      (progress.activity == Activity::kIdle && std::atomic_ref(board().steps) < steps_begun_)) {
     progress.activity = Activity::kComputing;
   }
   return progress;

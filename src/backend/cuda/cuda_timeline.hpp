@@ -27,7 +27,6 @@ class CudaTimeline final : public Timeline {
  private:
   MarkBoard& board() const { return *reinterpret_cast<MarkBoard*>(board_.get()); }
   void enqueue(cudaStream_t stream, Activity activity, int peer);
-  void order(cudaStream_t earlier, cudaStream_t later);
 
   Queue& queue_;
   Buffer counts_;

@@ -22,6 +22,19 @@ Event make_event() {
   return Event(event);
 }
 
+Stream make_urgent_stream() {
+  int highest = 0;
+  check(cudaDeviceGetStreamPriorityRange(nullptr, &highest), "rank its streams");
+  cudaStream_t stream = nullptr;
+  check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking, highest), "create a stream");
+  return Stream(stream);
+}
+
+void order(cudaStream_t earlier, const Event& event, cudaStream_t later) {
+  check(cudaEventRecord(event.get(), earlier), "record an event");
+  check(cudaStreamWaitEvent(later, event.get(), 0), "wait for an event");
+}
+
 Queue::Queue(int gpu_index) : gpu_index_(gpu_index) {
   make_current();
   // Non-blocking, so that a host application's default stream and this one never wait for each

@@ -19,6 +19,10 @@ using Event = std::unique_ptr<CUevent_st, Destroyer<cudaEvent_t, cudaEventDestro
 
 /// An event on the current GPU, without timing.
 Event make_event();
+/// A stream on the current GPU, whose work does not queue behind the blocks of a large kernel.
+Stream make_urgent_stream();
+/// Makes `later` wait for what `earlier` holds so far.
+void order(cudaStream_t earlier, const Event& event, cudaStream_t later);
 
 /// One GPU's stream, the fences on it, and the memory that its work uses.
 class Queue {

@@ -18,13 +18,12 @@ inline constexpr size_t kDequantizedValueBytes = 2;
 /// The workspace that the CUDA backend's ops use in turn. Any build can ask.
 inline size_t reserved_bytes(const OpLimits& limits, int sm_count) {
   const int64_t rows = std::max(limits.rows, kSelfCheckRows);
-  const int64_t heads = std::max(limits.query_heads, kSelfCheckHeads);
   return std::max({kSelfCheckWorkspaceBytes, propose_workspace_bytes(limits.rows),
                    std::min(limits.quantized_values * kDequantizedValueBytes, kSlabBytes),
                    experts_workspace_bytes(limits.rows * limits.chosen_experts, limits.experts,
                                            limits.expert_width, limits.hidden, kSlabBytes),
-                   fast_attention_workspace_bytes(rows, heads, limits.head_dim, sm_count),
-                   fast_mla_workspace_bytes(rows, heads, limits.latent_dim, sm_count)});
+                   fast_attention_workspace_bytes(rows, limits.head_dim, sm_count),
+                   fast_mla_workspace_bytes(rows, limits.latent_dim, sm_count)});
 }
 
 }  // namespace tandem::cuda

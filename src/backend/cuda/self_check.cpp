@@ -171,12 +171,13 @@ std::vector<TensorView> try_norm(Bench& bench) {
   const TensorView residual = bench.noise(DType::kFloat32, 2, kCols);
   const TensorView normed = bench.noise(bench.type(), 2, kCols);
   const float* bias = bench.floats(kCols);
-  bench->add_and_norm(partial, bias, residual, bench.floats(kCols), 1e-6F, normed);
+  const TensorView second = bench.noise(bench.type(), 2, kCols);
+  bench->add_and_norm({partial, second}, bias, residual, bench.floats(kCols), 1e-6F, normed);
   return {residual, normed};
 }
 
-/// A decode step with a context long enough to be split, and a step with part of a prompt. All
-/// sequences read the same pages, whose noise is valid in any arrangement.
+/// Steps with and without drafts after a context long enough to be split, and one with part of a
+/// prompt. All sequences read the same pages, whose noise is valid in any arrangement.
 std::vector<TensorView> try_attention(Bench& bench, int64_t head_dim, int64_t latent_dim) {
   constexpr int32_t kContext = 555;
   constexpr int32_t kDistinctPages = 5;
@@ -215,7 +216,7 @@ std::vector<TensorView> try_attention(Bench& bench, int64_t head_dim, int64_t la
     }
     return out;
   };
-  return {step(1, kContext), step(kSelfCheckRows - 1, 75)};
+  return {step(1, kContext), step(6, 260), step(kSelfCheckRows - 1, 75)};
 }
 
 /// Describes the first value that is out of bounds, if there is one.

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <atomic>
+#include <deque>
 #include <future>
 #include <optional>
 #include <thread>
 
 #include "backend/cuda/cuda_error.hpp"
+#include "backend/cuda/queue.hpp"
 #include "comm/control.hpp"
+#include "comm/nccl/exchange.hpp"
 #include "comm/nccl/nccl_api.hpp"
 #include "comm/nccl/nccl_environment.hpp"
 #include "comm/nccl_settings.hpp"
@@ -36,11 +39,6 @@ auto run_aside(int gpu_index, Call call) {
   return result;
 }
 
-ncclDataType_t nccl_type(DType type) {
-  if (type == DType::kFloat32) return ncclFloat32;
-  return type == DType::kBFloat16 ? ncclBfloat16 : ncclFloat16;
-}
-
 /// False if `result` is not there by the deadline.
 bool arrives(const auto& result, Seconds deadline) {
   const auto ready = [&] { return result.wait_for(Seconds(0)) == std::future_status::ready; };
@@ -49,12 +47,14 @@ bool arrives(const auto& result, Seconds deadline) {
 
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(Backend& backend, Control& control, NcclApi api, std::vector<int> members)
+  NcclCommunicator(Backend& backend, Control& control, NcclApi api, std::vector<int> members,
+                   bool int8)
       : api_(std::move(api)),
         members_(std::move(members)),
         self_(static_cast<int>(std::ranges::find(members_, control.rank()) - members_.begin())),
         timeline_(*backend.timeline()),
         type_(backend.info().activation_type),
+        int8_(int8),
         stream_(static_cast<cudaStream_t>(backend.native_stream())) {
     // Asking the backend for its stream has made its GPU current.
     cuda::check(cudaGetDevice(&gpu_index_), "name the current GPU");
@@ -99,10 +99,35 @@ class NcclCommunicator final : public Communicator {
 
   void all_reduce(TensorView partial) override {
     if (partial.empty()) return;
-    marked(Activity::kCollective, -1, "start an all-reduce", [&] {
-      return api_.all_reduce(partial.data, partial.data, partial.rows * partial.cols,
-                             nccl_type(partial.type), ncclSum, comm(), stream_);
-    });
+    timeline_.mark(Activity::kCollective);
+    exchange_on(stream_).all_reduce(partial);
+    timeline_.mark(Activity::kComputing);
+  }
+
+  void use_scratch(std::span<std::byte> device) override { scratch_ = device; }
+
+  void begin_reduce(TensorView partial) override {
+    const size_t half = open_.empty() ? 0 : 1 - open_.back().half;
+    cuda::order(stream_, forked_, beside_.get());
+    std::byte* scratch = scratch_.data() + half * scratch_.size() / 2;
+    open_.push_back({exchange_on(beside_.get()).reduce(partial, int8_, scratch), half});
+    cuda::check(cudaEventRecord(reduced_[half].get(), beside_.get()), "record an event");
+  }
+
+  /// Of one that was begun, the marks time only what the other work has not hidden.
+  Addends finish_reduce(TensorView partial) override {
+    timeline_.mark(Activity::kCollective);
+    Addends result = partial;
+    if (open_.empty()) {
+      result = exchange_on(stream_).reduce(partial, int8_, scratch_.data());
+    } else {
+      result = open_.front().result;
+      cuda::check(cudaStreamWaitEvent(stream_, reduced_[open_.front().half].get(), 0),
+                  "wait for an event");
+      open_.pop_front();
+    }
+    timeline_.mark(Activity::kComputing);
+    return result;
   }
 
   void all_gather(const void* mine, void* all, size_t bytes) override {
@@ -132,6 +157,16 @@ class NcclCommunicator final : public Communicator {
   void abandon() override { shut_down(api_.abort, kAbortDelay); }
 
  private:
+  /// An all-reduce under way beside the backend's stream.
+  struct Open {
+    Addends result;
+    size_t half;  // of the scratch
+  };
+
+  Exchange exchange_on(cudaStream_t stream) const {
+    return {api_, comm(), stream, self_, static_cast<int>(members_.size())};
+  }
+
   ncclComm_t comm() const {
     ncclComm_t comm = comm_;
     if (comm == nullptr) fail(ErrorKind::kRank, "NCCL was shut down after a fault");
@@ -162,7 +197,13 @@ class NcclCommunicator final : public Communicator {
   int self_;
   Timeline& timeline_;
   DType type_;
+  bool int8_;
   cudaStream_t stream_;
+  cuda::Stream beside_ = cuda::make_urgent_stream();
+  cuda::Event forked_ = cuda::make_event();
+  std::array<cuda::Event, 2> reduced_{cuda::make_event(), cuda::make_event()};
+  std::span<std::byte> scratch_;
+  std::deque<Open> open_;
   int gpu_index_ = 0;
   std::atomic<ncclComm_t> comm_ = nullptr;
   std::future<ncclResult_t> shutdown_;
@@ -257,7 +298,8 @@ std::unique_ptr<Communicator> make_nccl_communicator(Backend& backend, Control& 
     NcclApi api = NcclApi::load();
     api.remedy = remedy;
     versions = {{"NCCL's version", api.version()}};
-    group = std::make_unique<NcclCommunicator>(backend, control, api, members);
+    group = std::make_unique<NcclCommunicator>(backend, control, api, members,
+                                               use == CommunicatorUse::kInt8Collectives);
     if (group->is_first()) api.check(api.get_unique_id(&id), "open its first socket");
   });
   require_agreement(control, versions, "install the same one on every host");

@@ -123,7 +123,9 @@ class BlockRunner {
       exited_ = 0;
       release_block();
       running = {&launch, &memory, &shared_, &races_};
+      const int64_t fetched = kernel_work.fetched_bytes;
       switch_to(*ready_[--ready_count_]);
+      if (kernel_work.fetched_bytes > fetched) ++kernel_work.fetching_blocks;
       running = {};
       if (exited_ != size_) report_deadlock();
     }

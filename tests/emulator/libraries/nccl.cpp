@@ -8,6 +8,7 @@
 #include <atomic>
 #include <cstring>
 #include <functional>
+#include <list>
 #include <string>
 #include <vector>
 
@@ -146,9 +147,23 @@ size_t captured_bytes() {
   return by_pages ? size_t{2} << 20 : 512;
 }
 
-/// The initialisation that an open group has put off.
-std::optional<std::function<ncclResult_t()>>& open_group() {
-  thread_local std::optional<std::function<ncclResult_t()>> group;
+struct TransferCall {
+  ncclComm_t comm;
+  cudaStream_t stream;
+  int peer;
+  size_t bytes;
+  const void* input;  // null in a receive
+  void* output;
+};
+
+/// What an open group has put off: one initialisation, or transfers on one communicator and stream.
+struct Group {
+  std::function<ncclResult_t()> initialise;
+  std::vector<TransferCall> transfers;
+};
+
+std::optional<Group>& open_group() {
+  thread_local std::optional<Group> group;
   return group;
 }
 
@@ -222,28 +237,58 @@ ncclResult_t connect_lazily(ncclComm_t comm, int peer, bool sends) {
   return link ? ncclSuccess : failure(ncclUnhandledCudaError, "Cuda failure 'out of memory'");
 }
 
+/// They run at the same time.
+ncclResult_t enqueue_together(std::vector<TransferCall> calls) {
+  if (calls.empty()) return ncclSuccess;
+  ncclComm_t comm = calls[0].comm;
+  // All ranks connect their links in one order, as each handshake blocks.
+  std::ranges::sort(calls, {}, [&](const TransferCall& call) {
+    return call.input != nullptr ? std::pair(comm->ring->rank, call.peer)
+                                 : std::pair(call.peer, comm->ring->rank);
+  });
+  for (const TransferCall& call : calls) {
+    if (call.comm != comm || call.stream != calls[0].stream) {
+      fault("a group is emulated only on one communicator and stream");
+    }
+    if (const ncclResult_t result = connect_lazily(comm, call.peer, call.input != nullptr)) {
+      return result;
+    }
+  }
+  const Driver driver;
+  const std::shared_ptr<Stream> stream = driver.stream(calls[0].stream);
+  if (stream == nullptr || stream->device != comm->device) {
+    return failure(ncclUnhandledCudaError, "the stream is not one of the communicator's device");
+  }
+  for (const TransferCall& call : calls) {
+    driver->memory.require_reachable("the data of a transfer",
+                                     call.input != nullptr ? call.input : call.output, call.bytes,
+                                     comm->device);
+  }
+  ++driver->tally.collectives;
+  const auto token = stream->capture ? comm->graph_token : nullptr;
+  submit_node(stream, [=, kept = token, &streams = driver->streams](const auto& on) {
+    const auto left = std::make_shared<std::list<Transfer>>();
+    for (const TransferCall& call : calls) {
+      left->emplace_back(comm->ring, call.peer, call.bytes, call.input, call.output);
+    }
+    const auto step = [left] {
+      left->remove_if([](Transfer& transfer) { return transfer.step(); });
+      return left->empty();
+    };
+    comm->last_collective = streams.enqueue(on, step, {comm->last_collective});
+  });
+  return ncclSuccess;
+}
+
 ncclResult_t enqueue_transfer(ncclComm_t comm, cudaStream_t handle, const CollectiveCall& call,
                               const void* input, void* output) {
   if (comm == nullptr) return failure(ncclInvalidArgument, "comm argument is NULL");
   if (call.root < 0 || call.root >= comm->ring->size || call.root == comm->ring->rank) {
     return failure(ncclInvalidArgument, "invalid peer");
   }
-  if (const ncclResult_t result = connect_lazily(comm, call.root, input != nullptr)) return result;
-  const Driver driver;
-  const std::shared_ptr<Stream> stream = driver.stream(handle);
-  if (stream == nullptr || stream->device != comm->device) {
-    return failure(ncclUnhandledCudaError, "the stream is not one of the communicator's device");
-  }
-  if (stream->capture) fault("ncclSend and ncclRecv are not emulated in a graph");
-  const size_t bytes = call.input_bytes();
-  driver->memory.require_reachable("the data of a transfer", input != nullptr ? input : output,
-                                   bytes, comm->device);
-  ++driver->tally.collectives;
-  submit_node(stream, [=, peer = call.root, &streams = driver->streams](const auto& on) {
-    auto transfer = std::make_shared<Transfer>(comm->ring, peer, bytes, input, output);
-    comm->last_collective =
-        streams.enqueue(on, [transfer] { return transfer->step(); }, {comm->last_collective});
-  });
+  const TransferCall transfer{comm, handle, call.root, call.input_bytes(), input, output};
+  if (!open_group()) return enqueue_together({transfer});
+  open_group()->transfers.push_back(transfer);
   return ncclSuccess;
 }
 
@@ -327,17 +372,19 @@ ncclResult_t initialise(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int size, ncclUniqueId id, int rank) {
   show_nccl_version(rank);
   if (!open_group()) return initialise(comm, size, id, rank);
-  open_group() = [=] { return initialise(comm, size, id, rank); };
+  open_group()->initialise = [=] { return initialise(comm, size, id, rank); };
   return ncclSuccess;
 }
 
-/// A group puts off one ncclCommInitRank, and nothing else.
 ncclResult_t ncclGroupStart() {
-  open_group() = [] { return ncclSuccess; };
+  open_group().emplace();
   return ncclSuccess;
 }
 
-ncclResult_t ncclGroupEnd() { return std::exchange(open_group(), std::nullopt).value()(); }
+ncclResult_t ncclGroupEnd() {
+  const Group group = std::exchange(open_group(), std::nullopt).value();
+  return group.initialise ? group.initialise() : enqueue_together(group.transfers);
+}
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* error) {
   if (comm == nullptr) return failure(ncclInvalidArgument, "comm argument is NULL");

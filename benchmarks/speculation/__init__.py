@@ -1,0 +1,1 @@
+"""Drafts and int8 all-reduces, on trained models."""
