@@ -34,7 +34,7 @@ __device__ inline int bands_of(const BatchSequence& sequence, int group) {
 }
 
 /// Aiming at `target` blocks in all adds fewer than `target` to the one that each band has.
-constexpr int most_splits(const Batch& batch, int group, int target) {
+inline int most_splits(const Batch& batch, int group, int target) {
   const int64_t rows = std::min(batch.row_count, batch.sequence_count * kMostSplitRows);
   const int64_t bands =
       std::min(rows * ceil_div(group, kSquare),

@@ -18,10 +18,10 @@ __device__ inline bool splits_context(const BatchSequence& sequence) {
 
 // What the host can tell of that from a batch's counts.
 
-constexpr bool may_have_prefills(const Batch& batch) {
+inline bool may_have_prefills(const Batch& batch) {
   return batch.row_count > batch.sequence_count + kMaxDraftTokens;
 }
-constexpr bool may_have_splits(const Batch& batch) {
+inline bool may_have_splits(const Batch& batch) {
   return batch.sequence_count > 1 || batch.row_count <= kMostSplitRows;
 }
 

@@ -10,7 +10,7 @@ static_assert(Int8Group::kValues == kWarpSize);
 
 __device__ float widen_scale(uint16_t scale) { return __uint_as_float(uint32_t{scale} << 16); }
 
-__device__ float value_in(const Int8Group* groups, int64_t group, int64_t index) {
+__device__ float value_in(const Int8Group* groups, int group, int index) {
   if (groups == nullptr) return 0;
   return static_cast<float>(groups[group].codes[index]) * widen_scale(groups[group].scale);
 }
@@ -18,15 +18,15 @@ __device__ float value_in(const Int8Group* groups, int64_t group, int64_t index)
 /// A warp for each group.
 template <typename T>
 __global__ void __launch_bounds__(kPackWarps* kWarpSize)
-    pack_kernel(Turn turn, Rows<const T> values, int64_t cols, Range which, const Int8Group* addend,
-                Int8Group* groups) {
+    pack_kernel(Turn turn, Rows<const T> values, int cols, int first, int count,
+                const Int8Group* addend, Int8Group* groups) {
   turn.take();
-  const int64_t own = int64_t{blockIdx.x} * kPackWarps + threadIdx.x / kWarpSize;
-  if (own >= which.size()) return;
+  const auto own = static_cast<int>(blockIdx.x * kPackWarps + threadIdx.x / kWarpSize);
+  if (own >= count) return;
   const auto lane = static_cast<int>(threadIdx.x % kWarpSize);
-  const int64_t in_row = Int8Group::in_row(cols);
-  const int64_t row = (which.begin + own) / in_row;
-  const int64_t col = (which.begin + own) % in_row * kWarpSize + lane;
+  const auto in_row = static_cast<int>(Int8Group::in_row(cols));
+  const int row = (first + own) / in_row;
+  const int col = (first + own) % in_row * kWarpSize + lane;
   const float value = col < cols ? widen(values[row][col]) + value_in(addend, own, lane) : 0.0F;
   const float largest = warp_reduce(value == value ? fabsf(value) : INFINITY, Max{});
   const uint16_t scale = Int8Group::scale_for(__float_as_uint(largest / Int8Group::kLargestCode));
@@ -39,12 +39,12 @@ template <typename T>
 struct Unpack {
   const Int8Group* first;
   const Int8Group* second;
-  int64_t in_row;
+  int in_row;
   Rows<T> values;
 
-  __device__ void operator()(int row, int64_t col) const {
-    const int64_t group = row * in_row + col / Int8Group::kValues;
-    const int64_t index = col % Int8Group::kValues;
+  __device__ void operator()(int row, int col) const {
+    const int group = row * in_row + col / Int8Group::kValues;
+    const int index = col % Int8Group::kValues;
     store(value_in(first, group, index) + value_in(second, group, index), values[row][col]);
   }
 };
@@ -57,8 +57,9 @@ cudaError_t pack_int8(cudaStream_t stream, TensorView values, Range which, const
   const LaunchShape shape{dim3(ceil_div(which.size(), kPackWarps)), dim3(kPackWarps * kWarpSize)};
   return with_activation_type(values.type, [&](auto value) {
     using T = decltype(value);
-    return launch(pack_kernel<T>, shape, stream, Rows<const T>(values), values.cols, which, addend,
-                  groups);
+    return launch(pack_kernel<T>, shape, stream, Rows<const T>(values),
+                  static_cast<int>(values.cols), static_cast<int>(which.begin),
+                  static_cast<int>(which.size()), addend, groups);
   });
 }
 
@@ -67,7 +68,8 @@ cudaError_t unpack_int8(cudaStream_t stream, const Int8Group* first, const Int8G
   return with_activation_type(values.type, [&](auto value) {
     using T = decltype(value);
     return for_each(stream, values.rows, values.cols,
-                    Unpack<T>{first, second, Int8Group::in_row(values.cols), Rows<T>(values)});
+                    Unpack<T>{first, second, static_cast<int>(Int8Group::in_row(values.cols)),
+                              Rows<T>(values)});
   });
 }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 // An all-reduce's terms as Int8Groups. `values` is a 16-bit view, and `which` are some of its
-// groups, counted row by row.
+// groups, counted row by row. There are fewer than 2^31.
 
 #include <cuda_runtime_api.h>
 

@@ -130,6 +130,14 @@ TEST_P(TensorCoreAttention, TakesGroupsOfAnySize) {
   }
 }
 
+TEST_P(TensorCoreAttention, MasksTheLastTokenOfAStageFromAPrefillsFirstRow) {
+  const AttentionShape shape = shape_of(64, {0, 1});
+  AttentionLayer layer(device(), shape, random_sequences(shape, {75}, 0.3));
+  layer.attend_with(as_on(4));
+  layer.store({{0, {0, 62}}});
+  EXPECT_TRUE(layer.step_matches({{0, {62, 75}}}));
+}
+
 TEST_P(TensorCoreAttention, MixesPrefillsWithLongDecodes) {
   const AttentionShape shape = shape_of(128, {0, 4, 7});
   AttentionLayer layer(device(), shape, random_sequences(shape, {32, 400, 78, 1, 2, 201}));

@@ -116,12 +116,21 @@ TEST_F(Work, FewRowsAfterALongContextSpreadOverAsManyBlocksAsOneDoes) {
             one.fetching_blocks / 3 * 3);
 }
 
+TEST_F(Work, OnlyDraftsAndShortFollowUpsOnLongContextsAreSplit) {
+  for (const Range rows : {Range{120, 128}, {144, 153}, {1024, 1088}}) {
+    EXPECT_GT(attention(rows, true).fetching_blocks, 1) << rows.begin;
+  }
+  for (const Range rows : {Range{143, 152}, {1023, 1087}, {1040, 1105}}) {
+    EXPECT_EQ(attention(rows, true).fetching_blocks, 1) << rows.begin;
+  }
+}
+
 TEST_F(Work, AContextThatFillsItsLastTileStartsNoOther) {
   for (const bool fast : {true, false}) {
     EXPECT_EQ(but_bytes(attention({255, 256}, fast)), but_bytes(attention({254, 255}, fast)));
   }
   // The tile's context ends with a stage, and then only its first warp's does.
-  EXPECT_EQ(but_bytes(attention({62, 64}, true)), but_bytes(attention({61, 63}, true)));
+  EXPECT_EQ(but_bytes(attention({55, 64}, true)), but_bytes(attention({54, 63}, true)));
   EXPECT_EQ(but_bytes(attention({32, 96}, true)), but_bytes(attention({31, 95}, true)));
   EXPECT_NE(but_bytes(attention({32, 96}, true)), but_bytes(attention({33, 97}, true)));
 

@@ -118,7 +118,11 @@ class NcclReduce : public Nccl {
     };
     const TensorView split = own();
     const TensorView halves[] = {split.first_rows(kRows), split.slice_rows({kRows, 2 * kRows})};
+    emulator::take_tally();
     for (const TensorView half : halves) group.begin_reduce(half);
+    const emulator::Tally tally = emulator::take_tally();
+    EXPECT_EQ(tally.waits + tally.allocations + tally.launches, 0)
+        << "nothing may hold the stream up";
     Grid overlapped(2 * kRows, kCols);
     for (const int half : {0, 1})
       overlapped.paste(half * kRows, 0, total(group.finish_reduce(halves[half])));

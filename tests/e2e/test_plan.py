@@ -34,6 +34,20 @@ def sizes(answer):
     return tuple(answer["layout"][name] for name in ("tp", "pp", "dp"))
 
 
+def test_a_suggested_draft_model_is_then_planned_with():
+    plain = plan(QWEN_7B, ETHERNET, "--json").json()
+    (suggestion,) = (one for one in plain["suggestions"] if one["option"] == "--speculate MODEL")
+    assert suggestion.keys() == {"option", "condition", "flags", "gain"}
+    assert "--speculate MODEL would be a predicted" in plan(QWEN_7B, ETHERNET).output()
+
+    drafted = plan(QWEN_7B, ETHERNET, "--json", "--speculate", SHAPES / "qwen2.5-0.5b").json()
+    before, after = (report["layouts"][0] for report in (plain, drafted))
+    assert before["drafts"] == 0 < after["drafts"]
+    gain = before["request"]["total_s"] / after["request"]["total_s"]
+    assert gain == pytest.approx(suggestion["gain"], rel=0.15)
+    assert_refused(plan(QWEN_7B, ETHERNET, "--speculate", DEMO), "the draft model", "token ids")
+
+
 def test_kimi_k2_is_planned_from_its_config(tmp_path):
     config = json.loads((SHAPES / "deepseek-v3/config.json").read_text())
     config |= {"model_type": "kimi_k2", "vocab_size": 163840, "first_k_dense_replace": 1}

@@ -5,7 +5,16 @@ import shutil
 
 import pytest
 
-from tests.support.command import DEMO, MPIRUN_AS_ROOT, TANDEM, open_mpi_version, run, started
+from tests.support.command import (
+    DEMO,
+    EMULATED,
+    MPIRUN_AS_ROOT,
+    TANDEM,
+    id_list,
+    open_mpi_version,
+    run,
+    started,
+)
 from tests.support.demo import STORY, WHO, answer_to
 from tests.support.hosts import LINK
 from tests.support.streaming import arrivals
@@ -75,6 +84,31 @@ def test_int8_nearly_halves_the_bytes_between_hosts(hosts):
     assert 0.5 < sent[1] / sent[0] < 0.65, sent
     result = run(**generate(hosts, "--hosts", DEMO, "-p", WHO, "--wire-dtype", "int8"))
     assert result.output() == answer_to(WHO) + "\n"
+
+
+@pytest.mark.parametrize("ranks", ["a,b", "a:2,b"])
+def test_int8_between_emulated_gpus(hosts, emulator, ranks):
+    """Three ranks pass the prompt's sums around a ring. Two send them in one hop."""
+    words = [
+        EMULATED,
+        "generate",
+        DEMO,
+        "--prompt-ids",
+        id_list(range(200)),
+        "--max-tokens",
+        1,
+        "--json",
+    ]
+    words += ["--device", "cuda", "--hosts", ranks, "-pp", 1, "--temperature", 0, "--wire-dtype"]
+    exact, narrow = (
+        [
+            step["logprob"]
+            for step in run(hosts.on("a", *words, wire), env=hosts.env).json()["logprobs"]
+        ]
+        for wire in ("auto", "int8")
+    )
+    assert narrow != exact
+    assert narrow == pytest.approx(exact, abs=0.1)
 
 
 def test_hub_variables_reach_the_other_host(hosts, tmp_path):

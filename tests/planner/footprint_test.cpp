@@ -22,7 +22,7 @@ constexpr const char* kSparse = R"("model_type": "qwen3_moe", "num_attention_hea
 constexpr const char* kLatent = R"("model_type": "deepseek_v3", "num_attention_heads": 6,
     "first_k_dense_replace": 1, "n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 2,
     "topk_group": 1, "moe_intermediate_size": 256, "q_lora_rank": 96, "kv_lora_rank": 64,
-    "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 48)";
+    "qk_nope_head_dim": 32, "qk_rope_head_dim": 16, "v_head_dim": 48, "num_nextn_predict_layers": 1)";
 
 using Case = std::tuple<const char*, bool>;
 
@@ -39,7 +39,7 @@ class Footprints : public testing::TestWithParam<Case> {
   const ModelShape& shape() const { return spec_.shape; }
 
   /// Starts each rank with `part` of the memory that the planner says it needs.
-  void start(const Parallelism& ways, double part) const {
+  void start(const Parallelism& ways, double part, Speculation drafts = Speculation::kNone) const {
     EngineOptions options = demo();
     options.model = folder_.path();
     options.load_format = LoadFormat::kDummy;
@@ -50,8 +50,14 @@ class Footprints : public testing::TestWithParam<Case> {
     options.enable_dp_attention = ways.dp_attention;
     options.max_model_len = 3000;
     options.max_num_seqs = 50;
-    const Deployment deployment =
-        deployment_of(options, spec_, false, DType::kBFloat16, DType::kBFloat16);
+    options.speculate = drafts;
+    Deployment deployment =
+        deployment_of(options, drafts == Speculation::kMtp ? with_mtp(spec_) : spec_, false,
+                      DType::kBFloat16, DType::kBFloat16);
+    if (drafts == Speculation::kDraftModel) {
+      options.draft_model = options.model;
+      deployment.draft_model = draft_model_cost(spec_, DType::kBFloat16, deployment);
+    }
     const Layout layout =
         make_layout(deployment.shape, ways, std::vector<std::string>(ways.ranks()));
     std::vector<Footprint> footprints(ways.ranks());
@@ -76,6 +82,15 @@ TEST_P(Footprints, AreEnoughAndLittleMore) {
       EXPECT_NO_THROW(start(ways, 1));
       EXPECT_THAT([&] { start(ways, 0.85); }, Refuses("the model needs"));
     }
+  }
+}
+
+TEST_P(Footprints, CountTheDrafter) {
+  const bool latent = std::get<0>(GetParam()) == kLatent;
+  const Speculation drafts = latent ? Speculation::kMtp : Speculation::kDraftModel;
+  for (const Parallelism ways : {Parallelism{}, {.tensor = 2, .pipeline = 2}}) {
+    EXPECT_NO_THROW(start(ways, 1, drafts));
+    EXPECT_THAT([&] { start(ways, 0.95, drafts); }, Refuses("the model needs"));
   }
 }
 

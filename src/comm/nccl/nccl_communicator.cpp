@@ -25,6 +25,7 @@ constexpr Seconds kSpin{0.001};
 /// the fault before aborted kernels send them wrong values.
 constexpr Seconds kAbortDelay{0.3};
 constexpr std::string_view kHop = "send from one pipeline stage to the next";
+constexpr std::string_view kRingHop = "send from each rank to the next, for --wire-dtype int8";
 
 /// Runs an NCCL call that never returns if a peer is gone. The caller may stop waiting, so `call`
 /// must own all that it uses.
@@ -82,14 +83,24 @@ class NcclCommunicator final : public Communicator {
     return true;
   }
 
-  /// Enqueues the passing of `data` from the first member to the last. NCCL connects two ranks in
-  /// their first send and receive, which block. Returns false if they still do at the deadline.
-  bool pass_along(void* data, size_t bytes, Seconds deadline) {
-    std::future<void> queued = run_aside(gpu_index_, [=, api = api_, comm = comm(), self = self_,
-                                                      last = is_last(), stream = stream_] {
-      if (self > 0) api.check(api.receive(data, bytes, ncclInt8, self - 1, comm, stream), kHop);
-      if (!last) api.check(api.send(data, bytes, ncclInt8, self + 1, comm, stream), kHop);
-    });
+  /// Enqueues the passing of `data` from the first member to the last, and in a `ring` back to the
+  /// first. NCCL connects two ranks in their first send and receive, which block. Returns false if
+  /// they still do at the deadline.
+  bool pass_along(void* data, size_t bytes, bool ring, Seconds deadline) {
+    const auto size = static_cast<int>(members_.size());
+    const std::string_view action = ring ? kRingHop : kHop;
+    std::future<void> queued =
+        run_aside(gpu_index_, [=, api = api_, comm = comm(), self = self_, stream = stream_] {
+          const auto receive = [&] {
+            const int from = (self + size - 1) % size;
+            api.check(api.receive(data, bytes, ncclInt8, from, comm, stream), action);
+          };
+          if (self > 0) receive();
+          if (ring || self < size - 1) {
+            api.check(api.send(data, bytes, ncclInt8, (self + 1) % size, comm, stream), action);
+          }
+          if (ring && self == 0) receive();
+        });
     if (!arrives(queued, deadline)) return false;
     queued.get();
     return true;
@@ -325,13 +336,14 @@ std::unique_ptr<Communicator> make_nccl_communicator(Backend& backend, Control& 
         return true;
       });
     });
-    if (use == CommunicatorUse::kPipeline) {
-      together_in_time(kHop, [&] {
-        return warm_up(backend, *group, group->is_first(), deadline, remedy, [&](TensorView value) {
-          return group->pass_along(value.data, value.row_bytes(), deadline);
-        });
+    // Every rank takes this step, as only some groups may span hosts.
+    const bool ring = use == CommunicatorUse::kInt8Collectives && members.size() > 2;
+    together_in_time(ring ? kRingHop : kHop, [&] {
+      if (!ring && use != CommunicatorUse::kPipeline) return true;
+      return warm_up(backend, *group, group->is_first(), deadline, remedy, [&](TensorView value) {
+        return group->pass_along(value.data, value.row_bytes(), ring, deadline);
       });
-    }
+    });
   } catch (const Error&) {
     if (group) group->abandon();
     throw;
