@@ -29,7 +29,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct", help="a folder or a hub id")
     add("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="likewise")
-    add("--tokens", type=int, default=128, help="the longest answer")
+    add("--tokens", type=int, default=96, help="the longest answer")
     add("--only", default="", metavar="TEXT", help="run the cases whose names hold this")
     add("--scratch", type=Path, default=Path("/var/tmp"), help="where GGUF files are written")
     add("--output", type=Path, default=RESULTS / "speculation.json")

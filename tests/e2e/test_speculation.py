@@ -7,7 +7,7 @@ import torch
 
 from tests.support.checkpoints import edit_json, random_weights, small_config, write_model
 from tests.support.command import DEMO, assert_refused, tandem
-from tests.support.demo import WHO, answer_to
+from tests.support.demo import STORY, WHO, answer_to
 from tests.support.reference import (
     EXACT_TOLERANCE,
     FLOAT32,
@@ -173,3 +173,20 @@ def test_a_long_prompt_runs_as_micro_batches_on_emulated_cuda(model, small, emul
     )
     error = logprob_error(answer, reference_logits(model, answer))
     assert error <= rounding_tolerance(model, answer, torch.float16)
+
+
+def test_a_prompt_joins_a_step_that_is_queued_behind_drafts_on_emulated_cuda(emulator):
+    def line(url, **body):
+        return json.dumps({"custom_id": "a", "method": "POST", "url": url, "body": body})
+
+    def question(text, tokens):
+        messages = [{"role": "user", "content": text}]
+        return line("/v1/chat/completions", messages=messages, max_tokens=tokens, temperature=0)
+
+    long_prompt = line("/v1/completions", prompt=list(range(280)), max_tokens=1)
+    lines = "\n".join([question(STORY, 40), question(WHO, 6), long_prompt]).encode()
+    options = [*drafts(model=DEMO), "--max-num-seqs", 2]
+    results = tandem("batch", DEMO, "-i", "-", *options, stdin=lines, ranks=2, device="emulated")
+    story = json.loads(results.output().splitlines()[0])["response"]["body"]
+    assert story["usage"]["completion_tokens"] == 40
+    assert answer_to(STORY).startswith(story["choices"][0]["message"]["content"])
