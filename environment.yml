@@ -23,6 +23,7 @@ dependencies:
   - openssl
   - pcre2
   - prometheus-cpp
+  - python=3.12  # whose pip fetches XGrammar
   - simdjson
   - spdlog
   - yaml-cpp
@@ -37,7 +38,8 @@ dependencies:
   - curl
   - gtest
   - gmock
-  - python=3.12
+  - anthropic>=0.70
+  - jsonschema>=4.18
   - pytest>=8
   - pytest-xdist>=3.5
   - pytorch>=2.13=cpu*

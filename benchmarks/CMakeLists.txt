@@ -4,6 +4,10 @@ target_link_libraries(read_bandwidth PRIVATE tandem_settings fmt::fmt PkgConfig:
 add_executable(dump_logits dump_logits.cpp ${PROJECT_SOURCE_DIR}/tests/support/thread_ranks.cpp)
 target_link_libraries(dump_logits PRIVATE tandem_models tandem_cpu_backend)
 
+add_executable(grammar_masks grammar_masks.cpp)
+target_link_libraries(grammar_masks PRIVATE
+  tandem_engine tandem_without_cuda $<TARGET_OBJECTS:tandem_runtime>)
+
 add_executable(text_scaling text_scaling.cpp)
 target_link_libraries(text_scaling PRIVATE tandem_text)
 

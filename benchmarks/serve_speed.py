@@ -15,7 +15,7 @@ import signal
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.report import RESULTS, SHAPES, save
@@ -35,15 +35,22 @@ DUMMY = ("--load-format", "dummy")
 class Streams:
     """Endless greedy streams, and when each token of the last one arrived."""
 
-    def __init__(self, server: Server, count: int, stack: contextlib.ExitStack) -> None:
+    def __init__(
+        self,
+        server: Server,
+        count: int,
+        stack: contextlib.ExitStack,
+        extras: Sequence[dict[str, object]] = (),
+    ) -> None:
+        """`extras` are further fields for the first streams."""
         self.count = count
         self.arrivals: list[float] = []
         self.selector = stack.enter_context(selectors.DefaultSelector())
         body = {"max_tokens": 4000, "ignore_eos": True, "stream": True}
         body |= {"temperature": 0, "repetition_penalty": 1}
-        for _ in range(count):
+        for extra in [*extras, *[{}] * (count - len(extras))]:
             prompt = random.choices(range(1000), k=INPUT_LEN)
-            self.last = stack.enter_context(server.begin(TEXT, body | {"prompt": prompt}))
+            self.last = stack.enter_context(server.begin(TEXT, body | extra | {"prompt": prompt}))
             self.selector.register(self.last, selectors.EVENT_READ, self.last)
 
     def read(self, timeout: float) -> bool:

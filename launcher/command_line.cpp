@@ -148,6 +148,16 @@ void add_sampling_options(CLI::App& command, Request& to) {
   section.flag("--ignore-eos", to.ignore_eos, "Go on past end-of-sequence tokens");
 }
 
+void add_constraint_options(CLI::App& command, Invocation& to) {
+  Section form(command, "Constrained output");
+  StructuredOutputs& outputs = to.request.structured_outputs;
+  form.text("--json-schema", "JSON|FILE", to.prompt.json_schema,
+            "Answer with JSON that matches this schema");
+  form.text("--regex", "REGEX", outputs.regex, "Answer with text that matches this");
+  form.list("--choice", "TEXT", outputs.choice, "Answer with one of these");
+  form.text("--grammar", "FILE", to.prompt.grammar_file, "Answer within this EBNF or Lark grammar");
+}
+
 void add_server_options(CLI::App& command, ServeOptions& to) {
   Section server(command, "Server");
   server.text("--host", "ADDRESS", to.host, "Where to listen (default 127.0.0.1)");
@@ -173,7 +183,7 @@ void add_server_options(CLI::App& command, ServeOptions& to) {
 void add_parser_options(CLI::App& command, server::NamedParsers& to) {
   Section parsers(command, "Parsers (the chat template usually shows them)");
   parsers.text("--reasoning-parser", "NAME", to.reasoning, "Any name splits off <think> blocks");
-  parsers.text("--tool-call-parser", "NAME", to.tool_call, "hermes reads <tool_call> tags");
+  parsers.text("--tool-call-parser", "NAME", to.tool_call, "hermes, qwen3_xml or llama3_json");
 }
 
 void add_batch_options(CLI::App& command, BatchOptions& to) {
@@ -204,6 +214,7 @@ void add_commands(CLI::App& app, Invocation& to, bool& goal_given) {
   CLI::App& generating = add("generate", generate, "Stream one answer");
   add_prompt_options(generating, to);
   add_sampling_options(generating, to.request);
+  add_constraint_options(generating, to);
   add_engine_options(generating, to.engine);
   add_json(generating);
   Section(generating, "Output")

@@ -26,6 +26,8 @@ struct PromptOptions {
   std::optional<std::string> system;
   std::optional<std::string> tools_file;
   bool raw = false;
+  std::optional<std::string> json_schema;
+  std::optional<std::string> grammar_file;
 };
 
 struct BenchOptions {

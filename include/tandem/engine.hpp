@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -34,6 +35,8 @@ struct EngineInfo {
   bool has_chat_template = false;
   std::string folder{};  ///< That holds the model's files: for a hub id, its snapshot in the cache.
   std::string quantized_on_load{};  ///< The `quantization` option, if it changed the weights.
+  /// The tokenizer's "bos_token", "eos_token" and the like. On rank 0 only.
+  std::map<std::string, std::string> special_tokens{};
 };
 
 /// The engine's state after its latest step, and its totals since it started.

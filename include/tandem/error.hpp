@@ -9,7 +9,7 @@ namespace tandem {
 
 enum class ErrorKind {
   kInput,    ///< An option, request or model file is wrong. The command exits with status 2.
-  kModel,    ///< The model produced NaN or infinity. Only that request fails.
+  kModel,    ///< NaN or infinite logits, or a fault with a grammar. Only that request fails.
   kDevice,   ///< A GPU, its driver or one of its libraries failed.
   kRank,     ///< Another rank failed or stopped answering.
   kSystem,   ///< The network, a disk or memory failed.

@@ -60,6 +60,9 @@ class TANDEM_API Generation {
 
   /// How much of the prompt came from the prefix cache. Known once a token has arrived.
   int cached_tokens() const;
+  /// Under `Request::prompt_logprobs`, each of the prompt's tokens but the first, with no text.
+  /// Known once a token has arrived.
+  std::vector<Token> prompt_logprobs() const;
 
   Iterator begin() { return Iterator(*this); }
   static std::default_sentinel_t end() { return {}; }

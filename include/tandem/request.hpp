@@ -29,6 +29,31 @@ struct Sampling {
   std::map<TokenId, float> logit_bias{};
 };
 
+/// Where an answer stands to a <think> block when it begins.
+enum class Reasoning {
+  kNever,
+  kMayOpen,  ///< If its first words are <think>.
+  kOpen,     ///< The prompt has opened the block.
+};
+
+/// Holds an answer to a form. Set at most one of the first four fields.
+struct StructuredOutputs {
+  std::string json{};  ///< A JSON Schema.
+  std::string regex{};
+  std::vector<std::string> choice{};
+  std::string grammar{};  ///< In EBNF, as llama.cpp's GBNF, or in Lark.
+  /// XGrammar's JSON for free text with constrained parts, such as tool calls. Beside one of the
+  /// above, the answer follows either.
+  std::string structural_tag{};
+  /// The form applies after the reasoning. Unset: as a chat's template and prompt show.
+  std::optional<Reasoning> reasoning{};
+
+  bool empty() const {
+    return json.empty() && regex.empty() && choice.empty() && grammar.empty() &&
+           structural_tag.empty();
+  }
+};
+
 /// One prompt and how to answer it. Set exactly one of the first four fields.
 struct Request {
   /// A conversation, rendered with the model's chat template.
@@ -64,6 +89,16 @@ struct Request {
   bool sample_by_default = false;
   /// Only requests with the same salt share cached prefixes.
   std::string cache_salt{};
+
+  /// It is compiled while other requests run, so `Generation::next` throws what is wrong with it.
+  StructuredOutputs structured_outputs{};
+  /// Scores the prompt, with so many alternatives for each token: see Generation::prompt_logprobs.
+  std::optional<int> prompt_logprobs{};
+  /// The answer goes on from the last message, in place of beginning a turn.
+  bool continue_final_message = false;
+  /// Whether the tokenizer adds its own tokens, such as BOS. Unset: to `prompt`, but not to a chat.
+  std::optional<bool> add_special_tokens{};
+  bool include_stop_str_in_output = false;
 };
 
 /// A request's prompt as the model sees it.

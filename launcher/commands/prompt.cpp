@@ -55,6 +55,18 @@ std::vector<TokenId> parse_ids(std::string list) {
   return ids;
 }
 
+void read_constraint(const PromptOptions& prompt, StructuredOutputs& outputs) {
+  const auto read = [](const std::string& path) {
+    std::string text = read_whole(path);
+    if (trimmed(text).empty()) refuse("{} is empty; write the schema or grammar in it", path);
+    return text;
+  };
+  if (const auto& schema = prompt.json_schema) {
+    outputs.json = trimmed(*schema).starts_with('{') ? *schema : read(*schema);
+  }
+  if (prompt.grammar_file) outputs.grammar = read(*prompt.grammar_file);
+}
+
 void check_combination(const Invocation& invocation) {
   const PromptOptions& prompt = invocation.prompt;
   const int sources = prompt.text.has_value() + prompt.file.has_value() +
@@ -93,6 +105,7 @@ Request read_request(const Invocation& invocation) {
   check_combination(invocation);
   const PromptOptions& prompt = invocation.prompt;
   Request request = request_without_prompt(invocation);
+  read_constraint(prompt, request.structured_outputs);
   if (prompt.ids) {
     request.prompt_token_ids = parse_ids(*prompt.ids);
   } else if (prompt.messages_file) {

@@ -34,6 +34,7 @@ void check_settings(const Request& request) {
   if (max_tokens < 1) refuse("max_tokens is {}; ask for at least 1", max_tokens);
   require_within("min_tokens", request.min_tokens, 0, max_tokens);
   require_within("logprobs", request.top_logprobs, 0, kMaxTopLogprobs);
+  require_within("prompt_logprobs", request.prompt_logprobs.value_or(0), 0, kMaxTopLogprobs);
   require_within<size_t>("the number of stop_token_ids", request.stop_token_ids.size(), 0,
                          kMaxStopTokens / 2);
   if (std::ranges::count(request.stop, "") > 0) refuse("a stop string is empty; leave it out");

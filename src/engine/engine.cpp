@@ -46,13 +46,20 @@ const EngineInfo& Engine::info() const { return impl_->core().info(); }
 
 Generation Engine::generate(const Request& request) {
   EngineCore& core = impl_->frontend("generate");
-  Submission submission = core.input_processor().accept(request, info().max_model_len);
-  core.limits().check_prompt(submission.prompt.size());
+  Submit command = core.input_processor().accept(request, info().max_model_len);
+  core.limits().check_prompt(command.submission.prompt.size());
   const auto channel = std::make_shared<TokenChannel>();
-  Generation generation(channel, submission.prompt);
-  core.requests().submit(
-      {std::move(submission),
-       {channel, TextStream(request.stop), request.skip_special_tokens, request.min_tokens - 1}});
+  Generation generation(channel, command.submission.prompt);
+  // A grammar counts on the text of every token that it allows.
+  RequestOutput output{
+      .channel = channel,
+      .text = TextStream(request.stop),
+      .skip_special_tokens = request.skip_special_tokens && command.grammar.empty(),
+      .tokens_before_stop = request.min_tokens - 1,
+      .include_stop = request.include_stop_str_in_output,
+      .top_logprobs = request.top_logprobs,
+      .prompt_logprobs = request.prompt_logprobs.value_or(0)};
+  core.requests().submit({std::move(command), std::move(output)});
   return generation;
 }
 

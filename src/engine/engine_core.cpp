@@ -19,7 +19,7 @@ void print_warnings(LogLevel level, std::string_view line) {
 }
 
 Workload workload_of(const Request& request, const InputProcessor& input, int64_t context) try {
-  const Submission typical = input.accept(request, static_cast<int>(context));
+  const Submission typical = input.accept(request, static_cast<int>(context)).submission;
   // `max_tokens` is only a limit, unless nothing else can end the answer.
   const int64_t usual = std::max<int64_t>(Workload().output_len, typical.min_tokens);
   return {std::ssize(typical.prompt), typical.stop_tokens.empty()
@@ -93,12 +93,13 @@ void EngineCore::load_and_serve(Control& control, HealthMonitor& health) try {
     info_.has_tokenizer = true;
     info_.chat_template = codec->chat_template();
     info_.has_chat_template = codec->has_chat_template();
+    info_.special_tokens = codec->special_tokens();
   }
   limits_ = rank.limits();
   control.progress().enter(Phase::kServing);
   set(loaded_);
   try {
-    play_role(rank, requests_, codec);
+    play_role(rank, requests_, input_processor_ ? &*input_processor_ : nullptr);
   } catch (...) {
     health.raise(std::current_exception());
     rank.abandon();

@@ -17,12 +17,14 @@ constexpr int kLooksPerStep = 20;
 
 class Frontend {
  public:
-  Frontend(Rank& rank, RequestQueue& requests, const TextCodec* codec,
+  Frontend(Rank& rank, RequestQueue& requests, const InputProcessor* input,
            std::vector<std::unique_ptr<Replica>> replicas)
       : rank_(rank),
         requests_(requests),
-        codec_(codec),
+        input_(*input),
+        codec_(input->codec()),
         replicas_(std::move(replicas)),
+        has_tokens_(replicas_.size()),
         dp_groups_(rank.limits().dp_groups),
         router_(rank.layout().parallelism.data, int64_t{rank.limits().idle_pages} * kPageTokens) {}
 
@@ -46,7 +48,8 @@ class Frontend {
  private:
   struct Delivery {
     std::shared_ptr<TokenChannel> channel;
-    std::optional<Token> token;  // none if the logits were not finite
+    std::optional<Token> token;
+    std::exception_ptr error;  // in place of one
   };
 
   /// False once the engine is to stop.
@@ -59,10 +62,17 @@ class Frontend {
       pending_ = requests_.take(replicas_.size() > 1 ? pause_for_reports() : Seconds::zero());
     }
     for (Arrival& arrival : pending_.arrivals) {
-      const RequestId id = arrival.submission.id = next_id_++;
+      Submit& command = arrival.command;
+      const RequestId id = command.submission.id = next_id_++;
       answers_.emplace(id, std::move(arrival.output));
-      const int target = router_.assign(id, arrival.submission.prompt);
-      replicas_[target / dp_groups_]->submit({target % dp_groups_, std::move(arrival.submission)});
+      const int target = router_.assign(id, command.submission.prompt);
+      const int replica = target / dp_groups_;
+      if (!command.grammar.empty() && !has_tokens_[replica]) {
+        replicas_[replica]->use({input_.grammar_tokens()});
+        has_tokens_[replica] = true;
+      }
+      command.dp_group = target % dp_groups_;
+      replicas_[replica]->submit(std::move(command));
     }
     for (; !pending_.stats_wanted.empty(); pending_.stats_wanted.pop_back()) {
       pending_.stats_wanted.back().set_value(gather_stats());
@@ -101,7 +111,7 @@ class Frontend {
   /// Forgets a request, and with `cancel` tells its replica to.
   void close(RequestId id, bool cancel) {
     const int target = router_.target_of(id);
-    if (cancel) replicas_[target / dp_groups_]->cancel({target % dp_groups_, id});
+    if (cancel) replicas_[target / dp_groups_]->cancel({id});
     router_.ended(id);
     answers_.erase(id);
   }
@@ -120,7 +130,7 @@ class Frontend {
     publish_metrics();
     for (Delivery& delivery : deliveries) {
       delivery.token ? delivery.channel->send(std::move(*delivery.token))
-                     : delivery.channel->fail(std::make_exception_ptr(not_finite_error()));
+                     : delivery.channel->fail(delivery.error);
     }
   }
 
@@ -159,19 +169,33 @@ class Frontend {
     if (found == answers_.end()) return;  // it was cancelled, or met a stop string
     RequestOutput& answer = found->second;
     answer.channel->set_cached_tokens(event.cached_tokens);
-    deliveries.push_back({answer.channel});
-    if (event.token) deliveries.back().token = token_for(event, answer);
+    if (event.token && event.scored) {
+      return answer.channel->add_prompt_logprob(bare_token(*event.token, answer.prompt_logprobs));
+    }
+    Delivery& delivery = deliveries.emplace_back(Delivery{answer.channel});
+    if (event.token) {
+      delivery.token = token_for(event, answer);
+    } else {
+      delivery.error = std::make_exception_ptr(event.ending == Ending::kFailed
+                                                   ? Error(event.error_kind, event.error)
+                                                   : not_finite_error());
+    }
     router_.started(event.id);
     if (event.ending || answer.text.stopped()) close(event.id, !event.ending);
   }
 
-  Token token_for(const SequenceEvent& event, RequestOutput& answer) const {
-    TextStream& text = answer.text;
-    const SampledToken& sampled = *event.token;
+  static Token bare_token(const SampledToken& sampled, int alternatives) {
     Token token{.id = sampled.id, .logprob = sampled.logprob};
-    for (const RankedToken& top : std::span(sampled.top, sampled.top_count)) {
+    for (const RankedToken& top :
+         std::span(sampled.top, std::min(sampled.top_count, alternatives))) {
       token.top.push_back({top.id, top.value});
     }
+    return token;
+  }
+
+  Token token_for(const SequenceEvent& event, RequestOutput& answer) const {
+    TextStream& text = answer.text;
+    Token token = bare_token(*event.token, answer.top_logprobs);
     const bool eos = event.ending == Ending::kStopToken;
     if (codec_ != nullptr && !eos) {
       const std::string_view bytes = codec_->bytes(token.id);
@@ -180,6 +204,7 @@ class Frontend {
       token.text = token.skipped ? text.push_hidden(bytes, may_stop) : text.push(bytes, may_stop);
     }
     if (event.ending) token.text += text.finish();
+    if (answer.include_stop) token.text += text.stop_string();
     if (eos || text.stopped()) {
       token.finish_reason = FinishReason::kStop;
     } else if (event.ending) {
@@ -199,8 +224,10 @@ class Frontend {
 
   Rank& rank_;
   RequestQueue& requests_;
+  const InputProcessor& input_;
   const TextCodec* codec_;
   std::vector<std::unique_ptr<Replica>> replicas_;
+  std::vector<bool> has_tokens_;  // by replica: whether it has had UseTokens
   int dp_groups_;
   RequestRouter router_;
   std::map<RequestId, RequestOutput> answers_;
@@ -211,9 +238,9 @@ class Frontend {
 
 }  // namespace
 
-void run_frontend(Rank& rank, RequestQueue& requests, const TextCodec* codec,
+void run_frontend(Rank& rank, RequestQueue& requests, const InputProcessor* input,
                   std::vector<std::unique_ptr<Replica>> replicas) {
-  Frontend(rank, requests, codec, std::move(replicas)).run();
+  Frontend(rank, requests, input, std::move(replicas)).run();
 }
 
 }  // namespace tandem

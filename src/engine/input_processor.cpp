@@ -4,7 +4,9 @@
 #include <limits>
 #include <random>
 
+#include "core/markers.hpp"
 #include "core/request_limits.hpp"
+#include "grammar/structural_tag.hpp"
 #include "util/utf8.hpp"
 
 namespace tandem {
@@ -74,7 +76,7 @@ const TextCodec& InputProcessor::codec_for(const char* purpose) const {
 }
 
 void InputProcessor::check_id(TokenId id, const char* place) const {
-  if (id >= 0 && id < vocab_size_) return;
+  if (is_in_vocabulary(id)) return;
   refuse("{} holds token id {}, outside the model's vocabulary; use ids from 0 to {}", place, id,
          vocab_size_ - 1);
 }
@@ -91,7 +93,7 @@ std::optional<Prompt> InputProcessor::tokenize_within(const Request& request,
   return Prompt{.token_ids = request.prompt_token_ids};
 }
 
-std::vector<TokenId> InputProcessor::encode(const Request& request, int context) const {
+Prompt InputProcessor::encode(const Request& request, int context) const {
   const size_t most = most_counted_tokens(context);
   std::optional<Prompt> prompt = has_only_ids(request)
                                      ? Prompt{.token_ids = request.prompt_token_ids}
@@ -103,13 +105,16 @@ std::vector<TokenId> InputProcessor::encode(const Request& request, int context)
         most, context);
   }
   for (const TokenId id : prompt->token_ids) check_id(id, "the prompt");
-  return std::move(prompt->token_ids);
+  return std::move(*prompt);
 }
 
 std::vector<TokenId> InputProcessor::stop_tokens(const Request& request) const {
   std::vector<TokenId> ids = request.stop_token_ids;
   for (const TokenId id : ids) check_id(id, "stop_token_ids");
-  if (!request.ignore_eos) ids.insert(ids.end(), eos_tokens_.begin(), eos_tokens_.end());
+  // Nothing can follow the end of a grammar.
+  if (!request.ignore_eos || !request.structured_outputs.empty()) {
+    ids.insert(ids.end(), eos_tokens_.begin(), eos_tokens_.end());
+  }
   return ids;
 }
 
@@ -140,23 +145,58 @@ SamplingSettings InputProcessor::settle(const Request& request) const {
           .repetition_penalty = pick(&Sampling::repetition_penalty, 1.F),
           .presence_penalty = asked.presence_penalty,
           .frequency_penalty = asked.frequency_penalty,
-          .top_logprobs = request.top_logprobs};
+          .top_logprobs = std::max(request.top_logprobs, request.prompt_logprobs.value_or(0))};
 }
 
-Submission InputProcessor::accept(const Request& request, int context) const {
+grammar::Tokens InputProcessor::grammar_tokens() const {
+  const TextCodec& codec = codec_for("constrained output");
+  grammar::Tokens tokens;
+  for (TokenId id = 0; id < vocab_size_; ++id) {
+    const std::string_view bytes = codec.bytes(id);
+    const bool stops = std::ranges::count(eos_tokens_, id) > 0;
+    if (stops) tokens.stop_ids.push_back(id);
+    tokens.add(stops ? "" : marker::is_marker(bytes) ? bytes : codec.answer_bytes(id));
+  }
+  return tokens;
+}
+
+std::string InputProcessor::grammar_source(const Request& request, const Prompt& prompt) const {
+  const StructuredOutputs& outputs = request.structured_outputs;
+  if (outputs.empty()) return {};
+  const TextCodec& codec = codec_for("constrained output");
+  if (std::ranges::none_of(eos_tokens_, [&](TokenId id) { return is_in_vocabulary(id); })) {
+    refuse(
+        "{} names no eos_token_id, which constrained output needs; add it to "
+        "generation_config.json",
+        folder_.string());
+  }
+  const bool chat = !request.messages.empty() || !request.messages_json.empty();
+  const Reasoning shown = chat && shows_reasoning(codec.chat_template())
+                              ? reasoning_after(prompt.text)
+                              : Reasoning::kNever;
+  return grammar::source_of(outputs, outputs.reasoning.value_or(shown), request.cache_salt);
+}
+
+Submit InputProcessor::accept(const Request& request, int context) const {
   check_settings(request);
   for (const std::string& stop : request.stop) {
     codec_for("a stop string");
     utf8::require_valid(stop, "a stop string");
   }
   const int usual = default_max_tokens_.value_or(std::numeric_limits<int>::max());
-  return {.prompt = encode(request, context),
-          .max_tokens = request.max_tokens.value_or(std::max(usual, request.min_tokens)),
-          .stop_tokens = stop_tokens(request),
-          .sampling = settle(request),
-          .biases = biases(request),
-          .min_tokens = request.min_tokens,
-          .cache_salt = request.cache_salt};
+  Prompt prompt = encode(request, context);
+  Submit command{.grammar = grammar_source(request, prompt)};
+  command.submission = {
+      .prompt = std::move(prompt.token_ids),
+      .max_tokens = request.max_tokens.value_or(std::max(usual, request.min_tokens)),
+      .stop_tokens = stop_tokens(request),
+      .sampling = settle(request),
+      .biases = biases(request),
+      .min_tokens = request.min_tokens,
+      .cache_salt = request.cache_salt,
+      .masked = !command.grammar.empty(),
+      .scores_prompt = request.prompt_logprobs.has_value()};
+  return command;
 }
 
 }  // namespace tandem

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "checkpoint/config.hpp"
-#include "scheduler/scheduler.hpp"
+#include "engine/messages.hpp"
 #include "tandem/request.hpp"
 #include "text/text_codec.hpp"
 
@@ -26,12 +26,15 @@ class InputProcessor {
   Prompt tokenize(const Request& request) const;
   std::optional<Prompt> tokenize_within(const Request& request, size_t max_tokens) const;
   /// Refuses text far beyond `context` early. The caller checks the exact fit.
-  Submission accept(const Request& request, int context) const;
+  Submit accept(const Request& request, int context) const;
+  grammar::Tokens grammar_tokens() const;
 
  private:
   void read_defaults(const Config& generation);
   void check_id(TokenId id, const char* place) const;
-  std::vector<TokenId> encode(const Request& request, int context) const;
+  Prompt encode(const Request& request, int context) const;
+  bool is_in_vocabulary(TokenId id) const { return id >= 0 && id < vocab_size_; }
+  std::string grammar_source(const Request& request, const Prompt& prompt) const;
   std::vector<TokenId> stop_tokens(const Request& request) const;
   std::vector<RankedToken> biases(const Request& request) const;
   SamplingSettings settle(const Request& request) const;

@@ -17,12 +17,20 @@ void carry(auto& wire, Is<SampledToken> auto& token) {
 
 void carry(auto& wire, Is<Submit> auto& command) {
   auto& what = command.submission;
-  wire.values(command.dp_group, what.id, what.max_tokens, what.sampling, what.min_tokens);
-  wire.lists(what.prompt, what.stop_tokens, what.biases, what.cache_salt);
+  wire.values(command.dp_group, what.id, what.max_tokens, what.sampling, what.min_tokens,
+              what.masked, what.scores_prompt);
+  wire.lists(what.prompt, what.stop_tokens, what.biases, what.cache_salt, command.grammar);
 }
 
-void carry(auto& wire, Is<Cancel> auto& command) { wire.values(command.dp_group, command.id); }
-void carry(auto& wire, Is<SampleCommand> auto& command) { wire.lists(command.masks); }
+void carry(auto& wire, Is<UseTokens> auto& command) {
+  wire.lists(command.tokens.bytes, command.tokens.ends, command.tokens.stop_ids);
+}
+
+void carry(auto& wire, Is<Cancel> auto& command) { wire.values(command.id); }
+void carry(auto& wire, Is<MaskChanges> auto& command) {
+  wire.values(command.words);
+  wire.lists(command.runs);
+}
 void carry(auto& /*wire*/, Is<SendStats> auto& /*command*/) {}
 void carry(auto& /*wire*/, Is<Stop> auto& /*command*/) {}
 
@@ -50,7 +58,8 @@ void carry(auto& wire, Is<Report> auto& report) {
   wire.values(report.status, report.commands_done);
   wire.length(report.events);
   for (auto& event : report.events) {
-    wire.values(event.id, event.ending, event.cached_tokens);
+    wire.values(event.id, event.ending, event.cached_tokens, event.scored, event.error_kind);
+    wire.lists(event.error);
     if (wire.present(event.token)) carry(wire, *event.token);
   }
 }

@@ -8,6 +8,8 @@
 #include <vector>
 
 #include "comm/communicator.hpp"
+#include "engine/mask_changes.hpp"
+#include "grammar/grammar.hpp"
 #include "scheduler/scheduler.hpp"
 #include "tandem/engine.hpp"
 
@@ -17,17 +19,21 @@ namespace tandem {
 struct Submit {
   int32_t dp_group = 0;
   Submission submission;
+  std::string grammar;  // its source, if the answer is constrained
+};
+/// From the frontend to a lead, before the first grammar. Only rank 0 has read the tokenizer.
+struct UseTokens {
+  grammar::Tokens tokens;
 };
 struct Cancel {
-  int32_t dp_group = 0;
   RequestId id = 0;
 };
 /// From the frontend to any rank, which answers with its RankStats.
 struct SendStats {};
 /// From the frontend to leads and idle ranks, and from a lead to its replica.
 struct Stop {};
-/// A StepPlan and a SampleCommand go from a lead to its replica.
-using Command = std::variant<Submit, Cancel, SendStats, Stop, StepPlan, SampleCommand>;
+/// A StepPlan goes from a lead to its replica, and MaskChanges to the last stage.
+using Command = std::variant<Submit, UseTokens, Cancel, SendStats, Stop, StepPlan, MaskChanges>;
 
 /// A replica's state after its latest step or command.
 struct ReplicaStatus {

@@ -1,8 +1,15 @@
 #include "engine/replica.hpp"
 
+#include <thread>
 #include <utility>
 
 namespace tandem {
+namespace {
+
+/// Between looks at a grammar that is being compiled, when there is no other work.
+constexpr Seconds kCompilePause{0.002};
+
+}  // namespace
 
 LocalReplica::LocalReplica(Rank& rank) : rank_(rank), dp_groups_(rank.limits()) {
   const Layout& layout = rank.layout();
@@ -12,16 +19,53 @@ LocalReplica::LocalReplica(Rank& rank) : rank_(rank), dp_groups_(rank.limits()) 
     if (layout.coords[active].replica == replica) members_.push_back(active);
   }
   last_stage_ = layout.rank_at(replica, stages - 1, 0);
+  samplers_ = layout.group_of(last_stage_);
   depth_ = stages > 1 ? stages : rank.worker().capacity();
 }
 
-void LocalReplica::tell(const Command& command) {
+void LocalReplica::submit(Submit command) {
+  if (!command.grammar.empty()) return constraints_.value().add(std::move(command));
+  dp_groups_.submit(command.dp_group, std::move(command.submission));
+}
+
+void LocalReplica::cancel(const Cancel& command) {
+  dp_groups_.cancel(command.id);
+  if (constraints_) constraints_->forget(command.id);
+}
+
+void LocalReplica::admit_compiled() {
+  if (!constraints_) return;
+  for (Submit& command : constraints_->release(events_)) {
+    dp_groups_.submit(command.dp_group, std::move(command.submission));
+  }
+}
+
+void LocalReplica::cancel_failed() {
+  for (const SequenceEvent& event : events_) {
+    if (event.ending == Ending::kFailed) dp_groups_.cancel(event.id);
+  }
+}
+
+void LocalReplica::tell(const Command& command, std::span<const int> members) {
   if (members_.size() == 1) return;
   const std::string bytes = pack(command);
   Control& control = rank_.control();
-  for (const int member : members_) {
+  for (const int member : members) {
     if (member != control.rank()) control.post(member, Channel::kCommands, bytes);
   }
+  // NCCL may hold this thread until the others join in, and MPI sends only while it is called.
+  if (rank_.worker().capacity() > 1) control.flush(Channel::kCommands);
+}
+
+SampleCommand LocalReplica::share_masks() {
+  owes_masks_ = false;
+  SampleCommand command = constraints_.value().masks(dp_groups_.masked_rows(), events_);
+  cancel_failed();
+  if (members_.size() > 1) {
+    tell(MaskChanges::between(shared_masks_, command.masks), samplers_);
+    shared_masks_ = command.masks;
+  }
+  return command;
 }
 
 bool LocalReplica::start_step() {
@@ -31,10 +75,18 @@ bool LocalReplica::start_step() {
   if (!plan) return false;
   started_.push_back(Clock::now());
   const Command command(std::move(*plan));
-  tell(command);
-  // NCCL may hold this thread until the others join in, and MPI sends only while it is called.
-  if (rank_.worker().capacity() > 1) rank_.control().flush(Channel::kCommands);
-  rank_.worker().start(std::get<StepPlan>(command));
+  tell(command, members_);
+  const StepPlan& step = std::get<StepPlan>(command);
+  owes_masks_ = std::ranges::any_of(step.sequences, &SequenceStep::masked);
+  // A step that is queued behind another gets its masks once that one's tokens are known.
+  const bool known =
+      owes_masks_ && (dp_groups_.plans_in_flight() == 1 || samplers_.size() < members_.size());
+  Worker& worker = rank_.worker();
+  std::optional<SampleCommand> masks;
+  // On the CPU this thread runs the forward pass itself, so the masks travel meanwhile.
+  if (known && worker.capacity() == 1) masks = share_masks();
+  worker.start(step);
+  if (known) worker.sample(masks ? *masks : share_masks());
   return true;
 }
 
@@ -69,6 +121,7 @@ std::optional<StepResult> LocalReplica::await_step(const std::function<bool()>& 
 }
 
 std::vector<SequenceEvent> LocalReplica::advance(const std::function<bool()>& interrupted) {
+  admit_compiled();
   // A result that is already here comes first, so that its sequences join the next step.
   std::optional<StepResult> result;
   if (dp_groups_.plans_in_flight() > 0) result = finished_step();
@@ -76,11 +129,15 @@ std::vector<SequenceEvent> LocalReplica::advance(const std::function<bool()>& in
     result = finished_step();
   } else if (!result && dp_groups_.plans_in_flight() > 0) {
     result = await_step(interrupted);
+  } else if (!result && constraints_ && constraints_->held() > 0) {
+    const auto waiting = rank_.control().progress().waiting(Awaited::work());
+    std::this_thread::sleep_for(kCompilePause);
   }
-  return result ? commit(std::move(*result)) : std::vector<SequenceEvent>();
+  if (result) commit(std::move(*result));
+  return std::exchange(events_, {});
 }
 
-std::vector<SequenceEvent> LocalReplica::commit(StepResult result) {
+void LocalReplica::commit(StepResult result) {
   const Seconds busy = working_ + stage_waits_;
   last_step_ = busy - std::exchange(busy_at_commit_, busy);
   // A worker times only its own stage.
@@ -88,7 +145,11 @@ std::vector<SequenceEvent> LocalReplica::commit(StepResult result) {
     result.seconds = Seconds(Clock::now() - started_.front()).count();
   }
   started_.pop_front();
-  return dp_groups_.commit(std::move(result));
+  std::vector<SequenceEvent> events = dp_groups_.commit(std::move(result));
+  if (constraints_) constraints_->follow(events);
+  events_.insert(events_.end(), events.begin(), events.end());
+  cancel_failed();
+  if (owes_masks_) rank_.worker().sample(share_masks());
 }
 
 /// Books the time since the last call to whatever the replica has been doing.
@@ -110,15 +171,15 @@ ReplicaStatus LocalReplica::status() const {
     times = device->collectives();
   }
   times.waiting += stage_waits_;
-  return {dp_groups_.counts(), dp_groups_.idle(), rank_.worker().graph_replays(),
-          last_step_,          computing,         times};
+  const bool idle = dp_groups_.idle() && (!constraints_ || constraints_->held() == 0);
+  return {dp_groups_.counts(), idle, rank_.worker().graph_replays(), last_step_, computing, times};
 }
 
 void LocalReplica::stop() {
   while (dp_groups_.plans_in_flight() > 0) {
     if (auto result = await_step([] { return false; })) commit(std::move(*result));
   }
-  tell(Stop{});
+  tell(Stop{}, members_);
   rank_.control().flush(Channel::kCommands);
   rank_.worker().finish();
 }

@@ -3,6 +3,7 @@
 #include <functional>
 #include <vector>
 
+#include "engine/constraints.hpp"
 #include "engine/messages.hpp"
 #include "runtime/rank.hpp"
 #include "scheduler/dp_schedulers.hpp"
@@ -14,6 +15,7 @@ class Replica {
  public:
   virtual ~Replica() = default;
 
+  virtual void use(UseTokens command) = 0;
   virtual void submit(Submit command) = 0;
   virtual void cancel(const Cancel& command) = 0;
   /// What has happened since the last call. If it waits for that, `interrupted` ends the wait.
@@ -28,10 +30,9 @@ class LocalReplica final : public Replica {
  public:
   explicit LocalReplica(Rank& rank);
 
-  void submit(Submit command) override {
-    dp_groups_.submit(command.dp_group, std::move(command.submission));
-  }
-  void cancel(const Cancel& command) override { dp_groups_.cancel(command.dp_group, command.id); }
+  void use(UseTokens command) override { constraints_.emplace(std::move(command.tokens)); }
+  void submit(Submit command) override;
+  void cancel(const Cancel& command) override;
   std::vector<SequenceEvent> advance(const std::function<bool()>& interrupted) override;
   ReplicaStatus status() const override;
   void stop() override;
@@ -40,16 +41,24 @@ class LocalReplica final : public Replica {
   bool start_step();
   std::optional<StepResult> finished_step();
   std::optional<StepResult> await_step(const std::function<bool()>& interrupted);
-  std::vector<SequenceEvent> commit(StepResult result);
-  void tell(const Command& command);
+  void commit(StepResult result);
+  void admit_compiled();
+  SampleCommand share_masks();
+  void cancel_failed();
+  void tell(const Command& command, std::span<const int> members);
   void account();
 
   Rank& rank_;
   DpSchedulers dp_groups_;
   std::vector<int> members_;               // the replica's ranks
+  std::vector<int> samplers_;              // those of the last stage
   int last_stage_;                         // the rank whose worker has the results
   size_t depth_;                           // steps in flight
   std::deque<Clock::time_point> started_;  // of each
+  std::optional<Constraints> constraints_;
+  bool owes_masks_ = false;  // to the newest step
+  std::vector<uint32_t> shared_masks_;
+  std::vector<SequenceEvent> events_;  // for `advance` to return
   Clock::time_point accounted_ = Clock::now();
   Seconds working_{};
   Seconds stage_waits_{};
@@ -62,6 +71,7 @@ class RemoteReplica final : public Replica {
  public:
   RemoteReplica(Control& control, int lead) : control_(control), lead_(lead) {}
 
+  void use(UseTokens command) override { send(std::move(command)); }
   void submit(Submit command) override { send(std::move(command)); }
   void cancel(const Cancel& command) override { send(command); }
   std::vector<SequenceEvent> advance(const std::function<bool()>& interrupted) override;

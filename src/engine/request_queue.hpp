@@ -8,8 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "engine/messages.hpp"
 #include "engine/token_channel.hpp"
-#include "scheduler/scheduler.hpp"
 #include "tandem/engine.hpp"
 #include "util/poll.hpp"
 #include "util/text_stream.hpp"
@@ -22,10 +22,14 @@ struct RequestOutput {
   TextStream text;
   bool skip_special_tokens;
   int tokens_before_stop;  // for which stop strings do not yet count
+  bool include_stop;
+  // The alternatives to report. The sampler finds the larger number for both.
+  int top_logprobs;
+  int prompt_logprobs;
 };
 
 struct Arrival {
-  Submission submission;
+  Submit command;
   RequestOutput output;
 };
 

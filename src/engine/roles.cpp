@@ -28,6 +28,7 @@ void follow(Rank& rank) {
     control.post(rank.layout().lead_of(coords.replica), Channel::kResults, pack(result));
   };
 
+  SampleCommand masks;
   for (;;) {
     std::optional<Command> command;
     control.wait(busy() ? Awaited::device() : Awaited::work(), [&] {
@@ -40,8 +41,9 @@ void follow(Rank& rank) {
     } else if (const auto* plan = std::get_if<StepPlan>(&*command)) {
       if (rank.worker().full()) collect();
       rank.worker().start(*plan);
-    } else if (const auto* masks = std::get_if<SampleCommand>(&*command)) {
-      rank.worker().sample(*masks);
+    } else if (const auto* changes = std::get_if<MaskChanges>(&*command)) {
+      changes->apply(masks.masks);
+      rank.worker().sample(masks);
     } else if (std::holds_alternative<SendStats>(*command)) {
       send_stats(rank);
     } else {
@@ -69,6 +71,7 @@ void lead_replica(Rank& rank) {
         send_stats(rank);
         continue;
       }
+      if (auto* tokens = std::get_if<UseTokens>(&*command)) replica.use(std::move(*tokens));
       if (auto* submit = std::get_if<Submit>(&*command)) replica.submit(std::move(*submit));
       if (const auto* cancel = std::get_if<Cancel>(&*command)) replica.cancel(*cancel);
       stopped = std::holds_alternative<Stop>(*command);
@@ -89,7 +92,7 @@ void lead_replica(Rank& rank) {
 }
 
 /// The frontend gets a thread of its own, so that rank 0's steps delay no other replica's tokens.
-void run_frontend_beside_replica(Rank& rank, RequestQueue& requests, const TextCodec* codec) {
+void run_frontend_beside_replica(Rank& rank, RequestQueue& requests, const InputProcessor* input) {
   Control& control = rank.control();
   std::vector<std::unique_ptr<Replica>> replicas;
   replicas.reserve(rank.layout().parallelism.replicas());
@@ -106,7 +109,7 @@ void run_frontend_beside_replica(Rank& rank, RequestQueue& requests, const TextC
   };
   std::jthread frontend([&] {
     pthread_setname_np(pthread_self(), "tandem-frontend");
-    sharing_failure([&] { run_frontend(rank, requests, codec, std::move(replicas)); });
+    sharing_failure([&] { run_frontend(rank, requests, input, std::move(replicas)); });
   });
   sharing_failure([&] { lead_replica(rank); });
   frontend.join();
@@ -115,17 +118,17 @@ void run_frontend_beside_replica(Rank& rank, RequestQueue& requests, const TextC
 
 }  // namespace
 
-void play_role(Rank& rank, RequestQueue& requests, const TextCodec* codec) {
+void play_role(Rank& rank, RequestQueue& requests, const InputProcessor* input) {
   const RankCoords& coords = rank.coords();
   if (rank.control().rank() != 0) {
     return !coords.idle() && coords.stage == 0 && coords.member == 0 ? lead_replica(rank)
                                                                      : follow(rank);
   }
   if (rank.layout().parallelism.replicas() > 1)
-    return run_frontend_beside_replica(rank, requests, codec);
+    return run_frontend_beside_replica(rank, requests, input);
   std::vector<std::unique_ptr<Replica>> only;
   only.push_back(std::make_unique<LocalReplica>(rank));
-  run_frontend(rank, requests, codec, std::move(only));
+  run_frontend(rank, requests, input, std::move(only));
 }
 
 }  // namespace tandem

@@ -12,6 +12,16 @@ void TokenChannel::send(Token token) {
   notify();
 }
 
+void TokenChannel::add_prompt_logprob(Token token) {
+  const std::lock_guard lock(mutex_);
+  prompt_logprobs_.push_back(std::move(token));
+}
+
+std::vector<Token> TokenChannel::prompt_logprobs() {
+  const std::lock_guard lock(mutex_);
+  return prompt_logprobs_;
+}
+
 void TokenChannel::fail(std::exception_ptr error) {
   const std::lock_guard lock(mutex_);
   if (closed_) return;
@@ -82,6 +92,10 @@ void Generation::on_ready(std::function<void()> wake) {
 }
 
 int Generation::cached_tokens() const { return channel_ ? channel_->cached_tokens() : 0; }
+
+std::vector<Token> Generation::prompt_logprobs() const {
+  return channel_ ? channel_->prompt_logprobs() : std::vector<Token>();
+}
 
 void Generation::cancel() {
   if (channel_) channel_->cancel();

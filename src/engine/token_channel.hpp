@@ -20,6 +20,8 @@ class TokenChannel {
   void send(Token token);
   void fail(std::exception_ptr error);
   void set_cached_tokens(int count) { cached_tokens_ = count; }
+  /// Only before the first token.
+  void add_prompt_logprob(Token token);
   bool cancelled() const { return cancelled_; }
 
   std::optional<Token> receive();
@@ -27,6 +29,7 @@ class TokenChannel {
   bool ready();
   void on_ready(std::function<void()> wake);
   int cached_tokens() const { return cached_tokens_; }
+  std::vector<Token> prompt_logprobs();
 
  private:
   bool has_news() const { return !tokens_.empty() || closed_ || cancelled_; }
@@ -35,6 +38,7 @@ class TokenChannel {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Token> tokens_;
+  std::vector<Token> prompt_logprobs_;
   std::exception_ptr error_;
   std::function<void()> wake_;
   std::atomic<int> cached_tokens_ = 0;

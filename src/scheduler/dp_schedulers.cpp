@@ -44,6 +44,15 @@ std::vector<SequenceEvent> DpSchedulers::commit(StepResult result) {
   return events;
 }
 
+std::vector<MaskedRows> DpSchedulers::masked_rows() const {
+  std::vector<MaskedRows> rows;
+  for (const Part& part : in_flight_.back()) {
+    const std::vector<MaskedRows> more = dp_groups_[part.dp_group].masked_rows();
+    rows.insert(rows.end(), more.begin(), more.end());
+  }
+  return rows;
+}
+
 bool DpSchedulers::idle() const { return std::ranges::all_of(dp_groups_, &Scheduler::idle); }
 
 SchedulerCounts DpSchedulers::counts() const {

@@ -16,10 +16,13 @@ class DpSchedulers {
   void submit(int dp_group, Submission submission) {
     dp_groups_[dp_group].submit(std::move(submission));
   }
-  void cancel(int dp_group, RequestId id) { dp_groups_[dp_group].cancel(id); }
+  void cancel(RequestId id) {
+    for (Scheduler& dp_group : dp_groups_) dp_group.cancel(id);
+  }
   /// As Scheduler's. The sequences are in order of DP group.
   std::optional<StepPlan> plan();
   std::vector<SequenceEvent> commit(StepResult result);
+  std::vector<MaskedRows> masked_rows() const;
 
   bool idle() const;
   size_t plans_in_flight() const { return in_flight_.size(); }

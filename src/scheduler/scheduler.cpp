@@ -57,7 +57,9 @@ void Scheduler::submit(Submission submission) {
                       .sampling = submission.sampling,
                       .biases = std::move(submission.biases),
                       .min_length = prompt_tokens + std::min(submission.min_tokens, max_tokens),
-                      .cache_salt = std::move(submission.cache_salt)});
+                      .cache_salt = std::move(submission.cache_salt),
+                      .masked = submission.masked,
+                      .next_scored = submission.scores_prompt ? 1 : prompt_tokens});
 }
 
 std::optional<SequenceEvent> Scheduler::cancel(RequestId id) {
@@ -132,9 +134,11 @@ bool Scheduler::needs_skipped(const Sequence& sequence) const {
 
 /// Starts the first waiting sequence from its longest cached prefix, if there is room for it.
 bool Scheduler::admit(Queue::iterator sequence, int32_t& skip_budget) {
-  // The last token is always computed, as its logits are needed.
+  // Rows whose logits are needed are always computed: the last, and those that score the prompt.
+  const bool scoring = sequence->next_scored < sequence->prompt_tokens;
+  const int32_t reusable = (scoring ? sequence->next_scored : sequence->length()) - 1;
   PagePool::Match match =
-      pages_.match(sequence->cache_salt, std::span(sequence->tokens).first(sequence->length() - 1));
+      pages_.match(sequence->cache_salt, std::span(sequence->tokens).first(reusable));
   const auto shared = static_cast<int32_t>(match.pages.size());
   const int32_t cached = shared * kPageTokens;
   // Starting a prompt that cannot be finished would only get it pre-empted.
@@ -185,12 +189,19 @@ bool Scheduler::make_room(Queue::iterator sequence, int32_t tokens) {
 void Scheduler::schedule(Queue::iterator sequence, int32_t tokens, StepPlan& plan,
                          std::vector<Flight>& flights) {
   const int32_t end = sequence->scheduled + tokens;
+  const int32_t drawn = end == sequence->length() ? 1 : 0;
   SequenceStep step{.slot = sequence->slot,
                     .start = sequence->scheduled,
                     .prompt_tokens = sequence->prompt_tokens,
-                    .logit_rows = end == sequence->length() ? 1 : 0,
                     .sampling = sequence->sampling,
-                    .kept_pages = sequence->sent_pages};
+                    .kept_pages = sequence->sent_pages,
+                    .masked = sequence->masked && drawn > 0};
+  for (int32_t& next = sequence->next_scored; next <= end && next < sequence->prompt_tokens;
+       ++next) {
+    step.targets.push_back(sequence->tokens[next]);
+  }
+  const auto scored = static_cast<int32_t>(step.targets.size());
+  step.logit_rows = scored + drawn;
   sequence->take_pages(pages_, tokens, step);
   for (int32_t position = step.start; position < end; ++position) {
     const bool known = position < std::ssize(sequence->tokens);
@@ -200,12 +211,12 @@ void Scheduler::schedule(Queue::iterator sequence, int32_t tokens, StepPlan& pla
     step.anchor = Anchor::kNewest;
     step.start = 0;
   }
-  if (step.logit_rows > 0) step.biases = sequence->next_biases();
+  if (step.draws()) step.biases = sequence->next_biases();
   sequence->scheduled = end;
   publish_pages(*sequence);
-  sequence->awaited += step.logit_rows;
+  sequence->awaited += drawn;
   ++sequence->plans_in_flight;
-  flights.push_back({sequence, step.logit_rows, sequence->drafter.requested > 0});
+  flights.push_back({sequence, drawn, scored, sequence->drafter.requested > 0});
   plan.sequences.push_back(std::move(step));
 }
 
@@ -236,8 +247,8 @@ std::vector<SequenceEvent> Scheduler::commit(const StepResult& result) {
     const Flight& flight = step.flights[i];
     land(flight, result.tokens[i], events);
     if (!limits_.drafts.on() || flight.logit_rows == 0) continue;
-    speculator_.land(*flight.sequence, result.tokens[i], result.drafts.at(i), flight.offered,
-                     flight.drafted, pages_);
+    speculator_.land(*flight.sequence, std::span(result.tokens[i]).subspan(flight.scored_rows),
+                     result.drafts.at(i), flight.offered, flight.drafted, pages_);
   }
   if (limits_.drafts.on()) speculator_.measure(result, step.rows, step.passes);
   in_flight_.pop_front();
@@ -245,9 +256,23 @@ std::vector<SequenceEvent> Scheduler::commit(const StepResult& result) {
   return events;
 }
 
-void Scheduler::land(const Flight& flight, const std::vector<SampledToken>& tokens,
+std::vector<MaskedRows> Scheduler::masked_rows() const {
+  std::vector<MaskedRows> rows;
+  for (const Flight& flight : in_flight_.back().flights) {
+    const Sequence& sequence = *flight.sequence;
+    if (!sequence.masked || flight.logit_rows == 0) continue;
+    rows.push_back({sequence.id, std::span(sequence.drafter.made.ids).first(flight.drafts)});
+  }
+  return rows;
+}
+
+void Scheduler::land(const Flight& flight, std::span<const SampledToken> tokens,
                      std::vector<SequenceEvent>& events) {
   Sequence& sequence = *flight.sequence;
+  for (const SampledToken& token : tokens.first(flight.scored_rows)) {
+    if (!sequence.ended) events.push_back(accept(flight.sequence, token, /*scored=*/true));
+  }
+  tokens = tokens.subspan(flight.scored_rows);
   const int32_t wrong = flight.logit_rows - static_cast<int32_t>(tokens.size());
   --sequence.plans_in_flight;
   sequence.awaited -= flight.logit_rows;
@@ -256,15 +281,18 @@ void Scheduler::land(const Flight& flight, const std::vector<SampledToken>& toke
   if (sequence.ended) return;
   totals_.draft_tokens += flight.drafts;
   for (size_t i = 0; i < tokens.size() && !sequence.ended; ++i) {
-    events.push_back(accept(flight.sequence, tokens[i]));
+    events.push_back(accept(flight.sequence, tokens[i], /*scored=*/false));
     if (i + 1 < tokens.size()) ++totals_.accepted_tokens;
   }
 }
 
-SequenceEvent Scheduler::accept(Queue::iterator sequence, const SampledToken& token) {
-  SequenceEvent event{.id = sequence->id, .cached_tokens = *sequence->cached_tokens};
+SequenceEvent Scheduler::accept(Queue::iterator sequence, const SampledToken& token, bool scored) {
+  SequenceEvent event{
+      .id = sequence->id, .cached_tokens = *sequence->cached_tokens, .scored = scored};
   if (token.finite == 0) {
     event.ending = Ending::kNotFinite;
+  } else if (scored) {
+    event.token = token;
   } else {
     event.token = token;
     sequence->tokens.push_back(token.id);

@@ -11,6 +11,7 @@
 #include "scheduler/page_pool.hpp"
 #include "scheduler/speculator.hpp"
 #include "scheduler/step.hpp"
+#include "tandem/error.hpp"
 
 namespace tandem {
 
@@ -23,9 +24,11 @@ struct Submission {
   std::vector<RankedToken> biases;
   int32_t min_tokens = 0;  // until then, stop tokens are never drawn
   std::string cache_salt;
+  bool masked = false;  // whether each of its draws waits for a mask
+  bool scores_prompt = false;
 };
 
-enum class Ending { kStopToken, kLength, kNotFinite, kCancelled };
+enum class Ending { kStopToken, kLength, kNotFinite, kCancelled, kFailed };
 
 /// A token, the end of a request, or both. Every request gets exactly one ending.
 struct SequenceEvent {
@@ -33,6 +36,16 @@ struct SequenceEvent {
   std::optional<SampledToken> token;
   std::optional<Ending> ending;
   int32_t cached_tokens = 0;  // of the prompt, found in the prefix cache
+  bool scored = false;        // the token is the prompt's own
+  // Under Ending::kFailed.
+  ErrorKind error_kind = ErrorKind::kInput;
+  std::string error;
+};
+
+/// A sequence's logit rows that wait for masks: its next token's, and one after each draft.
+struct MaskedRows {
+  RequestId id;
+  std::span<const int32_t> drafts;
 };
 
 struct SchedulerCounts {
@@ -69,6 +82,8 @@ class Scheduler {
   std::optional<StepPlan> plan();
   /// Takes the result of the oldest plan in flight.
   std::vector<SequenceEvent> commit(const StepResult& result);
+  /// Of the newest plan, in its order. Earlier plans that sample its sequences must be committed.
+  std::vector<MaskedRows> masked_rows() const;
 
   bool idle() const { return waiting_.empty() && running_.empty() && ended_.empty(); }
   const PagePool& pages() const { return pages_; }
@@ -79,7 +94,8 @@ class Scheduler {
 
   struct Flight {
     Queue::iterator sequence;
-    int32_t logit_rows;
+    int32_t logit_rows;  // that draw, after the `scored_rows`
+    int32_t scored_rows;
     bool offered;  // whether drafts were made for it
     bool drafted = false;
     int32_t drafts = 0;
@@ -104,9 +120,9 @@ class Scheduler {
   void schedule(Queue::iterator sequence, int32_t tokens, StepPlan& plan,
                 std::vector<Flight>& flights);
   void speculate(StepPlan& plan, StepInFlight& step);
-  void land(const Flight& flight, const std::vector<SampledToken>& tokens,
+  void land(const Flight& flight, std::span<const SampledToken> tokens,
             std::vector<SequenceEvent>& events);
-  SequenceEvent accept(Queue::iterator sequence, const SampledToken& token);
+  SequenceEvent accept(Queue::iterator sequence, const SampledToken& token, bool scored);
   void end(Queue& queue, Queue::iterator sequence);
   void release(Sequence& sequence);
   void release_ended();

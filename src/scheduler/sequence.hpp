@@ -31,6 +31,8 @@ struct Sequence {
   std::vector<RankedToken> biases;
   int32_t min_length;
   std::string cache_salt;
+  bool masked;
+  int32_t next_scored;  // the first of the prompt's tokens that no plan has scored yet
 
   std::optional<int32_t> cached_tokens;  // set when it first runs
   int32_t scheduled = 0;                 // positions computed, or in a plan in flight

@@ -126,9 +126,9 @@ DraftPolicy::Passes Speculator::plan(std::span<const Part> parts, int32_t spare_
   std::vector<Part> decodes;
   for (const Part& part : parts) {
     const auto& [sequence, step] = part;
-    if (step.logit_rows == 0) step.next_drafts.next_token = sequence.tokens[sequence.scheduled];
-    if (step.logit_rows > 0) sampled.push_back(part);
-    if (step.logit_rows > 0 && step.tokens.size() == 1) decodes.push_back(part);
+    if (!step.draws()) step.next_drafts.next_token = sequence.tokens[sequence.scheduled];
+    if (step.draws()) sampled.push_back(part);
+    if (step.draws() && step.tokens.size() == 1) decodes.push_back(part);
   }
   add_drafts(decodes, spare_rows, pages);
   if (settings_.source == Speculation::kNgram) {  // they cost next to nothing to make

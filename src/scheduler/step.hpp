@@ -73,6 +73,8 @@ struct SequenceStep {
   Anchor anchor = Anchor::kNone;
   int32_t drafts = 0;  // the last of `tokens`
   DraftRequest next_drafts;
+
+  bool draws() const { return logit_rows > std::ssize(targets); }
 };
 
 /// The command for a forward pass. Unless a sequence is masked, the step then samples at once.

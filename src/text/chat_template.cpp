@@ -6,6 +6,7 @@
 #include "text/jinja/evaluator.hpp"
 #include "text/jinja/parser.hpp"
 #include "util/files.hpp"
+#include "util/strings.hpp"
 #include "util/utf8.hpp"
 
 namespace tandem {
@@ -15,12 +16,22 @@ using jinja::Dict;
 using jinja::List;
 
 constexpr std::string_view kRawRemedy = "send the prompt as plain text (--raw, or Request::prompt)";
+/// Follows a message that is to be continued. Its space shows whether the template trims.
+constexpr std::string_view kContinueHere = "\xEF\xB7\x91 ";
 constexpr size_t kMaxTemplateBytes = size_t{1} << 20;
 
 jinja::Block parse_source(std::string_view source) {
   if (source.size() > kMaxTemplateBytes) refuse("it is over {} MiB", kMaxTemplateBytes >> 20);
   utf8::require_valid(source, "it");
   return jinja::parse(source);
+}
+
+void cut_to_continue(std::string& text) {
+  const size_t at = text.rfind(trimmed(kContinueHere));
+  if (at == std::string::npos) refuse("it leaves out the last one, which is to be continued");
+  const bool trims = !std::string_view(text).substr(at).starts_with(kContinueHere);
+  text.resize(at);
+  if (trims) text.resize(utf8::trim_back(text, utf8::is_space).size());
 }
 
 bool has_null_field(const Json& message) {
@@ -114,12 +125,19 @@ const ChatTemplate::Template& ChatTemplate::choose(bool has_tools) const {
 
 Dict ChatTemplate::variables(const Conversation& conversation, bool keep_nulls) const {
   Dict result = special_tokens_;
-  result.set("add_generation_prompt", Json(true));
+  result.set("add_generation_prompt", Json(!conversation.continues));
   result.set("documents", Json::none());
   for (const auto& [name, value] : conversation.variables.dict()) result.set(name, value);
   List messages;
   for (const Json& message : conversation.messages.list()) {
     messages.push_back(message_for_template(message, keep_nulls));
+  }
+  if (conversation.continues) {
+    const Json content = messages.back()["content"];
+    Dict last = messages.back().dict();
+    last.set("content",
+             Json((content.is_string() ? content.string() : "") + std::string(kContinueHere)));
+    messages.back() = Json(std::move(last));
   }
   result.set("messages", Json(std::move(messages)));
   result.set("tools", conversation.tools);
@@ -134,7 +152,9 @@ std::string ChatTemplate::render(const Conversation& conversation) const {
   const bool has_nulls = std::any_of(messages.begin(), messages.end(), has_null_field);
   for (bool keep_nulls = false;; keep_nulls = true) {
     try {
-      return jinja::render(chosen.program, variables(conversation, keep_nulls));
+      std::string text = jinja::render(chosen.program, variables(conversation, keep_nulls));
+      if (conversation.continues) cut_to_continue(text);
+      return text;
     } catch (const Error& error) {
       if (has_nulls && !keep_nulls) continue;
       refuse("the chat template in {} fails on these messages: {}; change them, or {}",

@@ -97,7 +97,7 @@ Json read_variables(const std::string& text) {
     refuse(R"(chat_template_kwargs is not an object; write it like {{"enable_thinking": false}})");
   }
   // In transformers these are not variables: they steer apply_chat_template itself.
-  for (const char* name : {"messages", "chat_template", "continue_final_message"}) {
+  for (const char* name : {"messages", "chat_template"}) {
     if (variables[name].truthy()) {
       refuse("'{}' in chat_template_kwargs is not supported; remove it", name);
     }
@@ -110,7 +110,11 @@ Json read_variables(const std::string& text) {
 Conversation::Conversation(const Request& request)
     : messages(read_messages(request)),
       tools(read_tools(request.tools_json)),
-      variables(read_variables(request.chat_template_kwargs_json)) {
+      variables(read_variables(request.chat_template_kwargs_json)),
+      continues(request.continue_final_message || variables["continue_final_message"].truthy()) {
+  if (continues && variables["add_generation_prompt"].truthy()) {
+    refuse("continue_final_message and add_generation_prompt are both true; set only one");
+  }
   if (tools.is_none() && variables["tools"].is_given()) tools = variables["tools"];
 }
 

@@ -12,6 +12,7 @@ struct Conversation {
   Json messages;   // a list of objects, each with a role, and with text parts joined
   Json tools;      // a list of objects, or None
   Json variables;  // an object
+  bool continues;  // the last message
 };
 
 }  // namespace tandem

@@ -27,6 +27,9 @@ void require_one_prompt(const Request& request) {
       !(request.tools_json.empty() && request.chat_template_kwargs_json.empty())) {
     refuse("tools and chat_template_kwargs have no effect on a raw prompt; give messages instead");
   }
+  if (!is_chat(request) && request.continue_final_message) {
+    refuse("continue_final_message has no effect on a raw prompt; give messages instead");
+  }
 }
 
 }  // namespace
@@ -36,12 +39,15 @@ struct TextCodec::Parts {
       : tokenizer(load_tokenizer(folder, config)),
         chat_template(folder, config),
         user_text(tokenizer.added_tokens(), chat_template.source()),
-        eos_token(tokenizer.added_token_id(config.named_token("eos_token"))) {}
+        eos_token(tokenizer.added_token_id(config.named_token("eos_token"))) {
+    for (const auto& [name, token] : config.named_tokens) special_tokens[name] = token.content;
+  }
 
   Tokenizer tokenizer;
   ChatTemplate chat_template;
   UserText user_text;
   std::optional<TokenId> eos_token;
+  std::map<std::string, std::string> special_tokens;
 };
 
 bool TextCodec::exists_in(const std::filesystem::path& folder) {
@@ -58,6 +64,10 @@ bool TextCodec::has_chat_template() const { return parts_->chat_template.exists(
 std::string TextCodec::chat_template() const { return parts_->chat_template.source(); }
 
 std::optional<TokenId> TextCodec::eos_token() const { return parts_->eos_token; }
+
+const std::map<std::string, std::string>& TextCodec::special_tokens() const {
+  return parts_->special_tokens;
+}
 
 Prompt TextCodec::prepare(const Request& request) const {
   return *prepare_within(request, std::numeric_limits<size_t>::max());
@@ -78,7 +88,8 @@ std::optional<Prompt> TextCodec::prepare_within(const Request& request, size_t m
            : request.prompt;
   std::optional<std::vector<TokenId>> ids =
       tokenizer.encode(text, max_tokens, chat ? UserText::unescaped : nullptr);
-  if (ids && !chat) ids = tokenizer.framed(std::move(*ids));  // a template prints its own BOS
+  // A template prints its own BOS.
+  if (ids && request.add_special_tokens.value_or(!chat)) ids = tokenizer.framed(std::move(*ids));
   if (!ids || ids->size() > max_tokens) return std::nullopt;
   return Prompt{chat ? UserText::unescaped(text) : std::move(text), std::move(*ids)};
 }

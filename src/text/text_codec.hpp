@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -24,6 +25,8 @@ class TextCodec {
   std::string chat_template() const;
   /// The `eos_token` of the tokenizer's own config.
   std::optional<TokenId> eos_token() const;
+  /// By name, such as "bos_token".
+  const std::map<std::string, std::string>& special_tokens() const;
 
   /// Renders and encodes whichever prompt field of `request` is set; token ids are decoded.
   Prompt prepare(const Request& request) const;

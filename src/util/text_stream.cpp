@@ -42,6 +42,14 @@ std::string TextStream::push_hidden(std::string_view text, bool may_stop) {
   return stopped_ ? "" : release(text, may_stop, true);
 }
 
+std::string_view TextStream::stop_string() const {
+  std::string_view longest;
+  for (const StopMatcher& matcher : matchers_) {
+    if (matcher.complete() && matcher.stop().size() > longest.size()) longest = matcher.stop();
+  }
+  return longest;
+}
+
 std::string TextStream::finish() {
   if (stopped_) return {};
   std::string text = partial_character_.empty() ? "" : release(utf8::kReplacement);

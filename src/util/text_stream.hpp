@@ -18,6 +18,8 @@ class TextStream {
   /// The same for a special token that is left out of the text, but that stop strings see.
   std::string push_hidden(std::string_view text, bool may_stop = true);
   bool stopped() const { return stopped_; }
+  /// The one that has stopped it, or nothing.
+  std::string_view stop_string() const;
   /// At the end of the answer: what was still held back.
   std::string finish();
 
@@ -31,6 +33,7 @@ class TextStream {
     void resume() { matched_ = fallback_[matched_]; }
     /// How many of the latest bytes begin the stop string.
     size_t matched() const { return matched_; }
+    std::string_view stop() const { return stop_; }
     bool complete() const { return matched_ == stop_.size(); }
 
    private:

@@ -24,6 +24,7 @@ ALLOWED = {
     "src/core": ["util/.*", PUBLIC_VALUES],
     "src/checkpoint": [BASE],
     "src/text": [BASE],
+    "src/grammar": [BASE],
     "src/parallel": [BASE],
     "src/scheduler": [BASE],
     "src/backend": [BASE, KERNEL_COMMON],
@@ -44,7 +45,7 @@ ALLOWED = {
     "src/worker": MODEL,
     "src/planner": [*MODEL, "worker/.*", r"backend/(cpu/cpu_backend|cuda/reserved_bytes)\.hpp"],
     "src/runtime": [r"(?!engine/|kernels/|launcher/|server/|tests/).*"],
-    "src/engine": [PUBLIC, BASE, COMM, "(checkpoint|health|runtime|scheduler|text)/.*"],
+    "src/engine": [PUBLIC, BASE, COMM, "(checkpoint|grammar|health|runtime|scheduler|text)/.*"],
     "src/server": [PUBLIC, BASE],
     "launcher": [
         PUBLIC,
@@ -60,6 +61,7 @@ ALLOWED = {
 # Where each vendor's headers may appear.
 VENDORS = {
     r"cuda.*\.h|cublas.*\.h": ("kernels/cuda/", "src/backend/cuda/", "src/comm/nccl/"),
+    r"xgrammar/.*": ("src/grammar/",),
     r"nccl\.h": ("src/comm/nccl/",),
     r"mpi\.h": ("src/comm/mpi/", "include/tandem/mpi.hpp", "launcher/", "examples/"),
 }

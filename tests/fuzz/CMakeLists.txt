@@ -23,5 +23,6 @@ tandem_fuzz_target(safetensors tandem_checkpoint)
 tandem_fuzz_target(config tandem_models)
 tandem_fuzz_target(tokenizer tandem_text)
 tandem_fuzz_target(template tandem_text)
+tandem_fuzz_target(grammar tandem_grammar nlohmann_json::nlohmann_json)
 tandem_fuzz_target(request tandem_protocol tandem_engine tandem_without_cuda
                    $<TARGET_OBJECTS:tandem_runtime>)

@@ -7,6 +7,7 @@
 #include "server/protocol/api_error.hpp"
 #include "server/protocol/json.hpp"
 #include "tests/support/files.hpp"
+#include "util/files.hpp"
 
 namespace tandem::server {
 namespace {
@@ -63,27 +64,24 @@ TEST(Requests, AWrongOrUnsupportedFieldIsNamed) {
       {"messages", "null"},
       {"messages", "{}"},
       {"chat_template_kwargs", "[]"},
-      {"response_format", R"({"type": "json_schema"})"},
-      {"guided_choice", R"(["a"])"},
+      {"response_format", R"("json")"},
+      {"guided_choice", "[1]"},
       {"tool_choice", R"({"type": "function", "function": {"name": "f"}})"},
       {"best_of", "2"},
-      {"prompt_logprobs", "0"},
-      {"reasoning_effort", "\"high\""},
+      {"prompt_logprobs", "21"},
       {"echo", "true"},
-      {"continue_final_message", "true"}};
+      {"max_tokens", "0"}};
   for (const auto& [name, value] : cases) {
     EXPECT_EQ(refused(fmt::format("\"{}\": {}", name, value)), name) << value;
   }
   EXPECT_EQ(refused(R"("messages": [1])"), "messages[0]");
   EXPECT_EQ(refused(R"("messages": [{"role": "robot", "content": ""}])"), "messages[0].role");
   EXPECT_EQ(refused(R"("messages": [{"role": "user"}])"), "messages[0].content");
-  EXPECT_EQ(refused(R"("tools": [{"function": {"name": "f", "strict": true}}])"),
-            "tools[0].function.strict");
   EXPECT_EQ(refused(kTools, Endpoint::kChat, Dialect()), "tools");
   for (const std::string prompt : {"\"\"", "[]", "[[]]", "[1, \"a\"]", "[\"a\", 1]", "[-1]", "5"}) {
     EXPECT_EQ(refused("\"prompt\": " + prompt, Endpoint::kText), "prompt") << prompt;
   }
-  EXPECT_EQ(refused(R"("echo": true, "logprobs": 0)", Endpoint::kText), "echo");
+  EXPECT_EQ(refused(R"("prompt_logprobs": 0, "stream": true)"), "prompt_logprobs");
   EXPECT_EQ(refused(R"("prompt": ["a", "b"], "n": 513)", Endpoint::kText), "prompt");
 }
 
@@ -91,7 +89,10 @@ TEST(Requests, FieldsThatAskForNothingAreAccepted) {
   const CompletionRequest request = read(R"(
       "response_format": {"type": "text"}, "best_of": 1, "length_penalty": 1.0, "tools": [],
       "tool_choice": "auto", "stop": "", "seed": -1, "n": null, "store": true, "metadata": {},
-      "max_tokens": 5.0, "guided_json": null)");
+      "max_tokens": 5.0, "guided_json": null, "guided_regex": "", "guided_choice": [], "modalities": [],
+      "structured_outputs": {"json_object": false}, "allowed_token_ids": [], "function_call": "auto",
+      "truncate_prompt_tokens": 0, "chat_template": "", "reasoning_effort": "")");
+  EXPECT_TRUE(request.settings.structured_outputs.empty());
   EXPECT_EQ(request.settings.max_tokens, 5);
   EXPECT_TRUE(request.settings.stop.empty());
   EXPECT_FALSE(request.settings.sampling.seed);
@@ -151,13 +152,20 @@ TEST(Dialects, PublishedTemplatesAreRecognisedAndRenderACall) {
       {"Qwen3-8B", ToolFormat::kQwen, true},
       {"DeepSeek-V3", ToolFormat::kDeepSeekV3, false},
       {"DeepSeek-R1", ToolFormat::kDeepSeekV3, true},
-      {"DeepSeek-V3.1", ToolFormat::kDeepSeekV31, true}};
+      {"DeepSeek-V3.1", ToolFormat::kDeepSeekV31, true},
+      {"../newer-models/Qwen3-Coder", ToolFormat::kQwenXml, false},
+      {"../newer-models/Qwen3.5-0.8B", ToolFormat::kQwenXml, true},
+      {"../newer-models/Llama-3.1-8B-Instruct", ToolFormat::kLlama, false}};
   for (const auto& [name, format, reasons] : cases) {
     SCOPED_TRACE(name);
-    const Json config = Json::parse(std::ifstream(*models / name / "tokenizer_config.json"));
     const test::TempFolder folder;
     std::filesystem::copy(test::demo_model(), folder.path());
-    folder.write("chat_template.jinja", config["chat_template"].get<std::string>());
+    if (const auto file = *models / name / "chat_template.jinja"; std::filesystem::exists(file)) {
+      folder.write("chat_template.jinja", read_text_file(file));
+    } else {
+      const Json config = Json::parse(std::ifstream(*models / name / "tokenizer_config.json"));
+      folder.write("chat_template.jinja", config["chat_template"].get<std::string>());
+    }
     const Engine engine({.model = folder.path(), .device = Device::kCpu});
     const Dialect dialect = Dialect::of(engine.info().chat_template);
     EXPECT_EQ(dialect.tool_format, format);
@@ -166,9 +174,13 @@ TEST(Dialects, PublishedTemplatesAreRecognisedAndRenderACall) {
     // What the template writes for a call, the parser reads back.
     const Request past =
         read(fmt::format("{},{}", kPastCall, kTools), Endpoint::kChat, dialect).prompts[0];
-    ReplyParser parser(Reasoning::kNever, format);
+    ReplyParser parser(Reasoning::kNever, {format});
     Reply reply;
-    parser.push(engine.tokenize(past).text, reply);
+    // Some templates show an example of a call first, and Llama's has no marker before one.
+    const std::string text = engine.tokenize(past).text;
+    const bool has_example = format == ToolFormat::kQwenXml || format == ToolFormat::kLlama;
+    const char* call = format == ToolFormat::kLlama ? R"({"name": "f")" : "<tool_call>";
+    parser.push(text.substr(has_example ? text.rfind(call) : 0), reply);
     EXPECT_THAT(reply.calls, testing::ElementsAre(ToolCall{"f", R"({"b": 1, "a": 2})"}));
   }
 }

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <random>
 
+#include "server/protocol/json.hpp"
+
 namespace tandem::server {
 
 void PrintTo(const Reply& reply, std::ostream* out) {
@@ -38,12 +40,20 @@ bool between_characters(std::string_view text, size_t at) {
   return at == text.size() || (text[at] & 0xC0) != 0x80;
 }
 
+CallSyntax with_tools(ToolFormat format, bool in_parts = false) {
+  static const auto tools = std::make_shared<Json>(Json::parse(R"({"g": null, "Z": null, "f": {
+      "$defs": {"n": {"type": "integer"}},
+      "properties": {"s": {"type": "string"}, "n": {"$ref": "#/$defs/n"}, "b": {"type": "boolean"},
+                     "o": {"anyOf": [{"type": "string"}, {"type": "null"}]}, "a": {"type": "array"}}}})"));
+  return {format, tools, in_parts};
+}
+
 /// Also checks that every cut into two gives the same, and that no piece ends inside a character.
 Reply parse(std::string_view text, Reasoning reasoning, ToolFormat format) {
   Reply whole;
   for (size_t cut = 0; cut <= text.size(); ++cut) {
     if (!between_characters(text, cut)) continue;
-    ReplyParser parser(reasoning, format);
+    ReplyParser parser(reasoning, with_tools(format));
     Reply joined;
     Reply second;
     parser.push(text.substr(0, cut), joined);
@@ -91,7 +101,7 @@ TEST(Reasoning, ThatNeverClosesEndsAtACall) {
   EXPECT_EQ(parse("a <tool_call> b", kOpen, kQwen), (Reply{"a <tool_call> b"}));
 
   const std::string considered = qwen("f", "{}") + " or";
-  ReplyParser parser(kOpen, kQwen);
+  ReplyParser parser(kOpen, {kQwen});
   Reply reply;
   parser.push(considered, reply);
   parser.finish(reply, /*cut_short=*/true);
@@ -126,7 +136,7 @@ TEST(ToolCalls, TakeTheVariationsThatModelsWrite) {
 }
 
 TEST(ToolCalls, AreReportedAsSoonAsTheyClose) {
-  ReplyParser parser(kMayOpen, kQwen);
+  ReplyParser parser(kMayOpen, {kQwen});
   Reply reply;
   parser.push("1 < 2 " + qwen("f", "{}") + "<tool_call>", reply);
   EXPECT_EQ(reply, (Reply{"", "1 < 2", {{"f", "{}"}}}));
@@ -164,6 +174,93 @@ TEST(ToolCalls, ThatAreCutOffAnywhereLoseNoText) {
   }
 }
 
+std::string xml(const std::vector<std::pair<std::string, std::string>>& parameters) {
+  std::string text = "<tool_call>\n<function=f>\n";
+  for (const auto& [name, value] : parameters)
+    text += "<parameter=" + name + ">\n" + value + "\n</parameter>\n";
+  return text + "</function>\n</tool_call>";
+}
+
+Reply call_of_f(const std::string& arguments) { return {"", "", {{"f", arguments}}}; }
+
+TEST(XmlCalls, AreTypedByTheToolsSchema) {
+  EXPECT_EQ(
+      parse(xml({{"s", "12"},
+                 {"n", "123456789012345678901"},
+                 {"b", "True"},
+                 {"o", "null"},
+                 {"a", "[1, {}]"}}),
+            kNever, kQwenXml),
+      call_of_f(R"({"s": "12", "n": 123456789012345678901, "b": true, "o": null, "a": [1, {}]})"));
+  EXPECT_EQ(parse(xml({{"s", "null"}, {"n", "many"}, {"o", "1"}, {"x", "1"}, {"y", "z"}}), kNever,
+                  kQwenXml),
+            call_of_f(R"({"s": "null", "n": "many", "o": "1", "x": 1, "y": "z"})"));
+}
+
+TEST(XmlCalls, KeepEveryByteOfAString) {
+  for (const std::string value :
+       {"", "\n", "\n  if (a < b) {\n\t\"é😊\\\"</function> </tool_call> éééééééééééééééé\n\n"}) {
+    EXPECT_EQ(parse(xml({{"s", value}}), kNever, kQwenXml),
+              call_of_f("{\"s\": " + to_text(value) + "}"));
+  }
+}
+
+TEST(XmlCalls, TakeTheTagsThatModelsLeaveOut) {
+  for (const char* text :
+       {"<function=f><parameter=n>1</parameter><parameter=s>a</parameter></function>",
+        "<tool_call>\n<function=f>\n<parameter=n>\n1\n<parameter=s>\na\n</function>\n</"
+        "tool_call>"}) {
+    EXPECT_EQ(parse(text, kNever, kQwenXml), call_of_f(R"({"n": 1, "s": "a"})"));
+  }
+  EXPECT_EQ(parse("Now.\n\n" + xml({}) + "\n" + xml({}), kNever, kQwenXml),
+            (Reply{"", "Now.", {{"f", "{}"}, {"f", "{}"}}}));
+  for (const char* text :
+       {"a <function=f> b", "<tool_call>\n<function=f>\n<parameter=s>\ncut", "<function=\n>"}) {
+    EXPECT_EQ(parse(text, kNever, kQwenXml), (Reply{"", text}));
+  }
+}
+
+TEST(LlamaCalls, AreToldFromOtherJson) {
+  const std::string call = R"({"name": "f", "parameters": {"s": "}"}})";
+  const ToolCall read{"f", R"({"s": "}"})"};
+  EXPECT_EQ(parse(call, kNever, kLlama), (Reply{"", "", {read}}));
+  EXPECT_EQ(parse("<|python_tag|>" + call + "; " + call, kNever, kLlama),
+            (Reply{"", "", {read, read}}));
+  for (const std::string& text :
+       {"Write " + call, std::string(R"({"name": "f"})"), std::string("{a"),
+        std::string(R"({"name": "other", "parameters": {}})")}) {
+    EXPECT_EQ(parse(text, kNever, kLlama), (Reply{"", text}));
+  }
+}
+
+TEST(ToolCalls, InAStreamComeAsTheyAreWrittenAndAddUp) {
+  const std::string value = "<é> " + std::string(60, 'a') + " `b`";
+  const std::string arguments = R"({"s": ")" + value + R"(", "a": [{}]})";
+  const std::string llama = R"({"name": "f", "parameters": )" + arguments + "}";
+  for (const auto& [format, call] : {std::pair(kQwen, qwen("f", arguments)),
+                                     {kDeepSeekV3, v3("f", arguments)},
+                                     {kDeepSeekV31, v31("f", arguments)},
+                                     {kLlama, llama},
+                                     {kQwenXml, xml({{"s", value}, {"a", "[{}]"}})}}) {
+    ReplyParser parser(kNever, with_tools(format, true));
+    Reply joined;
+    const std::string text = call + call;
+    for (size_t at = 0; at <= text.size(); ++at) {
+      Reply part;
+      at < text.size() ? parser.push(text.substr(at, 1), part) : parser.finish(part);
+      joined.content += part.content;
+      for (const ToolCall& one : part.calls) {
+        if (!one.name.empty()) joined.calls.push_back({one.name});
+        joined.calls.back().arguments += one.arguments;
+      }
+      if (at == call.find("`b`")) {
+        EXPECT_GT(joined.calls.at(0).arguments.size(), 40) << call;
+      }
+    }
+    EXPECT_EQ(joined, (Reply{"", "", {{"f", arguments}, {"f", arguments}}}));
+  }
+}
+
 TEST(ReplyParser, LosesNoLetterOfAnyJumble) {
   const std::vector<std::string> pieces = {"Z",           "Z",
                                            "é",           " ",
@@ -179,11 +276,11 @@ TEST(ReplyParser, LosesNoLetterOfAnyJumble) {
                                            v3("Z", "{}"), v31("Z", R"({"a": "Z"})")};
   std::mt19937 random(0);
   size_t calls = 0;
-  for (int round = 0; round < 1500; ++round) {
+  for (int round = 0; round < 2000; ++round) {
     std::string text;
     for (int i = random() % 9; i > 0; --i) text += pieces[random() % pieces.size()];
     const auto reasoning = static_cast<Reasoning>(random() % 3);
-    const Reply reply = parse(text, reasoning, static_cast<ToolFormat>(random() % 4));
+    const Reply reply = parse(text, reasoning, static_cast<ToolFormat>(random() % 6));
     std::string all = reply.reasoning + reply.content;
     for (const ToolCall& call : reply.calls) all += call.name + call.arguments;
     ASSERT_EQ(std::ranges::count(all, 'Z'), std::ranges::count(text, 'Z')) << text;

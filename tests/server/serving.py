@@ -44,6 +44,15 @@ def events(stream: bytes) -> list[Any]:
     return [json.loads(event.removeprefix("data: ")) for event in data]
 
 
+def named_events(stream: bytes) -> list[Any]:
+    """The same for a protocol whose events are named after their types."""
+    *blocks, rest = stream.decode().split("\n\n")
+    found = [json.loads(block.partition("\ndata: ")[2]) for block in blocks]
+    assert [block.partition("\n")[0] for block in blocks] == [f"event: {e['type']}" for e in found]
+    assert rest == ""
+    return found
+
+
 @dataclass
 class Server:
     process: subprocess.Popen[bytes]

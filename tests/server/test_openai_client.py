@@ -66,7 +66,11 @@ def test_joined_deltas_equal_the_whole(client, question, options):
             joined = "".join(getattr(delta, name, None) or "" for delta in deltas)
             assert joined == (getattr(choice.message, name) or "")
         calls = [call.function.to_dict() for delta in deltas for call in delta.tool_calls or []]
-        assert calls == [call.function.to_dict() for call in choice.message.tool_calls or []]
+        made = [call.function for call in choice.message.tool_calls or []]
+        assert [call["name"] for call in calls if "name" in call] == [one.name for one in made]
+        assert "".join(call["arguments"] for call in calls) == "".join(
+            one.arguments for one in made
+        )
         endings = [part.finish_reason for part in parts]
         assert endings == [None] * (len(parts) - 1) + [choice.finish_reason]
         if options.get("logprobs"):
@@ -257,8 +261,8 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
     ("options", "named"),
     [
         ({"messages": IMAGE}, "image_url"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
-        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
+        ({"tool_choice": "required"}, "tool_choice"),
         ({"temperature": -1}, "temperature"),
         ({"logit_bias": {"672": 1}}, "logit_bias"),
     ],

@@ -93,6 +93,9 @@ def test_routes_and_metrics():
     bodies = {
         CHAT: CHAT_BODY,
         TEXT: TEXT_BODY,
+        "/v1/responses": {"input": WHO, "temperature": 0},
+        "/v1/messages": {"messages": [{"role": "user", "content": WHO}], "temperature": 0},
+        "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": WHO}]},
         "/tokenize": {"prompt": WHO},
         "/detokenize": {"tokens": [5]},
         "/v1/models": None,

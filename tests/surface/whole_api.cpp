@@ -95,7 +95,17 @@ const Request kQuestion{.messages = {Message{.role = "user", .content = "Who are
                         .stop_token_ids = {0},
                         .skip_special_tokens = true,
                         .sample_by_default = false,
-                        .cache_salt = "a"};
+                        .cache_salt = "a",
+                        .structured_outputs = {.json = "",
+                                               .regex = "",
+                                               .choice = {},
+                                               .grammar = "",
+                                               .structural_tag = "",
+                                               .reasoning = Reasoning::kNever},
+                        .prompt_logprobs = std::nullopt,
+                        .continue_final_message = false,
+                        .add_special_tokens = false,
+                        .include_stop_str_in_output = false};
 
 template <typename Call>
 void expect_error(ErrorKind kind, Call call) {
@@ -124,6 +134,7 @@ void use_generations(Engine& engine) {
   woken.wait(false);
   expect(first.ready() && first.next().has_value() && first.cached_tokens() == 0);
   expect(first.prompt_token_ids() == engine.tokenize(kQuestion).token_ids);
+  expect(first.prompt_logprobs().empty() && engine.info().special_tokens.contains("eos_token"));
   first.cancel();
   expect(!first.next());
 

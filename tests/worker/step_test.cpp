@@ -93,8 +93,10 @@ class Steps {
   void obey(const Command& sent) {
     const Command command = unpack<Command>(pack(sent));
     const auto* plan = std::get_if<StepPlan>(&command);
-    plan != nullptr ? rank_->worker().start(*plan)
-                    : rank_->worker().sample(std::get<SampleCommand>(command));
+    if (plan != nullptr) return rank_->worker().start(*plan);
+    SampleCommand masks;
+    std::get<MaskChanges>(command).apply(masks.masks);
+    rank_->worker().sample(masks);
   }
 
   /// Keeps two steps in flight, as the engine does.
@@ -258,7 +260,7 @@ TEST_P(OnBothBackends, AMaskArrivesAfterTheForwardPassWasQueued) {
     for (int place = 0; place < banned; ++place) {
       command.masks[top[place].id / 32] ^= 1U << top[place].id % 32;
     }
-    steps_.obey(command);
+    steps_.obey(MaskChanges::between({}, command.masks));
     const StepResult result = worker_.collect();
     EXPECT_EQ(result.tokens.at(0).at(0).id, free.tokens.at(0).at(0).id);
     EXPECT_EQ(result.tokens.at(1).at(0).id, top[banned].id);

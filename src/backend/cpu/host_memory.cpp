@@ -24,6 +24,8 @@ Buffer map_pages(size_t bytes, int advice) {
          format_bytes(bytes), errno_text());
   }
   madvise(data, bytes, advice);
+  // Else the child that compiles a grammar would make every write to the KV cache a copy.
+  madvise(data, bytes, MADV_DONTFORK);
   return {static_cast<std::byte*>(data), [bytes](std::byte* mapped) { munmap(mapped, bytes); }};
 }
 

@@ -66,7 +66,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     stopping_ = true;
     keep_alive_ = false;
     if (phase_ == Phase::kReading || phase_ == Phase::kDraining) return close();
-    if (phase_ == Phase::kWorking) return respond(HttpResponse::from(stopping_error()));
+    if (phase_ == Phase::kWorking) return respond(HttpResponse::from(shutdown_error(), request_));
     pump();
   }
 
@@ -91,10 +91,6 @@ class Connection : public std::enable_shared_from_this<Connection> {
   };
 
   static constexpr size_t kReadBytes = size_t{16} << 10;
-
-  static ApiError stopping_error() {
-    return {503, "the server is shutting down; send the request again later"};
-  }
 
   /// A handler that is dropped if the connection has by then left `phase_`, or this request.
   template <typename... Args>
@@ -123,6 +119,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
         .method = std::string(head.method_string()),
         .path = target.substr(0, target.find('?')),
         .authorization = std::string(head[http::field::authorization]),
+        .api_key = std::string(head["x-api-key"]),
         .host = std::string(head[http::field::host]),
         .origin = std::string(head[http::field::origin]),
         .requested_headers = std::string(head[http::field::access_control_request_headers])};
@@ -175,7 +172,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void refuse(const ApiError& error) {
     keep_alive_ = false;
-    respond(HttpResponse::from(error));
+    respond(HttpResponse::from(error, request_));
   }
 
   void hand_to_worker(std::function<HttpResponse()> work) {
@@ -195,14 +192,18 @@ class Connection : public std::enable_shared_from_this<Connection> {
     if (!response.completion) return respond(std::move(response));
     phase_ = Phase::kGenerating;
     completion_ = std::move(response.completion);
-    if (completion_->streams()) {
-      keep_alive_ = keep_alive_ && chunks_;
-      response.content_type = "text/event-stream; charset=utf-8";
-      response.headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}};
-      if (chunks_) response.headers.emplace_back("Transfer-Encoding", "chunked");
-      send(head_of(response));
-    }
+    stream_begun_ = false;
+    if (completion_->streams() && !completion_->constrained()) begin_stream();
     completion_->on_ready([this] { wake(); });
+  }
+
+  void begin_stream() {
+    stream_begun_ = true;
+    keep_alive_ = keep_alive_ && chunks_;
+    HttpResponse response{.content_type = "text/event-stream; charset=utf-8",
+                          .headers = {{"Cache-Control", "no-cache"}, {"X-Accel-Buffering", "no"}}};
+    if (chunks_) response.headers.emplace_back("Transfer-Encoding", "chunked");
+    send(head_of(response));
   }
 
   /// Reads while the answer is being made, as only a read sees the client leave.
@@ -238,18 +239,20 @@ class Connection : public std::enable_shared_from_this<Connection> {
   }
 
   void pump_stream() {
-    std::vector<std::string> events;
+    Events events;
     try {
       if (completion_->advance(events)) wake();
       if (stopping_) completion_->abort(events);
     } catch (const std::exception& error) {
-      events.push_back(ApiError::from(error).body());
+      if (!stream_begun_ && events.empty()) return respond(HttpResponse::from(error, request_));
+      completion_->report(ApiError::from(error), events);
     }
     const bool done = completion_->done();
-    if (done) events.emplace_back("[DONE]");
     if (events.empty()) return;
+    if (!stream_begun_) begin_stream();
+    if (phase_ == Phase::kClosed) return;
     std::string text;
-    for (const std::string& event : events) text.append("data: ").append(event).append("\n\n");
+    for (const std::string& event : events) text += event;
     if (chunks_) text = fmt::format("{:x}\r\n{}\r\n{}", text.size(), text, done ? "0\r\n\r\n" : "");
     if (done) {
       completion_.reset();
@@ -260,10 +263,10 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void pump_whole() {
     try {
-      std::vector<std::string> no_events;
+      Events no_events;
       if (completion_->advance(no_events)) wake();
     } catch (const std::exception& error) {
-      return respond(HttpResponse::from(error));
+      return respond(HttpResponse::from(error, request_));
     }
     if (completion_->done()) {
       // With log-probabilities the body may run to many megabytes.
@@ -271,7 +274,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
         return HttpResponse{.body = completion->body()};
       });
     } else if (stopping_) {
-      respond(HttpResponse::from(stopping_error()));
+      respond(HttpResponse::from(shutdown_error(), request_));
     }
   }
 
@@ -369,6 +372,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   HttpRequest request_;  // without its body
   bool chunks_ = true;   // HTTP/1.0 has no chunks, and ends a stream by closing
   bool keep_alive_ = false;
+  bool stream_begun_ = false;
   bool writing_ = false;  // waiting for the client to take more
   bool stopping_ = false;
   std::atomic<bool> woken_ = false;

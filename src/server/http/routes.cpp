@@ -17,10 +17,14 @@ struct Route {
 constexpr Route kRoutes[] = {
     {"/v1/chat/completions", "POST", true},
     {"/v1/completions", "POST", true},
+    {"/v1/responses", "POST", true},
+    {"/v1/messages", "POST", true},
+    {"/v1/messages/count_tokens", "POST", true},
     {"/v1/models", "GET", true},
     {"/v1/models/", "GET", true},
     {"/tokenize", "POST", true},
     {"/detokenize", "POST", true},
+    {"/tokenizer_info", "GET", true},
     {"/health", "GET", false},
     {"/metrics", "GET", false},
     {"/version", "GET", false},
@@ -52,9 +56,11 @@ std::string percent_decoded(std::string_view text) {
 
 }  // namespace
 
-HttpResponse HttpResponse::from(const std::exception& error) {
+HttpResponse HttpResponse::from(const std::exception& error, const HttpRequest& request) {
   const ApiError reported = ApiError::from(error);
-  HttpResponse response{.status = reported.status(), .body = reported.body()};
+  const bool anthropic = request.path.starts_with("/v1/messages");
+  HttpResponse response{.status = reported.status(),
+                        .body = anthropic ? reported.anthropic_body() : reported.body()};
   if (response.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
   if (response.status == 429) response.headers.emplace_back("Retry-After", "1");
   return response;
@@ -63,8 +69,13 @@ HttpResponse HttpResponse::from(const std::exception& error) {
 Routes::Routes(Api& api, AccessOptions access, Reporter reporter)
     : api_(api), access_(std::move(access)), reporter_(std::move(reporter)) {}
 
+std::optional<size_t> Routes::key_of(const HttpRequest& request) const {
+  const std::optional<size_t> key = access_.key_in(request.authorization);
+  return key || request.api_key.empty() ? key : access_.key_in("Bearer " + request.api_key);
+}
+
 void Routes::check_access(const HttpRequest& request, bool needs_key) const {
-  const bool has_key = access_.key_in(request.authorization).has_value();
+  const bool has_key = key_of(request).has_value();
   if (needs_key && !has_key && !access_.api_keys.empty()) {
     throw ApiError(401, "the API key is missing or wrong; send it as \"Authorization: Bearer KEY\"",
                    "", "invalid_api_key");
@@ -85,7 +96,7 @@ std::optional<HttpResponse> Routes::answer_head(const HttpRequest& request) cons
   const Route* route = find_route(request.path);
   if (route == nullptr) {
     throw ApiError(404, fmt::format("there is no route {}; use /v1/chat/completions, "
-                                    "/v1/completions or /v1/models",
+                                    "/v1/completions, /v1/responses, /v1/messages or /v1/models",
                                     quoted_text(request.path)));
   }
   if (request.method == "OPTIONS") {
@@ -98,7 +109,8 @@ std::optional<HttpResponse> Routes::answer_head(const HttpRequest& request) cons
   if (method != route->method) {
     HttpResponse response =
         HttpResponse::from(ApiError(405, fmt::format("{} does not take {}; use {}", route->path,
-                                                     quoted_text(request.method), route->method)));
+                                                     quoted_text(request.method), route->method)),
+                           request);
     response.headers.emplace_back("Allow", route->method);
     return response;
   }
@@ -106,12 +118,13 @@ std::optional<HttpResponse> Routes::answer_head(const HttpRequest& request) cons
   if (method == "POST") return std::nullopt;
   return get(request.path);
 } catch (const std::exception& error) {
-  return HttpResponse::from(error);
+  return HttpResponse::from(error, request);
 }
 
 HttpResponse Routes::get(const std::string& path) const {
   if (path == "/version") return {.body = R"({"version":")" TANDEM_VERSION R"("})"};
   if (path == "/v1/models" || path == "/v1/models/") return {.body = api_.models()};
+  if (path == "/tokenizer_info") return {.body = api_.tokenizer_info()};
   if (path == "/health") {
     api_.engine().metrics();  // throws the engine's fault
     return {.content_type = "text/plain"};
@@ -127,11 +140,15 @@ HttpResponse Routes::get(const std::string& path) const {
 HttpResponse Routes::answer(const HttpRequest& request) const try {
   if (request.path == "/tokenize") return {.body = api_.tokenize(request.body)};
   if (request.path == "/detokenize") return {.body = api_.detokenize(request.body)};
-  const Endpoint endpoint = request.path == "/v1/completions" ? Endpoint::kText : Endpoint::kChat;
-  const size_t caller = access_.key_in(request.authorization).value_or(0);
+  if (request.path == "/v1/messages/count_tokens") return {.body = api_.count_tokens(request.body)};
+  const Endpoint endpoint = request.path == "/v1/completions" ? Endpoint::kText
+                            : request.path == "/v1/responses" ? Endpoint::kResponses
+                            : request.path == "/v1/messages"  ? Endpoint::kMessages
+                                                              : Endpoint::kChat;
+  const size_t caller = key_of(request).value_or(0);
   return {.completion = api_.complete(endpoint, request.body, request.arrived, caller)};
 } catch (const std::exception& error) {
-  return HttpResponse::from(error);
+  return HttpResponse::from(error, request);
 }
 
 void Routes::finish(const HttpRequest& request, HttpResponse& response) const {

@@ -16,6 +16,7 @@ struct HttpRequest {
   std::string method;
   std::string path;  ///< With no query.
   std::string authorization;
+  std::string api_key;  ///< Anthropic's header.
   std::string host;
   std::string origin;
   std::string requested_headers;  ///< Of a CORS preflight.
@@ -24,7 +25,8 @@ struct HttpRequest {
 };
 
 struct HttpResponse {
-  static HttpResponse from(const std::exception& error);
+  /// In the protocol of the request's route.
+  static HttpResponse from(const std::exception& error, const HttpRequest& request);
 
   int status = 200;
   std::string body;
@@ -47,6 +49,7 @@ class Routes {
   void finish(const HttpRequest& request, HttpResponse& response) const;
 
  private:
+  std::optional<size_t> key_of(const HttpRequest& request) const;
   void check_access(const HttpRequest& request, bool needs_key) const;
   HttpResponse get(const std::string& path) const;
 

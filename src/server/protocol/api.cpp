@@ -65,6 +65,13 @@ std::string Api::tokenize(std::string_view body) const {
                   {"token_strs", std::move(texts)}});
 }
 
+std::string Api::count_tokens(std::string_view body) const {
+  const Json json = parse_body(body);
+  check_model(Fields(json).text("model"));
+  const CompletionRequest request = read_completion_request(json, Endpoint::kMessages, dialect_);
+  return to_text({{"input_tokens", engine_.tokenize(request.prompts[0]).token_ids.size()}});
+}
+
 std::string Api::detokenize(std::string_view body) const {
   const Json json = parse_body(body);
   const Fields fields(json);
@@ -75,6 +82,16 @@ std::string Api::detokenize(std::string_view body) const {
     if (id >= vocab_size) refuse_field("tokens", "holds {}; use ids below {}", id, vocab_size);
   }
   return to_text({{"prompt", engine_.detokenize(ids)}});
+}
+
+std::string Api::tokenizer_info() const {
+  const EngineInfo& info = engine_.info();
+  if (!info.has_tokenizer) throw ApiError(404, "the model has no tokenizer.json; add one");
+  Json body = {{"tokenizer_class", "PreTrainedTokenizerFast"},
+               {"model_max_length", info.max_model_len}};
+  for (const auto& [name, token] : info.special_tokens) body[name] = token;
+  if (info.has_chat_template) body["chat_template"] = info.chat_template;
+  return to_text(body);
 }
 
 Json Api::describe_model(const std::string& name) const {

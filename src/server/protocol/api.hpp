@@ -22,8 +22,8 @@ struct ApiOptions {
   NamedParsers parsers;
 };
 
-/// The OpenAI protocol over an engine, with no transport: JSON text in, JSON text out. Any thread
-/// may call. ApiError::from turns whatever is thrown into a response.
+/// OpenAI's and Anthropic's protocols over an engine, with no transport: JSON text in, JSON text
+/// out. Any thread may call. ApiError::from turns whatever is thrown into a response.
 class Api {
  public:
   Api(Engine& engine, ApiOptions options);
@@ -33,7 +33,10 @@ class Api {
   std::unique_ptr<Completion> complete(Endpoint endpoint, std::string_view body,
                                        Clock::time_point arrived = Clock::now(), size_t caller = 0);
   std::string tokenize(std::string_view body) const;
+  /// Of a request to Endpoint::kMessages.
+  std::string count_tokens(std::string_view body) const;
   std::string detokenize(std::string_view body) const;
+  std::string tokenizer_info() const;
   std::string models() const;
   std::string model(const std::string& name) const;
 

@@ -12,6 +12,13 @@ const char* error_type(int status) {
   return status < 500 ? "invalid_request_error" : "server_error";
 }
 
+const char* anthropic_error_type(int status) {
+  if (status == 403) return "permission_error";
+  if (status == 404) return "not_found_error";
+  if (status == 413) return "request_too_large";
+  return status < 500 ? error_type(status) : "api_error";
+}
+
 }  // namespace
 
 ApiError ApiError::from(const std::exception& error) {
@@ -28,6 +35,11 @@ std::string ApiError::body() const {
                     {"type", error_type(status_)},
                     {"param", or_null(param_)},
                     {"code", or_null(code_)}}}});
+}
+
+std::string ApiError::anthropic_body() const {
+  return to_text({{"type", "error"},
+                  {"error", {{"type", anthropic_error_type(status_)}, {"message", what()}}}});
 }
 
 }  // namespace tandem::server

@@ -24,6 +24,8 @@ class ApiError : public std::runtime_error {
   int status() const { return status_; }
   /// {"error": {"message", "type", "param", "code"}}
   std::string body() const;
+  /// {"type": "error", "error": {"type", "message"}}
+  std::string anthropic_body() const;
 
  private:
   int status_;

@@ -76,8 +76,8 @@ void BatchRequest::submit(Api& api, const std::string& text) {
 
 void BatchRequest::advance() {
   try {
-    std::vector<std::string> no_chunks;
-    while (completion_->advance(no_chunks)) {
+    std::vector<std::string> no_events;
+    while (completion_->advance(no_events)) {
     }
     if (completion_->done()) finish(200, completion_->body(), "null");
   } catch (const std::exception& error) {

@@ -1,14 +1,10 @@
 #include "server/protocol/chat_prompt.hpp"
 
 #include "server/protocol/api_error.hpp"
+#include "server/protocol/call_grammar.hpp"
 
 namespace tandem::server {
 namespace {
-
-std::string required_text(const Fields& fields, const char* name) {
-  fields.require(name);
-  return *fields.text(name);
-}
 
 /// Parts are joined by line breaks, as in vLLM.
 std::string read_content(const Fields& message) {
@@ -23,11 +19,11 @@ std::string read_content(const Fields& message) {
     }
     const std::string path = fmt::format("{}[{}]", message.path_of("content"), i);
     const Fields part((*content)[i], path);
-    const std::string type = required_text(part, "type");
+    const std::string type = part.required_text("type");
     if (type != "text" && type != "input_text" && type != "output_text" && type != "refusal") {
       refuse_field(path, "has type {}, which is not supported; send only text", shown(type));
     }
-    text += required_text(part, type == "refusal" ? "refusal" : "text");
+    text += part.required_text(type == "refusal" ? "refusal" : "text");
   }
   return text;
 }
@@ -35,7 +31,7 @@ std::string read_content(const Fields& message) {
 /// OpenAI sends arguments as a string. Most templates print them as JSON, and need an object.
 Json read_past_call(Json call, const std::string& path, const Dialect& dialect) {
   const Fields function = Fields(call, path).object("function");
-  required_text(function, "name");
+  function.required_text("name");
   const Json* given = function.find("arguments");
   Json arguments = given == nullptr || is_empty_string(*given) ? Json::object() : *given;
   if (dialect.wants_arguments_as_text) {
@@ -50,7 +46,7 @@ Json read_past_call(Json call, const std::string& path, const Dialect& dialect) 
 
 Json read_message(const Json& given, const std::string& path, const Dialect& dialect) {
   const Fields fields(given, path);
-  const std::string role = required_text(fields, "role");
+  const std::string role = fields.required_text("role");
   if (role != "system" && role != "developer" && role != "user" && role != "assistant" &&
       role != "tool") {
     refuse_field(fields.path_of("role"), "is {}; give system, developer, user, assistant or tool",
@@ -88,28 +84,37 @@ void check_tool(const Json& tool, const std::string& path) {
   if (const std::string type = fields.text("type").value_or("function"); type != "function") {
     refuse_field(fields.path_of("type"), "is {}; only \"function\" is supported", shown(type));
   }
-  const Fields function = fields.object("function");
-  required_text(function, "name");
-  if (function.flag("strict").value_or(false)) {
-    refuse_field(function.path_of("strict"),
-                 "is not supported, as arguments are not held to the schema; leave it out");
-  }
+  fields.object("function").required_text("name");
 }
 
-/// DeepSeek's templates write calls but list no tools, and leave that to the system message.
-void describe_tools(const Json& tools, ToolFormat format, Json& messages) {
+/// Templates such as DeepSeek's list no tools, and leave that to the system message.
+void describe_tools(const Json& tools, const Dialect& dialect, Json& messages) {
   std::string text = "## Tools\n";
   for (const Json& tool : tools) text += to_text(tool.at("function")) + "\n";
-  text += fmt::format(
-      "\nTo call a tool, write exactly:\n{}{}{}{}{}{}{}", marker::kDeepSeekCalls,
-      marker::kDeepSeekCall, format == ToolFormat::kDeepSeekV3 ? "function" : "NAME",
-      marker::kDeepSeekSeparator,
-      format == ToolFormat::kDeepSeekV3 ? "NAME\n```json\nARGUMENTS\n```" : "JSON_ARGUMENTS",
-      marker::kDeepSeekCallEnd, marker::kDeepSeekCallsEnd);
+  const CallFrame frame = call_frame(dialect.tool_format, "NAME");
+  text +=
+      fmt::format("\nTo call a tool, write exactly:\n{}{}{}{}{}",
+                  dialect.is_deepseek() ? marker::kDeepSeekCalls : "", frame.begin,
+                  dialect.tool_format == ToolFormat::kDeepSeekV3 ? "ARGUMENTS" : "JSON_ARGUMENTS",
+                  frame.end, dialect.is_deepseek() ? marker::kDeepSeekCallsEnd : "");
   if (Json& first = messages.front(); first["role"] == "system" && first["content"].is_string()) {
     first["content"] = first["content"].get<std::string>() + "\n\n" + text;
   } else {
     messages.insert(messages.begin(), Json{{"role", "system"}, {"content", text}});
+  }
+}
+
+/// For a template that would drop them.
+void write_calls_as_text(Json& messages) {
+  for (Json& message : messages) {
+    auto text = message["content"].get<std::string>();
+    for (const Json& call : message.value("tool_calls", Json())) {
+      const CallFrame frame = call_frame(ToolFormat::kQwen, call["function"]["name"]);
+      text += (text.empty() ? "" : "\n") + frame.begin + to_text(call["function"]["arguments"]) +
+              frame.end;
+    }
+    message["content"] = text;
+    message.erase("tool_calls");
   }
 }
 
@@ -118,15 +123,12 @@ Json read_variables(const Fields& body, const Dialect& dialect) {
   if (const std::optional<bool> add = body.flag("add_generation_prompt")) {
     variables["add_generation_prompt"] = *add;
   }
-  if (const std::optional<std::string> effort = body.text("reasoning_effort")) {
+  if (const std::optional<std::string> effort = body.text("reasoning_effort");
+      effort && !effort->empty()) {
     if (dialect.knows_reasoning_effort) {
       variables["reasoning_effort"] = *effort;
-    } else if (*effort == "none") {
-      variables["enable_thinking"] = variables["thinking"] = false;
     } else {
-      refuse_field("reasoning_effort",
-                   "is {}, but this model has no such levels; give \"none\" or leave it out",
-                   shown(*effort));
+      variables["enable_thinking"] = variables["thinking"] = *effort != "none";
     }
   }
   body.object("chat_template_kwargs");
@@ -151,14 +153,18 @@ Request read_chat_prompt(const Fields& body, const Dialect& dialect) {
     messages.push_back(std::move(message));
   }
 
-  Request request;
+  Request request{.continue_final_message = body.flag("continue_final_message").value_or(false),
+                  .add_special_tokens = body.flag("add_special_tokens")};
   const Json& tools = body.array("tools");
   for (size_t i = 0; i < tools.size(); ++i) check_tool(tools[i], fmt::format("tools[{}]", i));
   if (!tools.empty()) {
     request.tools_json = to_text(tools);
     const Json* choice = body.find("tool_choice");
-    if (dialect.is_deepseek() && !dialect.lists_tools && (choice == nullptr || *choice != "none")) {
-      describe_tools(tools, dialect.tool_format, messages);
+    const bool unknown = dialect.tool_format == ToolFormat::kNone;
+    if (!dialect.lists_tools && (dialect.is_deepseek() || unknown) &&
+        (choice == nullptr || *choice != "none")) {
+      if (unknown) write_calls_as_text(messages);
+      describe_tools(tools, dialect, messages);
     }
   }
   request.messages_json = to_text(messages);

@@ -22,7 +22,8 @@ void check_fit(const std::optional<Prompt>& prompt, const CompletionRequest& req
   std::string message = fmt::format(
       "This model's maximum context length is {} tokens, but the prompt has {}{} tokens", context,
       prompt ? "" : "over ", prompt_tokens);
-  std::string field = request.response.endpoint == Endpoint::kChat ? "messages" : "prompt";
+  constexpr const char* kPromptFields[] = {"messages", "prompt", "input", "messages"};
+  std::string field = kPromptFields[static_cast<int>(request.response.endpoint)];
   if (asked && prompt) {
     message += fmt::format(" and {} is {}, {} in all", request.max_tokens_field, answer,
                            prompt_tokens + answer);
@@ -36,12 +37,23 @@ void check_fit(const std::optional<Prompt>& prompt, const CompletionRequest& req
   throw ApiError(400, message, field, "context_length_exceeded");
 }
 
-std::optional<Prompt> prepare(Engine& engine, const Request& prompt, bool needs_text) {
-  if (prompt.prompt_token_ids.empty()) {
-    return engine.tokenize_within(prompt, most_counted_tokens(engine.info().max_model_len));
+std::optional<Prompt> prepare(Engine& engine, const Request& given,
+                              const CompletionRequest& request) {
+  const int context = engine.info().max_model_len;
+  const std::optional<int> asked = request.kept_prompt_tokens;
+  std::optional<Prompt> prompt = Prompt{.token_ids = given.prompt_token_ids};
+  if (given.prompt_token_ids.empty()) {
+    prompt = asked ? engine.tokenize(given)
+                   : engine.tokenize_within(given, most_counted_tokens(context));
   }
-  return Prompt{needs_text ? engine.detokenize(prompt.prompt_token_ids) : "",
-                prompt.prompt_token_ids};
+  if (!prompt) return prompt;
+  std::vector<TokenId>& ids = prompt->token_ids;
+  const int answer = request.max_tokens_field.empty() ? 1 : request.settings.max_tokens.value_or(1);
+  const int64_t kept = asked == -1 ? std::max(context - answer, 1) : asked.value_or(ids.size());
+  const bool cut = kept < std::ssize(ids);
+  if (cut) ids.erase(ids.begin(), ids.end() - kept);
+  if (request.response.echo && (cut || prompt->text.empty())) prompt->text = engine.detokenize(ids);
+  return prompt;
 }
 
 }  // namespace
@@ -52,12 +64,15 @@ Completion::Completion(Engine& engine, const CompletionRequest& request, const D
     : engine_(engine),
       metrics_(metrics),
       options_(request.response),
-      writer_(options_, std::move(model), [&engine](TokenId id) { return engine.token_bytes(id); }),
+      writer_(ResponseWriter::make(options_, std::move(model),
+                                   [&engine](TokenId id) { return engine.token_bytes(id); })),
       place_(std::move(place)),
-      min_tokens_(request.settings.min_tokens) {
+      min_tokens_(request.settings.min_tokens),
+      include_stop_(request.settings.include_stop_str_in_output),
+      constrained_(!request.settings.structured_outputs.empty()) {
   std::vector<Prompt> prompts;
   for (const Request& prompt : request.prompts) {
-    std::optional<Prompt> prepared = prepare(engine, prompt, options_.echo);
+    std::optional<Prompt> prepared = prepare(engine, prompt, request);
     check_fit(prepared, request, engine.info().max_model_len);
     prompts.push_back(std::move(*prepared));
   }
@@ -66,16 +81,19 @@ Completion::Completion(Engine& engine, const CompletionRequest& request, const D
   const std::optional<uint64_t> seed = request.settings.sampling.seed;
   choices_.reserve(prompts.size() * request.n);
   for (Prompt& prompt : prompts) {
-    const Reasoning reasoning = options_.endpoint == Endpoint::kChat
+    const Reasoning reasoning = options_.endpoint != Endpoint::kText
                                     ? dialect.reasoning_after(prompt.text)
                                     : Reasoning::kNever;
+    submitted.structured_outputs.reasoning = reasoning;
     // Only the parser knows where the answer begins. A stop string with the tag asks for less.
     std::vector<std::string> answer_stops;
     submitted.stop.clear();
     for (const std::string& stop : request.settings.stop) {
       const bool anywhere =
           reasoning == Reasoning::kNever || stop.find(marker::kThinkEnd) != std::string::npos;
-      (anywhere ? submitted.stop : answer_stops).push_back(stop);
+      // Anthropic's response names the string, which only the parser tells.
+      (anywhere && options_.endpoint != Endpoint::kMessages ? submitted.stop : answer_stops)
+          .push_back(stop);
     }
     submitted.prompt_token_ids = std::move(prompt.token_ids);
     const auto prompt_tokens = static_cast<int>(submitted.prompt_token_ids.size());
@@ -83,7 +101,7 @@ Completion::Completion(Engine& engine, const CompletionRequest& request, const D
     for (int i = 0; i < request.n; ++i) {
       if (seed) submitted.sampling.seed = *seed + i;
       choices_.push_back({.generation = engine.generate(submitted),
-                          .parser = ReplyParser(reasoning, options_.tool_format, answer_stops),
+                          .parser = ReplyParser(reasoning, options_.calls, answer_stops),
                           .unsent = {.choice = static_cast<int>(choices_.size())},
                           .counts_prompt = i == 0,
                           .timeline = {.arrived = arrived, .prompt_tokens = prompt_tokens}});
@@ -103,14 +121,12 @@ void Completion::on_ready(const std::function<void()>& wake) {
   for (Choice& choice : choices_) choice.generation.on_ready(wake);
 }
 
-void Completion::open_stream(std::vector<std::string>& chunks) {
-  if (std::exchange(opened_, true) || !streams() || options_.endpoint != Endpoint::kChat) return;
-  for (const Choice& choice : choices_) {
-    chunks.push_back(writer_.opening_chunk(choice.unsent, usage_));
-  }
+void Completion::open_stream(Events& events) {
+  if (std::exchange(opened_, true)) return;
+  for (const Choice& choice : choices_) writer_->open(choice.unsent, usage_, events);
 }
 
-bool Completion::advance(std::vector<std::string>& chunks) {
+bool Completion::advance(Events& events) {
   const size_t share = std::max<size_t>(1, kTokensAtOnce / choices_.size());
   bool more = false;
   for (Choice& choice : choices_) {
@@ -120,7 +136,7 @@ bool Completion::advance(std::vector<std::string>& chunks) {
         break;
       }
       try {
-        take(choice, choice.generation.next().value(), chunks);
+        take(choice, choice.generation.next().value(), events);
       } catch (...) {
         for (Choice& any : choices_) close(any, Ending::kError);
         throw;
@@ -130,19 +146,25 @@ bool Completion::advance(std::vector<std::string>& chunks) {
   return more;
 }
 
-void Completion::take(Choice& choice, Token token, std::vector<std::string>& chunks) {
-  if (choice.timeline.tokens == 0 && choice.counts_prompt) {
-    usage_.cached_tokens += choice.generation.cached_tokens();
+void Completion::take(Choice& choice, Token token, Events& events) {
+  if (choice.timeline.tokens == 0) {
+    if (choice.counts_prompt) usage_.cached_tokens += choice.generation.cached_tokens();
+    choice.unsent.scored = choice.generation.prompt_logprobs();
   }
+  if (options_.prompt_only) return settle(choice, Ending::kLength, events);
   ++usage_.completion_tokens;
   metrics_.count_token(choice.timeline);
   const bool may_stop = choice.timeline.tokens >= min_tokens_;
+  const size_t reasoned = choice.unsent.reply.reasoning.size();
   choice.parser.push(token.text, choice.unsent.reply, may_stop);
   if (token.skipped) {
     choice.parser.push_hidden(engine_.token_bytes(token.id), choice.unsent.reply, may_stop);
   }
+  if (choice.unsent.reply.reasoning.size() > reasoned) ++usage_.reasoning_tokens;
   std::optional<Ending> ending;
   if (choice.parser.stopped()) {
+    choice.unsent.stop_string = choice.parser.stop_string();
+    if (include_stop_) choice.unsent.reply.content += choice.unsent.stop_string;
     ending = Ending::kStop;
   } else if (token.finish_reason) {
     ending = token.finish_reason == FinishReason::kStop ? Ending::kStop : Ending::kLength;
@@ -150,24 +172,26 @@ void Completion::take(Choice& choice, Token token, std::vector<std::string>& chu
   if (options_.logprobs || options_.return_token_ids) {
     choice.unsent.tokens.push_back(std::move(token));
   }
-  settle(choice, ending, chunks);
+  settle(choice, ending, events);
 }
 
-void Completion::abort(std::vector<std::string>& chunks) {
+void Completion::abort(Events& events) {
   for (Choice& choice : choices_) {
-    if (choice.open) settle(choice, Ending::kAbort, chunks);
+    if (choice.open) settle(choice, Ending::kAbort, events);
   }
 }
 
-void Completion::settle(Choice& choice, std::optional<Ending> ending,
-                        std::vector<std::string>& chunks) {
+void Completion::settle(Choice& choice, std::optional<Ending> ending, Events& events) {
   Passage& unsent = choice.unsent;
   std::vector<ToolCall>& calls = unsent.reply.calls;
   if (ending) choice.parser.finish(unsent.reply, ending != Ending::kStop);
-  if (!options_.parallel_tool_calls && unsent.calls_before + calls.size() > 1) {
-    calls.resize(1 - unsent.calls_before);
-  }
-  const int all_calls = unsent.calls_before + static_cast<int>(calls.size());
+  // Unstreamed calls pile up, and are counted anew each time.
+  if (!streams()) choice.calls = 0;
+  std::erase_if(calls, [&](const ToolCall& call) {
+    if (!call.name.empty()) ++choice.calls;
+    return !options_.parallel_tool_calls && choice.calls > 1;
+  });
+  const int all_calls = options_.parallel_tool_calls ? choice.calls : std::min(choice.calls, 1);
   if (ending) {
     close(choice, *ending);
     unsent.ending = ending == Ending::kStop && all_calls > 0 ? Ending::kToolCalls : ending;
@@ -175,14 +199,17 @@ void Completion::settle(Choice& choice, std::optional<Ending> ending,
   if (!streams()) return;
 
   // Not before the first token, or a load generator would take the role for one.
-  open_stream(chunks);
+  open_stream(events);
   const bool is_text = options_.endpoint == Endpoint::kText;
   if (!is_text && !ending && unsent.reply.empty() && unsent.tokens.empty()) return;
-  chunks.push_back(writer_.chunk(unsent, usage_));
-  if (done() && options_.include_usage) chunks.push_back(writer_.usage_chunk(usage_));
+  writer_->add(unsent, usage_, done(), events);
 
   size_t characters = unsent.characters_before;
   if (is_text && options_.logprobs) {
+    for (size_t i = 0; options_.echo && unsent.prompt != nullptr && i < unsent.prompt->size();
+         ++i) {
+      characters += utf8::count_characters(engine_.token_bytes((*unsent.prompt)[i]));
+    }
     for (const Token& token : unsent.tokens) {
       characters += utf8::count_characters(engine_.token_bytes(token.id));
     }
@@ -197,11 +224,11 @@ void Completion::close(Choice& choice, Ending ending) {
   if (--open_choices_ == 0) place_.reset();
 }
 
-std::string Completion::body() const {
+std::string Completion::body() {
   std::vector<const Passage*> passages;
   passages.reserve(choices_.size());
   for (const Choice& choice : choices_) passages.push_back(&choice.unsent);
-  return writer_.whole(passages, usage_);
+  return writer_->whole(passages, usage_);
 }
 
 }  // namespace tandem::server

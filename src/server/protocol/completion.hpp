@@ -12,7 +12,7 @@
 
 namespace tandem::server {
 
-/// A chat or text completion that the engine is answering. It never waits: its owner calls
+/// A request that the engine is answering. It never waits: its owner calls
 /// `advance` when woken. Destroying it cancels whatever is unfinished. One thread at a time.
 class Completion {
  public:
@@ -26,17 +26,21 @@ class Completion {
   Completion& operator=(const Completion&) = delete;
 
   bool streams() const { return options_.stream; }
+  /// Whether the engine may yet refuse it, until its first token, as its grammar is to be compiled.
+  bool constrained() const { return constrained_; }
   bool done() const { return open_choices_ == 0; }
 
   /// As Generation::on_ready, for all choices.
   void on_ready(const std::function<void()>& wake);
-  /// Takes tokens that are ready, and, if streaming, appends their chunks. Returns true if it left
+  /// Takes tokens that are ready, and, if streaming, appends their events. Returns true if it left
   /// some for another call, so as not to hold the thread. Throws the engine's errors.
-  bool advance(std::vector<std::string>& chunks);
+  bool advance(Events& events);
   /// Ends the open choices now, with the finish reason "abort".
-  void abort(std::vector<std::string>& chunks);
+  void abort(Events& events);
+  /// Ends the stream, after `advance` has thrown.
+  void report(const ApiError& error, Events& events) { writer_->fail(error, usage_, events); }
   /// The response, once done, if not streaming.
-  std::string body() const;
+  std::string body();
 
  private:
   struct Choice {
@@ -45,20 +49,23 @@ class Completion {
     Passage unsent;
     bool counts_prompt = false;  // usage counts a prompt once, whatever n is
     bool open = true;
+    int calls = 0;  // that the model has begun
     Metrics::Timeline timeline;
   };
 
-  void open_stream(std::vector<std::string>& chunks);
-  void take(Choice& choice, Token token, std::vector<std::string>& chunks);
-  void settle(Choice& choice, std::optional<Ending> ending, std::vector<std::string>& chunks);
+  void open_stream(Events& events);
+  void take(Choice& choice, Token token, Events& events);
+  void settle(Choice& choice, std::optional<Ending> ending, Events& events);
   void close(Choice& choice, Ending ending);
 
   Engine& engine_;
   Metrics& metrics_;
   ResponseOptions options_;
-  ResponseWriter writer_;
+  std::unique_ptr<ResponseWriter> writer_;
   std::shared_ptr<void> place_;
   int min_tokens_;
+  bool include_stop_;
+  bool constrained_;
   std::vector<Choice> choices_;
   size_t open_choices_ = 0;
   bool opened_ = false;

@@ -5,7 +5,10 @@
 #include "core/sampling.hpp"
 #include "server/protocol/api_error.hpp"
 #include "server/protocol/chat_prompt.hpp"
+#include "server/protocol/constraint_fields.hpp"
 #include "server/protocol/json.hpp"
+#include "server/protocol/messages.hpp"
+#include "server/protocol/responses.hpp"
 
 namespace tandem::server {
 namespace {
@@ -20,19 +23,7 @@ struct Unsupported {
 };
 
 constexpr Unsupported kUnsupported[] = {
-    {"response_format", R"({"type":"text"})"},
-    {"structured_outputs", "{}"},
-    {"guided_json"},
-    {"guided_regex"},
-    {"guided_choice"},
-    {"guided_grammar"},
-    {"structural_tag"},
-    {"json_schema"},
-    {"regex"},
-    {"ebnf"},
-    {"grammar"},
     {"functions", "[]"},
-    {"function_call", R"("none")"},
     {"audio"},
     {"modalities", R"(["text"])"},
     {"web_search_options"},
@@ -41,16 +32,12 @@ constexpr Unsupported kUnsupported[] = {
     {"use_beam_search", "false"},
     {"length_penalty", "1"},
     {"typical_p", "1"},
-    {"prompt_logprobs"},
     {"prompt_embeds"},
-    {"truncate_prompt_tokens"},
     {"allowed_token_ids"},
     {"bad_words", "[]"},
     {"logits_processors", "[]"},
-    {"thinking_token_budget"},
-    {"include_stop_str_in_output", "false"},
+    {"thinking_token_budget", "-1"},
     {"include_reasoning", "true"},
-    {"continue_final_message", "false"},
     {"chat_template"},
     {"documents", "[]"},
     {"stop_regex", "[]"},
@@ -62,14 +49,18 @@ constexpr Unsupported kUnsupported[] = {
 void require_neutral(const Fields& body, const char* name, std::string_view neutral) {
   const Json* value = body.find(name);
   if (value == nullptr || *value == Json::parse(neutral)) return;
+  if (neutral != "true" && asks_nothing(*value)) return;
   refuse_field(name, "is {}, which is not supported; leave it out{}{}", shown(*value),
                neutral == "null" ? "" : ", or give ", neutral == "null" ? "" : neutral);
 }
 
 void refuse_unsupported(const Fields& body, Endpoint endpoint) {
   for (const Unsupported& field : kUnsupported) require_neutral(body, field.name, field.neutral);
+  // With no functions, the model has nothing to choose.
+  if (body.find("function_call") == nullptr || body.require("function_call") != "auto") {
+    require_neutral(body, "function_call", R"("none")");
+  }
   const bool chat = endpoint == Endpoint::kChat;
-  require_neutral(body, "add_special_tokens", chat ? "false" : "true");
   require_neutral(body, chat ? "echo" : "tools", chat ? "false" : "[]");
 }
 
@@ -132,6 +123,9 @@ Request read_settings(const Fields& body) {
   settings.ignore_eos = body.flag("ignore_eos").value_or(false);
   settings.min_tokens = body.integer("min_tokens", 0).value_or(0);
   settings.stop_token_ids = read_token_ids(body.array("stop_token_ids"), "stop_token_ids");
+  settings.include_stop_str_in_output = body.flag("include_stop_str_in_output").value_or(false);
+  settings.prompt_logprobs = body.integer("prompt_logprobs", 0, kMaxTopLogprobs);
+  settings.structured_outputs = read_format(body);
   settings.sample_by_default = true;
   settings.cache_salt = body.text("cache_salt").value_or("");
   if (settings.cache_salt.size() > kMaxSaltBytes) {
@@ -151,23 +145,8 @@ ResponseOptions read_response_options(const Fields& body, Endpoint endpoint) {
       .echo = body.flag("echo").value_or(false),
       .return_token_ids = body.flag("return_token_ids").value_or(false),
       .tokens_as_ids = body.flag("return_tokens_as_token_ids").value_or(false),
+      .prompt_logprobs = body.find("prompt_logprobs") != nullptr,
       .parallel_tool_calls = body.flag("parallel_tool_calls").value_or(true)};
-}
-
-ToolFormat read_tool_choice(const Fields& body, const Dialect& dialect) {
-  const Json* choice = body.find("tool_choice");
-  if (choice != nullptr && *choice == "none") return ToolFormat::kNone;
-  if (choice != nullptr && *choice != "auto") {
-    refuse_field("tool_choice", R"(is {}, but a call cannot be forced; give "auto" or "none")",
-                 shown(*choice));
-  }
-  if (body.array("tools").empty()) return ToolFormat::kNone;
-  if (dialect.tool_format == ToolFormat::kNone) {
-    refuse_field("tools",
-                 "cannot be used, as this model's chat template writes calls in neither Qwen's "
-                 "format nor DeepSeek's; leave them out");
-  }
-  return dialect.tool_format;
 }
 
 Request read_text_prompt(const Json& prompt) {
@@ -182,7 +161,8 @@ Request read_text_prompt(const Json& prompt) {
 }
 
 void read_chat_fields(const Fields& body, const Dialect& dialect, CompletionRequest& request) {
-  request.response.tool_format = read_tool_choice(body, dialect);
+  request.response.calls = read_tool_choice(body, dialect, request.settings.structured_outputs);
+  request.response.calls.in_parts = request.response.stream;
   request.prompts = {read_chat_prompt(body, dialect)};
   request.response.logprobs = body.flag("logprobs").value_or(false);
   request.settings.top_logprobs = body.integer("top_logprobs", 0, kMaxTopLogprobs).value_or(0);
@@ -211,17 +191,18 @@ void read_text_fields(const Fields& body, CompletionRequest& request) {
     request.response.logprobs = true;
     request.settings.top_logprobs = *top;
   }
-  if (request.response.echo && request.response.logprobs) {
-    refuse_field("echo",
-                 "with logprobs is not supported, as the prompt's log-probabilities are not "
-                 "computed; leave one of them out");
+  if (request.response.echo && request.response.logprobs && !request.response.prompt_logprobs) {
+    request.settings.prompt_logprobs = request.settings.top_logprobs;
   }
+  for (Request& one : request.prompts) one.add_special_tokens = body.flag("add_special_tokens");
 }
 
 }  // namespace
 
 CompletionRequest read_completion_request(const Json& json, Endpoint endpoint,
                                           const Dialect& dialect) {
+  if (endpoint == Endpoint::kResponses) return read_responses_request(json, dialect);
+  if (endpoint == Endpoint::kMessages) return read_messages_request(json, dialect);
   const Fields body(json);
   refuse_unsupported(body, endpoint);
   CompletionRequest request{.settings = read_settings(body),
@@ -229,6 +210,12 @@ CompletionRequest read_completion_request(const Json& json, Endpoint endpoint,
                             .response = read_response_options(body, endpoint)};
   if (const auto best_of = body.integer("best_of", 1); best_of && *best_of > request.n) {
     refuse_field("best_of", "is {}, which is not supported; leave it out, and use n", *best_of);
+  }
+  if (const auto kept = body.integer("truncate_prompt_tokens", -1); kept != 0)
+    request.kept_prompt_tokens = kept;
+  if (request.response.stream && request.response.prompt_logprobs) {
+    refuse_field("prompt_logprobs",
+                 "cannot be streamed; leave out stream, or use echo with logprobs");
   }
   if (endpoint == Endpoint::kChat) {
     read_chat_fields(body, dialect, request);
@@ -240,15 +227,29 @@ CompletionRequest read_completion_request(const Json& json, Endpoint endpoint,
     }
   }
   for (const char* name : {"max_tokens", "max_completion_tokens"}) {
-    if (const std::optional<int> most = body.integer(name, 1)) {
-      request.settings.max_tokens = most;
+    if (const std::optional<int> most = body.integer(name, request.response.echo ? 0 : 1)) {
+      request.response.prompt_only = *most == 0;
+      request.settings.max_tokens = std::max(*most, 1);
       request.max_tokens_field = name;
     }
   }
   // Some tokenizers mark the tags around a call as special.
   request.settings.skip_special_tokens = body.flag("skip_special_tokens").value_or(true) &&
-                                         request.response.tool_format == ToolFormat::kNone;
+                                         request.response.calls.format == ToolFormat::kNone;
   return request;
+}
+
+void copy_shared_fields(const Fields& body, Json& chat) {
+  for (const char* name :
+       {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty",
+        "frequency_penalty", "logit_bias", "seed", "min_tokens", "ignore_eos", "stop_token_ids",
+        "cache_salt", "chat_template_kwargs", "truncate_prompt_tokens",
+        "include_stop_str_in_output"}) {
+    body.copy(name, chat);
+  }
+  for (const char* name : kFormatFields) body.copy(name, chat);
+  // So that they are refused as in a chat.
+  for (const Unsupported& field : kUnsupported) body.copy(field.name, chat);
 }
 
 Request read_tokenize_request(const Json& json, const Dialect& dialect) {
@@ -257,7 +258,7 @@ Request read_tokenize_request(const Json& json, const Dialect& dialect) {
   refuse_unsupported(body, chat ? Endpoint::kChat : Endpoint::kText);
   if (chat) return read_chat_prompt(body, dialect);
   body.require("prompt");
-  return {.prompt = *body.text("prompt")};
+  return {.prompt = *body.text("prompt"), .add_special_tokens = body.flag("add_special_tokens")};
 }
 
 }  // namespace tandem::server

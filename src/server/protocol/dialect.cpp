@@ -2,6 +2,15 @@
 #include "util/strings.hpp"
 
 namespace tandem::server {
+namespace {
+
+ToolFormat format_named(std::string_view parser) {
+  if (is_among(parser, {"hermes", "qwen", "qwen25"})) return ToolFormat::kQwen;
+  if (is_among(parser, {"qwen3_xml", "qwen3_coder"})) return ToolFormat::kQwenXml;
+  return is_among(parser, {"llama3_json", "llama3"}) ? ToolFormat::kLlama : ToolFormat::kNone;
+}
+
+}  // namespace
 
 Dialect Dialect::of(std::string_view chat_template, const NamedParsers& named) {
   const auto has = [&](std::string_view text) {
@@ -10,13 +19,16 @@ Dialect Dialect::of(std::string_view chat_template, const NamedParsers& named) {
   Dialect dialect;
   if (has(marker::kDeepSeekCall)) {
     dialect.tool_format = has("```json") ? ToolFormat::kDeepSeekV3 : ToolFormat::kDeepSeekV31;
-  } else if ((has(marker::kQwenCall) ||
-              (has("tools") && is_among(named.tool_call, {"hermes", "qwen", "qwen25"}))) &&
-             !has("<function=") && !has("<arg_key>")) {
-    // Qwen3-Coder and GLM put XML between the same tags.
+  } else if (has(marker::kXmlFunction) && has(marker::kXmlParameter)) {
+    dialect.tool_format = ToolFormat::kQwenXml;
+  } else if (has(marker::kQwenCall) && !has("<arg_key>")) {  // GLM puts XML of its own there
     dialect.tool_format = ToolFormat::kQwen;
+  } else if (has("ipython") && has("\"parameters\"")) {
+    dialect.tool_format = ToolFormat::kLlama;
+  } else if (has("tools") && !has("<arg_key>")) {
+    dialect.tool_format = format_named(named.tool_call);
   }
-  dialect.reasons = !named.reasoning.empty() || has(marker::kThink) || has(marker::kThinkEnd);
+  dialect.reasons = !named.reasoning.empty() || shows_reasoning(chat_template);
   dialect.lists_tools = has("tools");
   dialect.knows_developer_role = has("'developer'") || has("\"developer\"");
   dialect.knows_reasoning_effort = has("reasoning_effort");
@@ -28,9 +40,7 @@ Dialect Dialect::of(std::string_view chat_template, const NamedParsers& named) {
 }
 
 Reasoning Dialect::reasoning_after(std::string_view prompt) const {
-  prompt = trimmed(prompt);
-  if (!reasons || prompt.ends_with(marker::kThinkEnd)) return Reasoning::kNever;
-  return prompt.ends_with(marker::kThink) ? Reasoning::kOpen : Reasoning::kMayOpen;
+  return reasons ? tandem::reasoning_after(prompt) : Reasoning::kNever;
 }
 
 }  // namespace tandem::server

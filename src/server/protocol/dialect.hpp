@@ -3,6 +3,8 @@
 #include <string>
 #include <string_view>
 
+#include "core/markers.hpp"
+
 namespace tandem::server {
 
 enum class ToolFormat {
@@ -10,26 +12,9 @@ enum class ToolFormat {
   kQwen,         ///< <tool_call>{"name": NAME, "arguments": {...}}</tool_call>
   kDeepSeekV3,   ///< Between DeepSeek's markers: function, a separator, NAME, fenced JSON. R1 too.
   kDeepSeekV31,  ///< Between the same markers: NAME, a separator, JSON.
+  kQwenXml,  ///< <function=NAME><parameter=KEY>VALUE</parameter></function>, between Qwen's tags.
+  kLlama,    ///< {"name": NAME, "parameters": {...}}, as the whole answer.
 };
-
-/// Where an answer stands to a reasoning block when it begins.
-enum class Reasoning {
-  kNever,
-  kMayOpen,  ///< If its first words are <think>.
-  kOpen,     ///< The prompt has opened the block.
-};
-
-namespace marker {
-constexpr std::string_view kThink = "<think>";
-constexpr std::string_view kThinkEnd = "</think>";
-constexpr std::string_view kQwenCall = "<tool_call>";
-constexpr std::string_view kQwenCallEnd = "</tool_call>";
-constexpr std::string_view kDeepSeekCalls = "<｜tool▁calls▁begin｜>";
-constexpr std::string_view kDeepSeekCallsEnd = "<｜tool▁calls▁end｜>";
-constexpr std::string_view kDeepSeekCall = "<｜tool▁call▁begin｜>";
-constexpr std::string_view kDeepSeekCallEnd = "<｜tool▁call▁end｜>";
-constexpr std::string_view kDeepSeekSeparator = "<｜tool▁sep｜>";
-}  // namespace marker
 
 /// vLLM's --reasoning-parser and --tool-call-parser, for a template that shows less than its model
 /// writes.

@@ -118,6 +118,22 @@ std::string Fields::path_of(const char* name) const {
   return path_.empty() ? name : path_ + "." + name;
 }
 
+void Fields::for_each(const char* name, const std::function<void(const Fields&)>& visit) const {
+  const Json& items = array(name);
+  for (size_t i = 0; i < items.size(); ++i) {
+    visit(Fields(items[i], fmt::format("{}[{}]", path_of(name), i)));
+  }
+}
+
+void Fields::copy(const char* name, Json& to, const char* as) const {
+  if (const Json* value = find(name)) to[as != nullptr ? as : name] = *value;
+}
+
+std::string Fields::required_text(const char* name) const {
+  require(name);
+  return *text(name);
+}
+
 std::optional<bool> Fields::flag(const char* name) const {
   const Json* value = find(name);
   if (value == nullptr) return std::nullopt;

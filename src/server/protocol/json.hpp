@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <optional>
@@ -25,6 +26,11 @@ inline bool is_empty_string(const Json& value) {
   return value.is_string() && value.get_ref<const std::string&>().empty();
 }
 
+/// False, or an empty string, array or object.
+inline bool asks_nothing(const Json& value) {
+  return value == false || value.empty() || is_empty_string(value);
+}
+
 /// Bytes that are not UTF-8 become U+FFFD.
 std::string to_text(const Json& value);
 /// A value as a message or a log may show it: escaped, and cut short.
@@ -39,12 +45,17 @@ class Fields {
   const Json* find(const char* name) const;
   const Json& require(const char* name) const;
   std::string path_of(const char* name) const;
+  /// Calls `visit` with the fields of each object in that array.
+  void for_each(const char* name, const std::function<void(const Fields&)>& visit) const;
+  /// Sets `to[as]`, if the field is there.
+  void copy(const char* name, Json& to, const char* as = nullptr) const;
 
   std::optional<bool> flag(const char* name) const;
   std::optional<float> number(const char* name) const;
   std::optional<int> integer(const char* name, int lowest,
                              int highest = std::numeric_limits<int>::max()) const;
   std::optional<std::string> text(const char* name) const;
+  std::string required_text(const char* name) const;
   /// An empty array if absent.
   const Json& array(const char* name) const;
   /// With no fields if absent.

@@ -5,87 +5,14 @@
 
 namespace tandem::server {
 
-// Every marker begins with '<' and holds no other, so after a mismatch only the last byte can
-// begin a new one.
-
-ToolCallParser::ToolCallParser(ToolFormat format)
-    : format_(format),
-      markers_(format == ToolFormat::kQwen
-                   ? Markers{marker::kQwenCall, marker::kQwenCallEnd, {}, {}}
-                   : Markers{marker::kDeepSeekCall, marker::kDeepSeekCallEnd,
-                             marker::kDeepSeekCalls, marker::kDeepSeekCallsEnd}) {}
-
-void ToolCallParser::push(char byte, Reply& out) {
-  if (format_ == ToolFormat::kNone) return out.content.push_back(byte);
-  if (!in_call_) return push_between_calls(byte, out);
-  body_ += byte;
-  unquoted_ = nesting_.push(byte) ? unquoted_ + 1 : 0;
-  if (unquoted_ >= markers_.call_end.size() && body_.ends_with(markers_.call_end)) {
-    end_call(true, out);
-  }
-}
-
-void ToolCallParser::push_between_calls(char byte, Reply& out) {
-  if (partial_.empty() && byte != '<') {
-    if (is_space(byte)) return gap_.push_back(byte);
-    release(out);
-    return out.content.push_back(byte);
-  }
-  partial_ += byte;
-  if (partial_ == markers_.call) {
-    partial_.clear();
-    in_call_ = true;
-  } else if (partial_ == markers_.group) {
-    gap_ += std::exchange(partial_, {});
-  } else if (after_call_ && partial_ == markers_.group_end) {
-    gap_.clear();
-    partial_.clear();
-  } else if (!markers_.call.starts_with(partial_) && !markers_.group.starts_with(partial_) &&
-             !(after_call_ && markers_.group_end.starts_with(partial_))) {
-    partial_.pop_back();
-    release(out);
-    push_between_calls(byte, out);
-  }
-}
-
-void ToolCallParser::end_call(bool closed, Reply& out) {
-  const std::string_view body(body_.data(), body_.size() - (closed ? markers_.call_end.size() : 0));
-  // With no closing marker, only arguments that have ended show that the call is whole.
-  const bool whole = closed || body.find('}') != std::string_view::npos;
-  if (std::optional<ToolCall> call = whole ? read_tool_call(body, format_) : std::nullopt) {
-    out.calls.push_back(std::move(*call));
-    gap_.clear();
-    after_call_ = true;
-  } else {
-    release(out);
-    out.content.append(markers_.call).append(body_);
-  }
-  body_.clear();
-  nesting_ = {};
-  unquoted_ = 0;
-  in_call_ = false;
-}
-
-void ToolCallParser::release(Reply& out) {
-  out.content.append(gap_).append(partial_);
-  gap_.clear();
-  partial_.clear();
-  after_call_ = false;
-}
-
-void ToolCallParser::finish(Reply& out) {
-  if (in_call_) end_call(false, out);
-  if (after_call_ && partial_.empty() && trimmed(gap_).empty()) gap_.clear();
-  release(out);
-}
-
-ReplyParser::ReplyParser(Reasoning reasoning, ToolFormat tools, std::vector<std::string> stop)
+ReplyParser::ReplyParser(Reasoning reasoning, const CallSyntax& tools,
+                         std::vector<std::string> stop)
     : place_(reasoning == Reasoning::kOpen      ? Place::kInBlock
              : reasoning == Reasoning::kMayOpen ? Place::kBeforeBlock
                                                 : Place::kContent),
       stop_(std::move(stop)),
       tools_(tools),
-      block_tools_(tools) {}
+      block_tools_({tools.format, tools.tools}) {}
 
 void ReplyParser::push(std::string_view text, Reply& out, bool may_stop) {
   may_stop_ = may_stop;

@@ -2,12 +2,13 @@
 
 #include <cstdint>
 #include <functional>
-#include <nlohmann/json_fwd.hpp>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
+#include "server/protocol/api_error.hpp"
 #include "server/protocol/completion_request.hpp"
 #include "server/protocol/reply_parser.hpp"
 #include "tandem/events.hpp"
@@ -21,48 +22,48 @@ const char* name_of(Ending ending);
 struct Passage {
   int choice = 0;
   const std::vector<TokenId>* prompt = nullptr;  ///< Set in a choice's first passage.
+  std::vector<Token> scored;  ///< There too: the prompt's tokens but the first, if asked for.
   Reply reply;
   std::vector<Token> tokens;  ///< Kept only if the response shows them.
   int calls_before = 0;
   size_t characters_before = 0;
   std::optional<Ending> ending;
+  std::string stop_string;  ///< That ended it, if the parser found it.
 };
 
 struct Usage {
   int64_t prompt_tokens = 0;
   int64_t cached_tokens = 0;
   int64_t completion_tokens = 0;
+  int64_t reasoning_tokens = 0;  ///< Of those.
 };
 
-/// Writes the JSON of one response: whole, or as the chunks of a stream.
+/// Server-sent events, each as it goes on the wire.
+using Events = std::vector<std::string>;
+
+/// Writes one response in an endpoint's protocol: whole, or as the events of a stream.
 class ResponseWriter {
  public:
   using TokenBytes = std::function<std::string(TokenId)>;
 
-  ResponseWriter(const ResponseOptions& options, std::string model, TokenBytes token_bytes);
+  static std::unique_ptr<ResponseWriter> make(const ResponseOptions& options, std::string model,
+                                              TokenBytes token_bytes);
+  virtual ~ResponseWriter() = default;
 
-  /// The chunk that opens a chat choice, and names the role.
-  std::string opening_chunk(const Passage& passage, const Usage& usage) const;
-  std::string chunk(const Passage& passage, const Usage& usage) const;
-  std::string usage_chunk(const Usage& usage) const;
-  std::string whole(std::span<const Passage* const> passages, const Usage& usage) const;
+  /// For each choice, before any passage.
+  virtual void open(const Passage& first, const Usage& usage, Events& events) = 0;
+  /// The `last` passage of all ends the stream.
+  virtual void add(const Passage& passage, const Usage& usage, bool last, Events& events) = 0;
+  /// Ends the stream, opened or not.
+  virtual void fail(const ApiError& error, const Usage& usage, Events& events) = 0;
 
- private:
-  using Json = nlohmann::ordered_json;
-
-  bool is_chat() const { return options_.endpoint == Endpoint::kChat; }
-  std::string envelope(Json choices, const Usage& usage, bool with_usage,
-                       const std::vector<TokenId>* prompt) const;
-  Json choice(const Passage& passage) const;
-  Json message(const Passage& passage) const;
-  Json chat_logprobs(const Passage& passage) const;
-  Json text_logprobs(const Passage& passage) const;
-
-  ResponseOptions options_;
-  std::string model_;
-  TokenBytes token_bytes_;
-  std::string id_;
-  int64_t created_;
+  virtual std::string whole(std::span<const Passage* const> passages, const Usage& usage) = 0;
 };
+
+/// With no `name` it is only data.
+std::string server_event(std::string_view name, std::string_view data);
+std::string random_id(const char* prefix);
+/// What ends a stream whose protocol has no word for Ending::kAbort.
+ApiError shutdown_error();
 
 }  // namespace tandem::server

@@ -68,10 +68,81 @@ std::optional<ToolCall> read_deepseek(std::string_view body) {
   return checked(name, rest.substr(0, rest.size() - kFence.size()));
 }
 
+/// With no markers, only the name of a tool and a place for arguments tell a call from other JSON.
+std::optional<ToolCall> read_llama(std::string_view body, const Json* tools) {
+  std::optional<ToolCall> call = read_qwen(body);
+  if (!call || parse_object(body).value().size() == 1) return std::nullopt;
+  return tools == nullptr || tools->contains(call->name) ? call : std::nullopt;
+}
+
+class JsonCallReader final : public CallReader {
+ public:
+  explicit JsonCallReader(CallSyntax syntax) : syntax_(std::move(syntax)) {}
+
+  bool push(char byte) override {
+    body_ += byte;
+    const bool unquoted = nesting_.push(byte);
+    unquoted_ = unquoted ? unquoted_ + 1 : 0;
+    if (syntax_.in_parts) follow_arguments(byte, unquoted);
+    const std::string_view end = end_marker();
+    closed_ = end.empty() ? nesting_.depth() <= 0 : unquoted_ >= end.size() && body_.ends_with(end);
+    return closed_;
+  }
+
+  std::optional<ToolCall> whole() override {
+    if (closed_) body_.resize(body_.size() - end_marker().size());
+    // With no closing marker, only arguments that have ended show that the call is whole.
+    return closed_ || body_.find('}') != std::string::npos ? read(body_) : std::nullopt;
+  }
+
+ private:
+  static constexpr size_t kLongestHead = 512;
+
+  bool wraps_arguments() const {
+    return syntax_.format == ToolFormat::kQwen || syntax_.format == ToolFormat::kLlama;
+  }
+
+  std::string_view end_marker() const {
+    if (!wraps_arguments()) return marker::kDeepSeekCallEnd;
+    return syntax_.format == ToolFormat::kQwen ? marker::kQwenCallEnd : "";
+  }
+
+  std::optional<ToolCall> read(std::string_view body) const {
+    if (!wraps_arguments()) return read_deepseek(body);
+    return syntax_.format == ToolFormat::kQwen ? read_qwen(body)
+                                               : read_llama(body, syntax_.tools.get());
+  }
+
+  void follow_arguments(char byte, bool unquoted) {
+    const int depth = wraps_arguments() ? 2 : 1;
+    if (in_arguments_) {
+      const bool is_marker = unquoted && (byte == '<' || byte == '`');
+      if (!is_marker) so_far_.arguments += byte;
+      in_arguments_ = !is_marker && nesting_.depth() >= depth;
+    } else if (so_far_.name.empty() && unquoted && byte == '{' && nesting_.depth() == depth &&
+               body_.size() <= kLongestHead) {
+      // They begin here if ending them, and the call, would make them these.
+      const char* rest = wraps_arguments()                        ? "}"
+                         : body_.find("```") != std::string::npos ? "```"
+                                                                  : "";
+      const std::optional<ToolCall> call = read(body_ + "\t}" + rest);
+      in_arguments_ = call && call->arguments == "{\t}";
+      if (in_arguments_) so_far_ = {call->name, "{"};
+    }
+  }
+
+  CallSyntax syntax_;
+  std::string body_;
+  JsonNesting nesting_;
+  size_t unquoted_ = 0;  // bytes at the end of body_ that are outside JSON strings
+  bool in_arguments_ = false;
+  bool closed_ = false;
+};
+
 }  // namespace
 
-std::optional<ToolCall> read_tool_call(std::string_view body, ToolFormat format) {
-  return format == ToolFormat::kQwen ? read_qwen(body) : read_deepseek(body);
+std::unique_ptr<CallReader> json_call_reader(const CallSyntax& syntax) {
+  return std::make_unique<JsonCallReader>(syntax);
 }
 
 }  // namespace tandem::server
