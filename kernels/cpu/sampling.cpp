@@ -33,6 +33,24 @@ size_t index_of_highest(std::span<const float> values) {
   return best[0].id;
 }
 
+/// `scores` begin at `first_id`. Most of a mask's words allow all or nothing.
+void rule_out(const AllowedTokens& allowed, int32_t first_id, std::span<float> scores) {
+  for (size_t at = 0; at < scores.size();) {
+    const size_t id = first_id + at;
+    if (allowed.mask == nullptr || id % 32 != 0 || at + 32 > scores.size()) {
+      if (!allowed.has(static_cast<int32_t>(id))) scores[at] = kMasked;
+      ++at;
+      continue;
+    }
+    const uint32_t word = allowed.mask[id / 32];
+    if (word == 0) std::fill_n(&scores[at], 32, kMasked);
+    for (uint32_t banned = word == 0 ? 0 : ~word; banned != 0; banned &= banned - 1) {
+      scores[at + std::countr_zero(banned)] = kMasked;
+    }
+    at += 32;
+  }
+}
+
 /// The index that wins the draw among the scores from `cutoff` up. Ids must ascend on a tie.
 size_t winner(std::span<const float> scores, float cutoff, const Draw& draw, auto id_of) {
   if (draw.settings.greedy()) return index_of_highest(scores);
@@ -109,12 +127,12 @@ void Sampler::propose(const VectorKernels& kernels, const LogitShard& shard, con
       const size_t i = int64_t{id} - shard.first_id;
       if (i < count) score(i, bias, draw.pending.times(id));
     };
-    for (size_t i = 0; i < count; ++i) score(i, 0, 0);
+    const bool changed = shard.history != nullptr || !settings.greedy();
+    if (!changed) std::ranges::copy(scored, scores);
+    for (size_t i = 0; changed && i < count; ++i) score(i, 0, 0);
     for (int32_t i = 0; i < draw.pending.count; ++i) rescore(draw.pending.ids[i], 0);
     for (const RankedToken& bias : draw.biases) rescore(bias.id, bias.value);
-    for (size_t i = 0; !draw.allowed.all() && i < count; ++i) {
-      if (!draw.allowed.has(shard.first_id + static_cast<int32_t>(i))) scores[i] = kMasked;
-    }
+    if (!draw.allowed.all()) rule_out(draw.allowed, shard.first_id, {scores, count});
     scored = {scores, count};
   }
   const auto add_candidate = [&](size_t index) {

@@ -1,6 +1,7 @@
 """lm-evaluation-harness through the server, against its own transformers backend."""
 
 import json
+import re
 
 import lm_eval
 import pytest
@@ -34,11 +35,9 @@ def evaluate(tmp_path_factory):
     choices = [
         {"text": text, "choices": options, "label": right} for text, options, right in QUESTIONS
     ]
-    # The second is longer than a window.
-    pages = [
-        {"text": (ROOT / "docs" / name).read_text()}
-        for name in ("speculation.md", "architecture.md")
-    ]
+    # The second is longer than a window. transformers splits digits unlike the model's own file.
+    texts = [(ROOT / "docs" / name).read_text() for name in ("speculation.md", "architecture.md")]
+    pages = [{"text": re.sub(r"\d", "", text)} for text in texts]
 
     def run(backend, **arguments):
         tasks = [
