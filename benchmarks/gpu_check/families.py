@@ -16,7 +16,16 @@ LLAMA3_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
-FAMILIES = ("Qwen2", "Qwen3", "Llama", "Qwen3-MoE", "DeepSeek-V2-Lite", "DeepSeek-V3-FP8")
+FAMILIES = (
+    "Qwen2",
+    "Qwen3",
+    "Llama",
+    "Qwen3-MoE",
+    "DeepSeek-V2-Lite",
+    "DeepSeek-V3-FP8",
+    "Qwen3.5-MoE",
+    "DeepSeek-V3.2",
+)
 QUANTIZED: dict[str, Json] = {
     "AWQ": {"quant_method": "awq", "bits": 4, "group_size": 128},
     "GPTQ-int8": {"quant_method": "gptq", "bits": 8, "group_size": 64},
@@ -66,6 +75,12 @@ def small_config(family: str, emulated: bool, every_expert: bool) -> Json:
         "eos_token_id": 1,
     }
     v3 = {"q_lora_rank": 128 if emulated else 384, "n_group": 2, "topk_group": 2}
+    qwen3_5 = read_config(SHAPES / "qwen3.5-27b") | _grouped_query("Qwen3_5Moe", heads, 1, 256)
+    qwen3_5 |= {"num_experts": EXPERTS, "shared_expert_intermediate_size": 64, "eos_token_id": 1}
+    qwen3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2 if emulated else 6}
+    # The indexer's near ties tip as a router's do, so it too drops nothing against the CPU.
+    v3_2 = {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
+    v3_2 |= {"index_n_heads": 4 if emulated else 64, "index_topk": 2048 if every_expert else 24}
     own = {
         "Qwen2": _grouped_query("Qwen2", 14, 2, 64),
         "Qwen3": _grouped_query("Qwen3", 4, 2, 128),
@@ -75,6 +90,8 @@ def small_config(family: str, emulated: bool, every_expert: bool) -> Json:
         | {"num_experts": EXPERTS, "norm_topk_prob": True},
         "DeepSeek-V2-Lite": read_config(SHAPES / "deepseek-v2-lite") | deepseek,
         "DeepSeek-V3-FP8": read_config(SHAPES / "deepseek-v3") | deepseek | v3,
+        "Qwen3.5-MoE": qwen3_5 | experts | {"full_attention_interval": 2},
+        "DeepSeek-V3.2": read_config(SHAPES / "deepseek-v3") | deepseek | v3 | v3_2,
     }[family]
     return own | {
         "hidden_size": 112 if emulated else 896,
@@ -86,6 +103,16 @@ def small_config(family: str, emulated: bool, every_expert: bool) -> Json:
 
 def write_config(session: Session, family: str, *, every_expert: bool = False) -> Path:
     return _write(session, family, small_config(family, session.emulated, every_expert))
+
+
+def write_short_qwen3_5(session: Session) -> Path:
+    """Eight of the 27B's layers, which fit any card."""
+    config = read_config(SHAPES / "qwen3.5-27b") | {"num_hidden_layers": 8}
+    if session.emulated:
+        config |= {"hidden_size": 32, "intermediate_size": 32, "vocab_size": VOCABULARY}
+        config |= {"num_hidden_layers": 1, "linear_num_key_heads": 1, "linear_num_value_heads": 1}
+        config |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "eos_token_id": 1}
+    return _write(session, "Qwen3.5", config)
 
 
 def write_as_awq(session: Session, shape: Path) -> Path:

@@ -12,6 +12,7 @@ from benchmarks.report import SHAPES
 NAMES = ("correctness", "nccl", "speed", "sanitizer")
 LITE = "DeepSeek-V2-Lite"
 V3 = "DeepSeek-V3-FP8"
+QWEN3_5 = "Qwen3.5-MoE"
 EARLY = {"TANDEM_CUDA_EARLY_START": "1"}
 
 
@@ -43,6 +44,10 @@ def _correctness(session: Session) -> list[Item]:
         ),
         compared("graphs against eager", Case("Qwen2", against_eager=True), 30),
         compared(f"{LITE}, graphs against eager", Case(LITE, against_eager=True), 30),
+        compared(
+            "V3.2's indexer, graphs against eager", Case("DeepSeek-V3.2", against_eager=True), 30
+        ),
+        compared(f"{QWEN3_5}, MTP against the CPU", Case(QWEN3_5, drafts="mtp"), 30),
         compared("a draft model against the CPU", Case("Qwen2", drafts="draft_model"), 30),
         compared("MTP against the CPU", Case(V3, drafts="mtp"), 30),
         Item("server, many batch sizes", 60, partial(server.many_batch_sizes, session, 1)),
@@ -74,6 +79,7 @@ def _nccl(session: Session) -> list[Item]:
             "server on 2 ranks, many batch sizes", 90, partial(server.many_batch_sizes, session, 2)
         ),
         on(2, f"{V3} on 2 ranks", V3, "-tp 2"),
+        on(2, f"{QWEN3_5} on 2 ranks", QWEN3_5, "-tp 2"),
         on(2, "expert parallelism", LITE, "-tp 2 --enable-expert-parallel"),
         on(2, "DP attention", LITE, "-tp 2 -dp 2 --enable-dp-attention"),
         Item("step times on 2 ranks", 45, partial(speed.step_times, session)),
@@ -94,6 +100,7 @@ def _speed(session: Session, shape: Path | None) -> list[Item]:
         speed.v2_lite, session, small_lite if session.emulated else SHAPES / "deepseek-v2-lite"
     )
     engine = partial(speed.engine, session, shape)
+    qwen3_5 = partial(speed.engine, session, families.write_short_qwen3_5(session))
     first, *loads = speed.loads(session.emulated)
     return [
         Item("kernels", 120, partial(speed.kernels, session)),
@@ -109,6 +116,11 @@ def _speed(session: Session, shape: Path | None) -> list[Item]:
         # Each run takes seconds to draw its weights, so batch 8 is left out.
         *(
             Item(f"{LITE} {load.name}", 60, partial(lite, load))
+            for load in (first, *loads)
+            if load.batch_size != 8
+        ),
+        *(
+            Item(f"Qwen3.5 {load.name}", 60, partial(qwen3_5, load))
             for load in (first, *loads)
             if load.batch_size != 8
         ),

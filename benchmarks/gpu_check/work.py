@@ -31,5 +31,12 @@ def prefill_flops(config: Json, tokens: int) -> float:
         sparse = max(layers - config.get("first_k_dense_replace", 0), 0)
         widths += sparse * (used * config["moe_intermediate_size"] - config["intermediate_size"])
     weights, pair = _attention_work(config)
-    a_token = layers * (weights + tokens * pair / 2) + 3 * config["hidden_size"] * widths
+    full = layers // config.get("full_attention_interval", 1)
+    if heads := config.get("linear_num_value_heads"):
+        hidden, keys = config["hidden_size"], config["linear_key_head_dim"]
+        values = heads * config["linear_value_head_dim"]
+        inputs = 2 * (keys * config["linear_num_key_heads"] + values)
+        widths += (layers - full) * (inputs + values + 3 * keys * values / hidden) / 3
+        weights += hidden * pair // 2  # the output gate
+    a_token = full * (weights + tokens * pair / 2) + 3 * config["hidden_size"] * widths
     return float(2 * tokens * a_token)

@@ -26,13 +26,14 @@ struct KvCache {
   }
 };
 
-/// Rotary embedding over split halves: element i turns with element i + head_dim / 2.
+/// Rotary embedding over split halves: element i turns with element i + rotary_dim / 2.
 struct Rotation {
-  const float* frequencies;  // [head_dim / 2]; the angle is position * frequency, in fp32
+  const float* frequencies;  // [rotary_dim / 2]; the angle is position * frequency, in fp32
   float amplitude;           // multiplies cos and sin
   const float* query_norm;   // [head_dim] or null: an RMSNorm of each head, before turning
   const float* key_norm;     // [head_dim] or null
   float norm_epsilon;
+  int32_t unturned = 0;  // a head's last so many elements; the rest is its rotary_dim
 };
 
 /// MLA's turn of a key's rotary part and of each query's, and the latent's RMSNorm.
@@ -42,6 +43,24 @@ struct MlaRotation {
   bool neighbours;           // element 2i turns with 2i + 1, and not i with i + rotary / 2
   const float* latent_norm;  // [latent_dim]
   float norm_epsilon;
+};
+
+inline constexpr int kMaxIndexHeads = 64;
+inline constexpr int kMaxIndexDim = 128;
+
+/// DeepSeek's sparse attention. A token scores the sum over heads of weight * relu(query · key),
+/// and a row attends to the best `top`. The earliest token wins a tie.
+struct Indexer {
+  KvCache keys;  // a latent cache with no rotary part
+  int32_t heads;
+  int32_t top;
+  // A key passes a LayerNorm. Then it and each query turn their first `rotary_dim`, in halves.
+  const float* norm_weight;
+  const float* norm_bias;
+  float norm_epsilon;
+  int32_t rotary_dim;
+  const float* frequencies;
+  float amplitude;
 };
 
 /// How a token's experts follow from its router logits. The lowest index wins every tie.

@@ -208,4 +208,37 @@ void attend(const AttentionTile& tile, const HeadPages& head) {
   }
 }
 
+template <typename T>
+void score_index_as(const IndexScoring& op, const HeadPages& keys) {
+  constexpr int kHeads = kLatentQueriesAtOnce;
+  for (int64_t first = op.tokens.begin; first < op.tokens.end; first += kPageTokens) {
+    const int64_t count = std::min<int64_t>(op.tokens.end - first, kPageTokens);
+    float* scores = op.scores + first;
+    std::fill_n(scores, count, 0.0F);
+    for (int head = 0; head < op.heads; head += kHeads) {
+      Query queries[kHeads] = {};
+      for (int i = 0; i < kHeads; ++i)
+        queries[i].vector = op.queries + std::min(head + i, op.heads - 1) * keys.key_dim;
+      float products[kHeads][kChunkTokens];
+      score_latents<T, kHeads>(queries, keys.keys<T>(op.pages[first / kPageTokens]), keys,
+                               {0, count}, products);
+      for (int i = 0; i < std::min(kHeads, op.heads - head); ++i) {
+        for (int t = 0; t < count; ++t)
+          scores[t] += op.weights[head + i] * std::max(products[i][t], 0.0F);
+      }
+    }
+  }
+}
+
+void score_index(const IndexScoring& op, const HeadPages& keys) {
+  switch (keys.type) {
+    case DType::kBFloat16:
+      return score_index_as<hwy::bfloat16_t>(op, keys);
+    case DType::kFloat16:
+      return score_index_as<hwy::float16_t>(op, keys);
+    default:
+      return score_index_as<float>(op, keys);
+  }
+}
+
 // NOLINTEND(misc-definitions-in-headers)

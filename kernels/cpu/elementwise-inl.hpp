@@ -39,11 +39,16 @@ void rms_norm(const float* x, const float* weight, float epsilon, float* out, in
   for (int64_t i = whole; i < count; ++i) out[i] = x[i] * scale * weight[i];
 }
 
+/// 1 / sigmoid(x)
+template <typename Tag>
+HWY_INLINE hn::Vec<Tag> inverse_sigmoid(Tag tag, hn::Vec<Tag> x) {
+  return hn::Add(hn::Set(tag, 1.0F), hn::Exp(tag, hn::Min(hn::Neg(x), hn::Set(tag, 88.0F))));
+}
+
 template <typename Tag>
 HWY_INLINE void swiglu_lanes(Tag tag, const float* gate, const float* up, float* out) {
   const auto x = hn::LoadU(tag, gate);
-  const auto decay = hn::Exp(tag, hn::Min(hn::Neg(x), hn::Set(tag, 88.0F)));
-  hn::StoreU(hn::Mul(hn::Div(x, hn::Add(hn::Set(tag, 1.0F), decay)), hn::LoadU(tag, up)), tag, out);
+  hn::StoreU(hn::Mul(hn::Div(x, inverse_sigmoid(tag, x)), hn::LoadU(tag, up)), tag, out);
 }
 
 void swiglu(const float* gate, const float* up, float* out, int64_t count) {

@@ -1,6 +1,7 @@
 #include "kernels/cpu/scalar_kernels.hpp"
 
 #include <cmath>
+#include <numeric>
 
 #include "kernels/cpu/kv_page.hpp"
 
@@ -55,7 +56,8 @@ void store(const float* keys, const float* values, int32_t page, int32_t offset,
 
 void rotate_and_store(const VectorKernels& kernels, std::span<float> qkv, int32_t position,
                       int32_t page, const Rotation& rotation, const KvCache& cache) {
-  const Turn turn(position, rotation.frequencies, cache.head_dim / 2, rotation.amplitude);
+  const Turn turn(position, rotation.frequencies, (cache.head_dim - rotation.unturned) / 2,
+                  rotation.amplitude);
   float* values = qkv.data() + qkv.size() - cache.kv_heads * cache.head_dim;
   float* keys = values - cache.kv_heads * cache.head_dim;
   for (float* head = qkv.data(); head != values; head += cache.head_dim) {
@@ -83,6 +85,20 @@ void rotate_and_store_latent(const VectorKernels& kernels, std::span<float> quer
   turn_before(key + cache.head_dim);
   convert(key, DType::kFloat32, HeadPages::of(cache, 0).values(page, position % kPageTokens),
           cache.type, cache.head_dim);
+}
+
+void rotate_and_store_index(const VectorKernels& kernels, float* queries, float* key,
+                            int32_t position, int32_t page, const Indexer& indexer) {
+  const int dim = indexer.keys.head_dim;
+  const Turn turn(position, indexer.frequencies, indexer.rotary_dim / 2, indexer.amplitude);
+  for (int head = 0; head < indexer.heads; ++head) turn.halves(queries + head * dim);
+  const float mean = std::accumulate(key, key + dim, 0.0F) / static_cast<float>(dim);
+  for (int i = 0; i < dim; ++i) key[i] -= mean;
+  kernels.rms_norm(key, indexer.norm_weight, indexer.norm_epsilon, key, dim);
+  kernels.add(indexer.norm_bias, key, dim);
+  turn.halves(key);
+  convert(key, DType::kFloat32, HeadPages::of(indexer.keys, 0).values(page, position % kPageTokens),
+          indexer.keys.type, dim);
 }
 
 }  // namespace tandem::cpu

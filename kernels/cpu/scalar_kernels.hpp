@@ -17,6 +17,10 @@ void rotate_and_store_latent(const VectorKernels& kernels, std::span<float> quer
                              float* key, int32_t position, int32_t page,
                              const MlaRotation& rotation, const KvCache& cache);
 
+/// And for Backend::rotate_and_store_index.
+void rotate_and_store_index(const VectorKernels& kernels, float* queries, float* key,
+                            int32_t position, int32_t page, const Indexer& indexer);
+
 /// Backend::route for one row.
 void route(std::span<const float> logits, const Router& router, ExpertChoice* choices);
 

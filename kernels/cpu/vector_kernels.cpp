@@ -39,6 +39,8 @@ namespace {
 #include "kernels/cpu/integer_dot-inl.hpp"
 #include "kernels/cpu/integer_gemm-inl.hpp"
 
+#include "kernels/cpu/delta_rule-inl.hpp"
+
 void multiply(TensorView x, const PackedMatrix& weight, Range blocks, const float* bias,
               TensorView out) {
   const int64_t first = blocks.begin * kBlockRows;
@@ -72,6 +74,9 @@ VectorKernels kernel_table() {
           multiply,
           round_row,
           attend,
+          score_index,
+          convolve,
+          delta_step,
           add,
           add_weighted,
           rms_norm,

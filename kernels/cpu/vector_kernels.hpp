@@ -4,6 +4,7 @@
 #include <span>
 
 #include "core/tensor_view.hpp"
+#include "kernels/common/delta_rule.hpp"
 #include "kernels/common/op_arguments.hpp"
 #include "kernels/cpu/kv_page.hpp"
 #include "kernels/cpu/packed_matrix.hpp"
@@ -41,6 +42,29 @@ struct AttentionTile {
   float scale;
 };
 
+/// One row's part of an Indexer's scoring.
+struct IndexScoring {
+  const float* queries;  // [heads, key_dim]
+  const float* weights;  // [heads]
+  int32_t heads;
+  const int32_t* pages;
+  Range tokens;   // from the start of a page
+  float* scores;  // by position
+};
+
+/// One token's update of one value head of Gated DeltaNet.
+struct DeltaToken {
+  int32_t key_dim;
+  int32_t value_dim;
+  const float* query;
+  const float* key;
+  const float* value;  // null if `correction` is given
+  float beta;
+  float decay;
+  float* correction;  // beta * (value - Sᵀkey), of the decayed S
+  float* out;
+};
+
 struct LogitSummary {
   float max;
   float exp_sum;  // of logit - max; NaN if any logit is not finite
@@ -63,6 +87,10 @@ struct VectorKernels {
   /// where the instruction set has no integer dot products.
   void (*round_row)(const float* x, const PackedMatrix& weight, std::byte* out);
   void (*attend)(const AttentionTile& tile, const HeadPages& head);
+  void (*score_index)(const IndexScoring& op, const HeadPages& keys);
+  /// silu of the taps times `inputs` [kConvTaps], where null stands for zeros.
+  void (*convolve)(const float* const* inputs, const float* taps, int64_t channels, float* out);
+  void (*delta_step)(const DeltaToken& token, float* matrix);
   void (*add)(const float* addend, float* total, int64_t count);
   void (*add_weighted)(const float* addend, float weight, float* total, int64_t count);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, float* out, int64_t count);

@@ -31,7 +31,7 @@ struct Workspace {
   int group;  // the most queries that a part has in a row
 };
 
-/// At most 64 KiB a block, so that three fit on an SM of an H100.
+/// At most 65 KiB a block, so that three fit on an SM of an H100.
 template <typename T, int kDim>
 union WarpShared {
   static constexpr int kStages = 256 / kDim;
@@ -94,7 +94,7 @@ __device__ void attend_pages(const AttentionArguments<T>& arguments, const Band&
 
 /// The grid is [most_splits, KV heads].
 template <typename T, int kDim>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, kDim > 128 ? 2 : 3)
     split_kernel(Turn turn, AttentionArguments<T> arguments, int stages, int target,
                  Workspace<kDim> workspace) {
   turn.take();

@@ -37,6 +37,18 @@ struct Fill {
   }
 };
 
+template <typename T>
+struct Gate {
+  Rows<T> values;
+  Rows<const T> gates;
+  bool one_gate;
+
+  __device__ void operator()(int row, int64_t col) const {
+    store(widen(values[row][col]) / (1 + expf(-widen(gates[row][one_gate ? 0 : col]))),
+          values[row][col]);
+  }
+};
+
 template <typename W, typename S>
 struct Embed {
   Batch batch;
@@ -164,6 +176,14 @@ cudaError_t swiglu(cudaStream_t stream, TensorView gate, TensorView up, TensorVi
     }
     return for_each(stream, out.rows, out.cols,
                     Swiglu<T, 1>{Rows<const T>(gate), Rows<const T>(up), Rows<T>(out)});
+  });
+}
+
+cudaError_t gate(cudaStream_t stream, TensorView values, TensorView gates) {
+  return with_activation_type(values.type, [&](auto value) {
+    using T = decltype(value);
+    return for_each(stream, values.rows, values.cols,
+                    Gate<T>{Rows<T>(values), Rows<const T>(gates), gates.cols == 1});
   });
 }
 

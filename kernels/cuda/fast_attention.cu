@@ -31,7 +31,7 @@ cudaError_t attend_prefills(cudaStream_t stream, const AttentionArguments<T>& ar
   constexpr size_t kStageBytes = sizeof(Shared::stages) / Shared::kStages;
   const int stages = sms.stages_for(kStageBytes, sizeof(Shared::queries), Shared::kStages);
   const Batch& batch = arguments.batch;
-  const int tiles = prefill::Tile::count_in(batch, largest_group);
+  const int tiles = prefill::Tile<kDim>::count_in(batch, largest_group);
   const LaunchShape shape{dim3(arguments.cache.kv_heads, tiles), dim3(prefill::kThreads),
                           sizeof(Shared::queries) + stages * kStageBytes};
   return launch(prefill::attention_kernel<T, kDim>, shape, stream, arguments, stages);
@@ -69,15 +69,16 @@ cudaError_t attend_all(cudaStream_t stream, const AttentionArguments<T>& argumen
 }  // namespace
 
 bool fast_attention_serves(TensorView queries, const KvCache& cache, TensorView out) {
-  return (cache.head_dim == 64 || cache.head_dim == 128) && cache.type != DType::kFloat32 &&
-         queries.type == cache.type && out.type == cache.type && starts_a_run(cache.data) &&
-         is_aligned(queries) && is_aligned(out);
+  return (cache.head_dim == 64 || cache.head_dim == 128 || cache.head_dim == 256) &&
+         cache.type != DType::kFloat32 && queries.type == cache.type && out.type == cache.type &&
+         starts_a_run(cache.data) && is_aligned(queries) && is_aligned(out);
 }
 
 cudaError_t prepare_fast_attention() {
   for (const auto allow :
        {allow_shared_memory<__nv_bfloat16, 64>, allow_shared_memory<__nv_bfloat16, 128>,
-        allow_shared_memory<__half, 64>, allow_shared_memory<__half, 128>}) {
+        allow_shared_memory<__half, 64>, allow_shared_memory<__half, 128>,
+        allow_shared_memory<__nv_bfloat16, 256>, allow_shared_memory<__half, 256>}) {
     if (const cudaError_t status = allow(); status != cudaSuccess) return status;
   }
   return cudaSuccess;
@@ -96,7 +97,9 @@ cudaError_t fast_attend(cudaStream_t stream, const Batch& batch, TensorView quer
                                           KvPages<T>(cache),
                                           scale * std::numbers::log2e_v<float>,
                                           Rows<T>(out)};
-    const auto run = cache.head_dim == 64 ? attend_all<T, 64> : attend_all<T, 128>;
+    const auto run = cache.head_dim == 64    ? attend_all<T, 64>
+                     : cache.head_dim == 128 ? attend_all<T, 128>
+                                             : attend_all<T, 256>;
     return run(stream, arguments, groups.largest, workspace, sms);
   });
 }

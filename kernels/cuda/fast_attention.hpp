@@ -11,7 +11,7 @@
 
 namespace tandem::cuda {
 
-/// Whether the head size is 64 or 128, and the cache and every row start on 16 bytes.
+/// Whether the head size is 64, 128 or 256, and the cache and every row start on 16 bytes.
 bool fast_attention_serves(TensorView queries, const KvCache& cache, TensorView out);
 
 /// Lets the kernels use their shared memory on the current device. Call it once, outside a capture.

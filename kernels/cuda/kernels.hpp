@@ -9,6 +9,7 @@
 
 #include "core/batch.hpp"
 #include "core/tensor_view.hpp"
+#include "kernels/common/delta_rule.hpp"
 #include "kernels/common/op_arguments.hpp"
 #include "kernels/cuda/weight_stack.hpp"
 #include "kernels/cuda/workspaces.hpp"
@@ -34,6 +35,8 @@ cudaError_t embed(cudaStream_t stream, const Batch& batch, const SamplerState& s
 
 cudaError_t swiglu(cudaStream_t stream, TensorView gate, TensorView up, TensorView out);
 
+cudaError_t gate(cudaStream_t stream, TensorView values, TensorView gates);
+
 cudaError_t rms_norm(cudaStream_t stream, TensorView activation, const float* weight,
                      float epsilon);
 
@@ -46,6 +49,11 @@ cudaError_t rotate_and_store(cudaStream_t stream, const Batch& batch, TensorView
 
 cudaError_t attend(cudaStream_t stream, const Batch& batch, TensorView queries,
                    const HeadGroups& groups, const KvCache& cache, float scale, TensorView out);
+
+/// Head sizes are multiples of 16. Unless `chunked`, a prompt too runs token by token.
+cudaError_t delta_rule(cudaStream_t stream, const Batch& batch, TensorView qkvz, TensorView ba,
+                       const DeltaWeights& weights, const RecurrentCache& cache, TensorView scratch,
+                       TensorView out, bool chunked);
 
 cudaError_t record_history(cudaStream_t stream, const Batch& batch, const SamplerState& state);
 

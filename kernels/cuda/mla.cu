@@ -104,7 +104,10 @@ __global__ void __launch_bounds__(kThreads)
   const BatchSequence& sequence = sequence_of(batch, row);
   const int length = sequence.is_padding() ? 0 : sequence.position_of(row) + 1;
   const int32_t* pages = batch.pages + sequence.first_page;
-  const auto key_at = [&](int token) { return cache.key(pages[token / kPageTokens], token); };
+  const auto key_at = [&](int token) {
+    if (batch.lists_tokens) return cache.key(pages[token] / kPageTokens, pages[token]);
+    return cache.key(pages[token / kPageTokens], token);
+  };
 
   auto* query = reinterpret_cast<float*>(query_runs);
   for (int i = thread; i < cache.head_dim; i += kThreads) {

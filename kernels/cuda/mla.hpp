@@ -40,4 +40,13 @@ cudaError_t fast_attend_absorbed(cudaStream_t stream, const Batch& batch, Tensor
                                  TensorView queries, const KvCache& cache, float scale,
                                  TensorView out, void* workspace, Multiprocessors sms);
 
+cudaError_t rotate_and_store_index(cudaStream_t stream, const Batch& batch, TensorView queries,
+                                   TensorView keys, const Indexer& indexer);
+
+/// Fills `workspace` with a batch that has a sequence for each of `rows`, whose context is the
+/// tokens that the indexer chooses for it. The views hold all the rows of `batch`.
+cudaError_t choose_tokens(cudaStream_t stream, const Batch& batch, Range rows, TensorView queries,
+                          TensorView weights, const Indexer& indexer,
+                          const IndexWorkspace& workspace, int sm_count);
+
 }  // namespace tandem::cuda

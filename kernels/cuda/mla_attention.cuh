@@ -59,13 +59,14 @@ __device__ bool warp_has_rotary(const MlaPages<T>& cache) {
 }
 
 /// Starts to copy this warp's slice of a page. Slots from `tokens` on are not read and become
-/// zeros, as a weight of zero would not hide a stale NaN.
+/// zeros, as a weight of zero would not hide a stale NaN. This lane's token is at `offset` in
+/// `page`.
 template <typename T, int kCols>
-__device__ void fetch_slice(const MlaPages<T>& cache, int32_t page, int tokens,
+__device__ void fetch_slice(const MlaPages<T>& cache, int32_t page, int offset, int tokens,
                             PageSlice<T, kCols>& slice) {
   const int token = this_lane() % kPageTokens;
   const int run = this_lane() / kPageTokens;
-  const T* key = cache.key(page, token) + cache.key_index(run * kRunValues);
+  const T* key = cache.key(page, offset) + cache.key_index(run * kRunValues);
   const T* latent = key + this_warp() * kCols * kPageTokens;
 #pragma unroll
   for (int k = 0; k < kCols; k += kSquare) {
@@ -138,15 +139,21 @@ __device__ void attend_pages(const Arguments<T>& arguments, const QueryTile<kBan
   constexpr int kSquares = kCols / kSquare + 1;
   auto& shared = *dynamic_shared<Shared<T, kCols, kBands>>();
   const int length = tile.length_of(kBands * kSquare - 1);
-  int32_t next_page = tile.pages[first_page];  // a fetch ahead, so that no copy waits for it
+  const bool listed = kBands == 1 && arguments.batch.lists_tokens;  // such rows are never prefills
+  const auto look_up = [&](int index) {
+    return tile
+        .pages[listed ? min(index * kPageTokens + this_lane() % kPageTokens, length - 1) : index];
+  };
+  int32_t next = look_up(first_page);  // a fetch ahead, so that no copy waits for it
   const auto slice_of = [&](int index) -> auto& {
     return shared.stages[stage_of(index, stages)][this_warp()];
   };
   const auto fetch = [&](int index) {
     if (index < end_page) {
-      fetch_slice<T, kCols>(arguments.cache, next_page, length - index * kPageTokens,
+      fetch_slice<T, kCols>(arguments.cache, listed ? next / kPageTokens : next,
+                            listed ? next : this_lane(), length - index * kPageTokens,
                             slice_of(index));
-      next_page = tile.pages[min(index + 1, end_page - 1)];
+      next = look_up(min(index + 1, end_page - 1));
     }
     ptx::commit_copies();
   };

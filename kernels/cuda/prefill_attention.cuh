@@ -10,12 +10,17 @@ namespace tandem::cuda::prefill {
 
 inline constexpr int kWarps = 4;
 inline constexpr int kThreads = kWarps * kWarpSize;
-/// With one band of 16 queries a warp, loads from shared memory would outlast the GEMMs.
-inline constexpr int kBands = 2;
-inline constexpr int kWarpQueries = kBands * kSquare;
-inline constexpr int kTileQueries = kWarps * kWarpQueries;
+/// With one band of 16 queries a warp, loads from shared memory would outlast the GEMMs. But
+/// with heads of 256 the registers hold no more.
+template <int kDim>
+inline constexpr int kBands = kDim > 128 ? 1 : 2;
+template <int kDim>
+inline constexpr int kWarpQueries = kBands<kDim>* kSquare;
+template <int kDim>
+inline constexpr int kTileQueries = kWarps* kWarpQueries<kDim>;
 
-using Tile = QueryTile<kTileQueries>;
+template <int kDim>
+using Tile = QueryTile<kTileQueries<kDim>>;
 
 /// At most 80 KiB. A launch may have room for only the first stages.
 template <typename T, int kDim>
@@ -23,7 +28,7 @@ struct Shared {
   static constexpr int kStages = 3;
   static constexpr int kStagePages = 256 / kDim;
 
-  ColumnTile<T, kTileQueries, kDim> queries;  // and in the end the results
+  ColumnTile<T, kTileQueries<kDim>, kDim> queries;  // and in the end the results
   PageTile<T, kDim> stages[kStages][kStagePages];
 };
 
@@ -32,22 +37,22 @@ struct Shared {
 template <int kDim, typename Visit>
 __device__ void for_warp_runs(Visit visit) {
 #pragma unroll
-  for (int query = 0; query < kWarpQueries; query += 8) {
+  for (int query = 0; query < kWarpQueries<kDim>; query += 8) {
 #pragma unroll
     for (int run = 0; run < kDim / kRunValues; run += 4) {
-      visit(this_warp() * kWarpQueries + query + this_lane() % 8, run + this_lane() / 8);
+      visit(this_warp() * kWarpQueries<kDim> + query + this_lane() % 8, run + this_lane() / 8);
     }
   }
 }
 
 template <typename T, int kDim>
-__device__ void attend_context(const AttentionArguments<T>& arguments, const Tile& tile,
+__device__ void attend_context(const AttentionArguments<T>& arguments, const Tile<kDim>& tile,
                                int kv_head, int stages, Shared<T, kDim>& shared,
-                               OnlineSoftmax<kDim> (&softmax)[kBands]) {
+                               OnlineSoftmax<kDim> (&softmax)[kBands<kDim>]) {
   constexpr int kPages = Shared<T, kDim>::kStagePages;
   constexpr int kStageTokens = kPages * kPageTokens;
   constexpr int kTeam = kThreads / kPages;
-  const int length = tile.length_of(kTileQueries - 1);
+  const int length = tile.length_of(kTileQueries<kDim> - 1);
   const auto team = static_cast<int>(threadIdx.x / kTeam);
   PageFetcher<T, kDim, kTeam, kPages> fetcher(arguments.cache, kv_head, tile.pages, length, team);
   const auto fetch = [&](int step) {
@@ -57,13 +62,13 @@ __device__ void attend_context(const AttentionArguments<T>& arguments, const Til
 #pragma unroll 1
   for (int step = 0; step < stages - 1; ++step) fetch(step);
 
-  const int first_query = this_warp() * kWarpQueries;
+  const int first_query = this_warp() * kWarpQueries<kDim>;
   const int seen_by_all = tile.length_of(first_query);
   const int seen_by_any =
-      first_query < tile.count ? tile.length_of(first_query + kWarpQueries - 1) : 0;
-  int lengths[kBands][2];
+      first_query < tile.count ? tile.length_of(first_query + kWarpQueries<kDim> - 1) : 0;
+  int lengths[kBands<kDim>][2];
 #pragma unroll
-  for (int i = 0; i < 2 * kBands; ++i) {
+  for (int i = 0; i < 2 * kBands<kDim>; ++i) {
     lengths[i / 2][i % 2] = tile.length_of(first_query + i / 2 * kSquare + row_of_pair(i % 2));
   }
 
@@ -79,18 +84,18 @@ __device__ void attend_context(const AttentionArguments<T>& arguments, const Til
     if (first_token >= seen_by_any) continue;
 
     PageTile<T, kDim>* pages = shared.stages[stage_of(step, stages)];
-    AccSquare scores[kBands][kPages] = {};
+    AccSquare scores[kBands<kDim>][kPages] = {};
     const auto query = [&](int band, int k) {
       return load_left(shared.queries, first_query + band * kSquare, k);
     };
     score_pages(query, pages, scores);
 #pragma unroll
-    for (int i = 0; i < kBands * kPages; ++i) {
+    for (int i = 0; i < kBands<kDim> * kPages; ++i) {
       scale_scores(scores[i / kPages][i % kPages], arguments.scale);
     }
     if (first_token + kStageTokens > seen_by_all) {
 #pragma unroll
-      for (int i = 0; i < kBands * kPages; ++i) {
+      for (int i = 0; i < kBands<kDim> * kPages; ++i) {
         const int band = i / kPages;
         const int before = first_token + i % kPages * kPageTokens;
         mask_scores(scores[band][i % kPages], lengths[band][0] - before, lengths[band][1] - before);
@@ -108,8 +113,9 @@ __global__ void __launch_bounds__(kThreads)
   Shared<T, kDim>& shared = *dynamic_shared<Shared<T, kDim>>();
   const auto kv_head = static_cast<int>(blockIdx.x);
   const int first_head = arguments.first_query[kv_head];
-  const Tile tile = Tile::of_prefill(arguments.batch, static_cast<int>(gridDim.y - 1 - blockIdx.y),
-                                     first_head, arguments.first_query[kv_head + 1] - first_head);
+  const Tile<kDim> tile =
+      Tile<kDim>::of_prefill(arguments.batch, static_cast<int>(gridDim.y - 1 - blockIdx.y),
+                             first_head, arguments.first_query[kv_head + 1] - first_head);
   if (tile.count <= 0) return;
 
   // These copies join the group of the first stage.
@@ -117,19 +123,19 @@ __global__ void __launch_bounds__(kThreads)
     ptx::copy_async(&shared.queries.at(query, run),
                     tile.head_in(arguments.queries, kDim, query) + run * kRunValues, true);
   });
-  OnlineSoftmax<kDim> softmax[kBands];
+  OnlineSoftmax<kDim> softmax[kBands<kDim>];
   attend_context(arguments, tile, kv_head, stages, shared, softmax);
-  if (this_warp() * kWarpQueries >= tile.count) return;
+  if (this_warp() * kWarpQueries<kDim> >= tile.count) return;
 
   // By way of the warp's own queries, so that whole runs go to global memory.
   __syncwarp();
 #pragma unroll
-  for (int band = 0; band < kBands; ++band) {
+  for (int band = 0; band < kBands<kDim>; ++band) {
     softmax[band].normalise();
 #pragma unroll
     for (int n = 0; n < kDim; n += kSquare) {
       store_square(round_square<T>(softmax[band].acc[n / kSquare]), shared.queries,
-                   this_warp() * kWarpQueries + band * kSquare, n);
+                   this_warp() * kWarpQueries<kDim> + band * kSquare, n);
     }
   }
   __syncwarp();

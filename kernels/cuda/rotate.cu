@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kWarps = 4;
 
-/// A warp per head of a row. A lane turns the pairs (i, i + half) that it alone reads and writes.
+/// A warp per head of a row. A lane turns the pairs (i, i + half) that it alone writes.
 template <typename T>
 __global__ void __launch_bounds__(kWarps* kWarpSize)
     rotate_kernel(Turn turn, Batch batch, Rows<T> qkv, int query_heads, Rotation rotation,
@@ -31,18 +31,22 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   }
 
   const bool is_query = head < query_heads;
-  const int half = cache.head_dim / 2;
+  const int half = (cache.head_dim - rotation.unturned) / 2;
   const float* norm = is_query ? rotation.query_norm : rotation.key_norm;
-  float scale = rotation.amplitude;
+  float scale = 1;
   if (norm != nullptr) {
     float squares = 0;
-    for (int i = lane; i < half; i += kWarpSize) {
-      squares += widen(x[i]) * widen(x[i]) + widen(x[i + half]) * widen(x[i + half]);
-    }
+    for (int i = lane; i < cache.head_dim; i += kWarpSize) squares += widen(x[i]) * widen(x[i]);
     scale /= sqrtf(warp_reduce(squares, Sum{}) / cache.head_dim + rotation.norm_epsilon);
+    __syncwarp();
   }
 
   T* to = is_query ? x : cache.key(page, head - query_heads, position);
+  for (int i = 2 * half + lane; i < cache.head_dim; i += kWarpSize) {
+    store(widen(x[i]) * (norm != nullptr ? scale * norm[i] : scale),
+          to[is_query ? i : cache.key_index(i)]);
+  }
+  scale *= rotation.amplitude;
   for (int i = lane; i < half; i += kWarpSize) {
     const int j = i + half;
     const float a = widen(x[i]) * (norm != nullptr ? scale * norm[i] : scale);

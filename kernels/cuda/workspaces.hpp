@@ -33,7 +33,10 @@ inline size_t partials_bytes(size_t row_bytes, int sm_count) {
 // Both for any step of up to `max_rows` rows.
 
 inline size_t fast_attention_workspace_bytes(int64_t max_rows, int64_t head_dim, int sm_count) {
-  return partials_bytes(partial_row_bytes(head_dim <= 64 ? 64 : 128), sm_count) +
+  return partials_bytes(partial_row_bytes(head_dim <= 64   ? 64
+                                          : head_dim < 256 ? 128
+                                                           : 256),
+                        sm_count) +
          max_rows * kSplitsBytes;
 }
 
@@ -41,6 +44,24 @@ inline size_t fast_mla_workspace_bytes(int64_t max_rows, int64_t latent_dim, int
   return partials_bytes(kMlaWarps * partial_row_bytes(latent_dim / kMlaWarps), sm_count) +
          max_rows * kSplitsBytes;
 }
+
+/// The indexer takes as many rows at a time as have `slab_bytes` of scores.
+struct IndexWorkspace {
+  IndexWorkspace(Arena& arena, int64_t max_rows, int64_t context, int64_t top, size_t slab_bytes)
+      : context(context),
+        rows(top == 0 ? 0 : std::min(ceil_div(slab_bytes / sizeof(float), context), max_rows)),
+        scores(arena.take<float>(rows * context)),
+        tokens(arena.take<int32_t>(rows * top)),
+        sequences(arena.take<BatchSequence>(rows)),
+        sequence_of_row(arena.take<int32_t>(rows)) {}
+
+  int64_t context;
+  int64_t rows;
+  float* scores;
+  int32_t* tokens;  // as in Batch::lists_tokens
+  BatchSequence* sequences;
+  int32_t* sequence_of_row;
+};
 
 inline constexpr int kBandRows = 64;
 /// The weight rows of a block.

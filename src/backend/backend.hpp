@@ -13,6 +13,7 @@
 #include "core/quantized_rows.hpp"
 #include "core/tensor_view.hpp"
 #include "core/weight_format.hpp"
+#include "kernels/common/delta_rule.hpp"
 #include "kernels/common/op_arguments.hpp"
 #include "util/host_limits.hpp"
 
@@ -51,6 +52,12 @@ struct MlaWeights {
   const Matrix& values;  // [heads, value, latent]
 };
 
+/// The rows' part in sparse attention, as activations.
+struct IndexQueries {
+  TensorView heads;    // [Indexer::heads × its keys' head_dim]
+  TensorView weights;  // [Indexer::heads]
+};
+
 /// Recorded work, with its arguments frozen. It must not outlive the backend, or a group or memory
 /// that it uses. Destroying it does not wait for a replay.
 struct Graph {
@@ -83,6 +90,13 @@ struct OpLimits {
   int64_t chosen_experts = 0;
   int64_t expert_width = 0;
   int64_t hidden = 0;
+  // Of delta_rule.
+  int64_t delta_key_dim = 0;
+  int64_t delta_value_dim = 0;
+  // Of attend_sparse.
+  int64_t index_dim = 0;
+  int64_t index_top = 0;
+  int64_t index_context = 0;
   uint32_t grouped_types = 0;  // the `bit_of` each grouped Matrix's type
 
   static constexpr uint32_t bit_of(DType type) { return 1U << static_cast<int>(type); }
@@ -93,7 +107,8 @@ struct OpLimits {
     using L = OpLimits;
     for (const auto most : {&L::rows, &L::linear_inputs, &L::head_dim, &L::vocab_size,
                             &L::query_heads, &L::latent_dim, &L::quantized_values, &L::experts,
-                            &L::chosen_experts, &L::expert_width, &L::hidden}) {
+                            &L::chosen_experts, &L::expert_width, &L::hidden, &L::delta_key_dim,
+                            &L::delta_value_dim, &L::index_dim, &L::index_top, &L::index_context}) {
       other.*most = std::max(other.*most, this->*most);
     }
     other.grouped_types |= grouped_types;
@@ -233,6 +248,33 @@ class Backend {
     attend_absorbed(batch, absorbed, queries, cache, scale, mixed);
     per_head_linear(mixed, weights.values, out);
   }
+
+  /// Turns the activation `queries` in place, and stores each row of `keys` in the indexer's cache;
+  /// `keys` may be overwritten.
+  virtual void rotate_and_store_index(const Batch& batch, TensorView queries, TensorView keys,
+                                      const Indexer& indexer) = 0;
+
+  /// `attend_absorbed`, over only the tokens that the indexer chooses for each row.
+  virtual void attend_sparse(const Batch& batch, const IndexQueries& index, const Indexer& indexer,
+                             TensorView absorbed, TensorView queries, const KvCache& cache,
+                             float scale, TensorView out) = 0;
+
+  /// All of Gated DeltaNet between its projections, on activations. A row of `qkvz` holds the
+  /// convolution's channels and then z, and a row of `ba` every value head's b and then its a.
+  /// `scratch` is [channels]. For each value head, with its matrix S:
+  ///
+  ///     q, k, v = silu(convolution), with q and k scaled to length 1, and q by 1 / sqrt(key_dim)
+  ///     S *= exp(-exp(log_rate) * softplus(a + step_bias))
+  ///     S += k · (sigmoid(b) * (v - Sᵀk))ᵀ
+  ///     out = RMSNorm(Sᵀq) * norm * silu(z)
+  ///
+  /// A sequence's `start` must lie within the drafts of its last step, or just after them.
+  virtual void delta_rule(const Batch& batch, TensorView qkvz, TensorView ba,
+                          const DeltaWeights& weights, const RecurrentCache& cache,
+                          TensorView scratch, TensorView out) = 0;
+
+  /// values *= sigmoid(gates), both activations. `gates` has as many columns, or one.
+  virtual void gate(TensorView values, TensorView gates) = 0;
 
   /// Fills `choices` [rows, router.chosen], best first, from fp32 `logits` [rows, experts]. A row
   /// with a NaN gets distinct, valid experts, and NaN weights.

@@ -38,9 +38,18 @@ void add_experts(const StoredTensor& fused, std::string_view module,
 
 }  // namespace
 
+std::string without_language_model(std::string name) {
+  constexpr std::string_view kModule = "language_model.";
+  for (size_t at = name.find(kModule); at != name.npos; at = name.find(kModule, at)) {
+    name.erase(at, kModule.size());
+  }
+  return name;
+}
+
 void add_published_names(std::vector<StoredTensor>& tensors) {
   std::vector<StoredTensor> added;
   for (StoredTensor& tensor : tensors) {
+    tensor.name = without_language_model(std::move(tensor.name));
     for (const char* module : {"embed_tokens.", "layers.", "norm."}) {
       if (tensor.name.starts_with(module)) tensor.name.insert(0, "model.");
     }

@@ -10,4 +10,7 @@ namespace tandem {
 /// base model's, with no "model." before them, and all of a layer's experts fused into two.
 void add_published_names(std::vector<StoredTensor>& tensors);
 
+/// A multimodal model's name for a tensor or module, as its text model alone would have it.
+std::string without_language_model(std::string name);
+
 }  // namespace tandem

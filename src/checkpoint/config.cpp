@@ -150,6 +150,11 @@ Config Config::load(const std::filesystem::path& file) {
     refuse("{} must hold a JSON object, not {}; restore the model's own file", node->file,
            abridged(node->object));
   }
+  if (const Json* nested = node->find("text_config"); nested != nullptr && nested->is_object()) {
+    for (const Json settings = *nested; const auto& [key, value] : settings.items()) {
+      if (node->find(key) == nullptr) node->object[key] = value;
+    }
+  }
   return Config(std::move(node));
 }
 

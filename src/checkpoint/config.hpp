@@ -14,6 +14,8 @@ namespace tandem {
 /// the wrong type is refused with the file and the key.
 class Config {
  public:
+  /// What a multimodal model keeps in `text_config` reads as if it stood outside, unless that has
+  /// the key too.
   static Config load(const std::filesystem::path& file);
 
   /// The file's path, for messages.

@@ -78,8 +78,10 @@ class DummyCheckpoint final : public Checkpoint {
   DummyCheckpoint(DType type, bool float8) : type_(type), float8_(float8) {}
 
   DType expect(std::string_view name, std::span<const int64_t>) const override {
+    const auto has = [&](std::string_view part) { return name.find(part) != name.npos; };
+    const bool gate = has("in_proj_a.") || has("in_proj_b") || has("weights_proj");
     const bool projection =
-        name.ends_with(".weight") && name.find("_proj") != std::string_view::npos;
+        name.ends_with(".weight") && (has("_proj") || has("indexer.w")) && !gate;
     return float8_ && projection ? DType::kFloat8 : type_;
   }
 

@@ -7,6 +7,8 @@
 
 #include <algorithm>
 
+#include "checkpoint/aliases.hpp"
+
 namespace tandem {
 
 /// One that PCRE2 cannot compile, or that backtracks for long, matches nothing.
@@ -33,19 +35,22 @@ void ModulePatterns::add(const std::string& pattern) {
   if (pattern.starts_with("re:")) {
     regexes_.push_back(std::make_shared<Regex>(pattern.substr(3)));
   } else if (pattern.find('*') != std::string::npos) {
-    globs_.push_back(pattern);
+    globs_.push_back(without_language_model(pattern));
   } else {
-    names_.push_back("." + pattern + ".");
+    names_.push_back("." + without_language_model(pattern) + ".");
   }
 }
 
 bool ModulePatterns::match(const std::string& module) const {
   using std::ranges::any_of;
   const std::string dotted = "." + module + ".";
+  const std::string nested =
+      module.starts_with("model.") ? "model.language_model" + module.substr(5) : module;
   return any_of(names_, [&](auto& name) { return dotted.find(name) != std::string::npos; }) ||
          any_of(globs_,
                 [&](auto& glob) { return fnmatch(glob.c_str(), module.c_str(), 0) == 0; }) ||
-         any_of(regexes_, [&](auto& regex) { return regex->match(module); });
+         any_of(regexes_,
+                [&](auto& regex) { return regex->match(module) || regex->match(nested); });
 }
 
 }  // namespace tandem

@@ -43,6 +43,21 @@ struct Drafts {
   float chances[kMaxDraftTokens];
 };
 
+/// A copy of a recurrent state, taken as it passes a multiple of kPageTokens.
+struct Snapshot {
+  int32_t state;
+  int32_t position;  // 0 if none is wanted
+};
+
+inline constexpr int kSnapshotsInStep = 2;
+
+/// A sequence's recurrent states, by their index in its DP group.
+struct StateUse {
+  int32_t own;
+  int32_t from;  // `own`, or after a prefix hit a snapshot
+  Snapshot snapshots[kSnapshotsInStep];
+};
+
 /// One sequence's part of a step: consecutive rows at consecutive positions.
 struct BatchSequence {
   int32_t slot;  // indexes the per-sequence state kept on the device
@@ -58,6 +73,7 @@ struct BatchSequence {
   int32_t skipped_count;  // `start` in a sequence's first step, if the device needs them; else 0
   int32_t drafts;         // its last so many rows, which enter its history only if accepted
   Anchor anchor;
+  StateUse state;
 
   /// Padding fills a step up to the size of a graph: one row at position 0, or none, with no pages
   /// and default sampling. It stores no KV, touches no sampler state, and attention gives it zeros.
@@ -87,6 +103,8 @@ struct Batch {
   const int32_t* targets;  // [logit_count]: an id, kSampled or a mask; null if all are kSampled
   const uint32_t* masks;
   BatchRole role;
+  /// For sparse attention: `pages` has an entry for each token, page * kPageTokens + offset.
+  bool lists_tokens;
 
   /// The position of a row's token, which keys its draw. An MTP layer's row has the next one.
   constexpr int32_t token_position(int32_t row) const {

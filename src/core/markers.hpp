@@ -28,11 +28,20 @@ constexpr std::string_view kDeepSeekCallsEnd = "<｜tool▁calls▁end｜>";
 constexpr std::string_view kDeepSeekCall = "<｜tool▁call▁begin｜>";
 constexpr std::string_view kDeepSeekCallEnd = "<｜tool▁call▁end｜>";
 constexpr std::string_view kDeepSeekSeparator = "<｜tool▁sep｜>";
+/// DeepSeek-V3.2's calls. Only this part of each tag is a token.
+constexpr std::string_view kDsml = "｜DSML｜";
+constexpr std::string_view kDsmlCalls = "<｜DSML｜function_calls>";
+constexpr std::string_view kDsmlCallsEnd = "</｜DSML｜function_calls>";
+constexpr std::string_view kDsmlInvoke = "<｜DSML｜invoke name=\"";
+constexpr std::string_view kDsmlInvokeEnd = "</｜DSML｜invoke>";
+constexpr std::string_view kDsmlParameter = "<｜DSML｜parameter name=\"";
+constexpr std::string_view kDsmlParameterEnd = "</｜DSML｜parameter>";
 
 /// Whether an answer may need this token, though a tokenizer marks it as special.
 inline bool is_marker(std::string_view token) {
-  return is_among(token, {kThink, kThinkEnd, kQwenCall, kQwenCallEnd, kLlamaCall, kDeepSeekCalls,
-                          kDeepSeekCallsEnd, kDeepSeekCall, kDeepSeekCallEnd, kDeepSeekSeparator});
+  return is_among(token,
+                  {kThink, kThinkEnd, kQwenCall, kQwenCallEnd, kLlamaCall, kDeepSeekCalls,
+                   kDeepSeekCallsEnd, kDeepSeekCall, kDeepSeekCallEnd, kDeepSeekSeparator, kDsml});
 }
 }  // namespace marker
 

@@ -39,7 +39,7 @@ void carry(auto& wire, Is<StepPlan> auto& plan) {
   wire.length(plan.sequences);
   for (auto& one : plan.sequences) {
     wire.values(one.slot, one.start, one.prompt_tokens, one.logit_rows, one.sampling, one.dp_group,
-                one.kept_pages, one.masked, one.anchor, one.drafts, one.next_drafts);
+                one.kept_pages, one.masked, one.anchor, one.drafts, one.next_drafts, one.state);
     wire.lists(one.tokens, one.pages, one.biases, one.skipped, one.targets);
   }
 }

@@ -91,10 +91,12 @@ Json schema_format(Json rewritten) {
   return {{"type", "grammar"}, {"grammar", ebnf}};
 }
 
-/// Qwen's XML parameters. XGrammar's own style counts the line breaks around a value as part of it.
+/// Qwen's XML parameters, or DeepSeek's DSML. XGrammar's own styles let blanks around a value be
+/// part of it.
 class XmlArguments {
  public:
-  explicit XmlArguments(const Json& schema) : root_(enforceable(schema, Spelling::kXmlValue)) {}
+  XmlArguments(const Json& schema, bool dsml)
+      : root_(enforceable(schema, Spelling::kXmlValue)), dsml_(dsml) {}
 
   Json format() const {
     return alternatives(root_, [&](const Json& object) {
@@ -107,14 +109,14 @@ class XmlArguments {
       if (properties.empty() &&
           object.value("additionalProperties", Json::object()) == Json::object() &&
           !object.contains("propertyNames")) {
-        return Json{{"type", "any_text"},
-                    {"excludes", {marker::kXmlFunctionEnd, marker::kQwenCallEnd}}};
+        const auto ends = dsml_ ? std::array{marker::kDsmlInvokeEnd, marker::kDsmlCallsEnd}
+                                : std::array{marker::kXmlFunctionEnd, marker::kQwenCallEnd};
+        return Json{{"type", "any_text"}, {"excludes", ends}};
       }
       Json parameters = Json::array({text_format("")});
       for (const auto& entry : properties.items()) {
-        const std::string begin = fmt::format("{}{}>\n", marker::kXmlParameter, entry.key());
-        Json one =
-            alternatives(entry.value(), [&](const Json& value) { return parameter(begin, value); });
+        Json one = alternatives(entry.value(),
+                                [&](const Json& value) { return parameter(entry.key(), value); });
         const Json& required = object["required"];
         const bool needed =
             std::find(required.begin(), required.end(), entry.key()) != required.end();
@@ -139,21 +141,30 @@ class XmlArguments {
     return joined("or", std::move(formats));
   }
 
+  std::string opening(const std::string& name, bool is_string) const {
+    if (!dsml_) return fmt::format("{}{}>\n", marker::kXmlParameter, name);
+    return fmt::format(R"({}{}" string="{}">)", marker::kDsmlParameter, name, is_string);
+  }
+
   /// A string is written bare, and any other value as JSON.
-  Json parameter(const std::string& begin, Json schema) const {
-    const std::string end = fmt::format("\n{}\n", marker::kXmlParameterEnd);
+  Json parameter(const std::string& name, Json schema) const {
+    const std::string_view end_tag = dsml_ ? marker::kDsmlParameterEnd : marker::kXmlParameterEnd;
+    const std::string end = fmt::format("{}{}\n", dsml_ ? "" : "\n", end_tag);
     if (schema.contains("enum")) {
       Json values = Json::array();
       for (const Json& value : schema["enum"]) {
-        values.push_back(text_format(value.is_string() ? value.get<std::string>() : value.dump()));
+        const std::string text = value.is_string() ? value.get<std::string>() : value.dump();
+        values.push_back(
+            text_format(fmt::format("{}{}{}", opening(name, value.is_string()), text, end)));
       }
-      return tag_format(begin, joined("or", std::move(values)), end);
+      return joined("or", std::move(values));
     }
+    const std::string begin = opening(name, schema.value("type", "string") == "string");
     if (schema.contains("maxLength")) {
       // For the same speed, the tag's '<' must end the count. The line break before it may count.
-      const std::string rule =
-          fmt::format(R"(root ::= [^<]{{{},{}}} "{}\n")", schema["minLength"].get<int64_t>() + 1,
-                      schema["maxLength"].get<int64_t>(), marker::kXmlParameterEnd);
+      const std::string rule = fmt::format(R"(root ::= [^<]{{{},{}}} "{}\n")",
+                                           schema["minLength"].get<int64_t>() + (dsml_ ? 0 : 1),
+                                           schema["maxLength"].get<int64_t>(), end_tag);
       return joined("sequence",
                     Json::array({text_format(begin), {{"type", "grammar"}, {"grammar", rule}}}));
     }
@@ -165,27 +176,31 @@ class XmlArguments {
                         regex_format(whole_match(R"([a-z]+://[\w.-]+(/[\w.~/?&=+,;:@-]*)?)")), end);
     }
     if (schema.value("type", "string") == "string") {
-      return tag_format(begin, {{"type", "any_text"}, {"excludes", marker::kXmlValueEnds}}, end);
+      const Json ends = dsml_ ? Json::array({end_tag}) : Json(marker::kXmlValueEnds);
+      return tag_format(begin, {{"type", "any_text"}, {"excludes", ends}}, end);
     }
     if (root_.contains("$defs")) schema["$defs"] = root_["$defs"];
     return tag_format(begin, schema_format(std::move(schema)), end);
   }
 
   Json root_;
+  bool dsml_;
 };
 
 void make_enforceable(Json& format) {
   const Json type = format.is_object() ? format.value("type", Json()) : Json();
   if (type == "json_schema") {
     const Json style = format.value("style", Json("json"));
-    if ((style != "json" && style != "qwen_xml") ||
+    if ((style != "json" && style != "qwen_xml" && style != "deepseek_xml") ||
         format.value("any_order", Json(false)) != false || format.contains("excludes")) {
       refuse(
-          "a structural tag's json_schema takes only the style json or qwen_xml; leave out any "
+          "a structural tag's json_schema takes only the style json, qwen_xml or deepseek_xml; "
+          "leave out any "
           "other style, any_order and excludes");
     }
     const Json schema = format["json_schema"];
-    format = style == "json" ? schema_format(enforceable(schema)) : XmlArguments(schema).format();
+    format = style == "json" ? schema_format(enforceable(schema))
+                             : XmlArguments(schema, style == "deepseek_xml").format();
   } else if (type == "regex" && format["pattern"].is_string()) {
     format["pattern"] = whole_match(format["pattern"].get<std::string>());
   } else if (format.is_structured()) {

@@ -12,6 +12,7 @@ struct AttentionStyle {
   bool qkv_bias = false;
   bool output_bias = false;
   bool head_norms = false;  // an RMSNorm on each query and key head
+  bool gated = false;       // each head of q_proj also gives a gate for that head's output
   float norm_epsilon = 0;
 };
 
@@ -34,6 +35,8 @@ class Attention final : public Sublayer {
   const Buffer& frequencies_;
   const Buffer& first_query_;
   int32_t largest_group_ = 0;
+  int32_t unturned_;
+  bool gated_;
   float amplitude_;
   float norm_epsilon_;
   float scale_;

@@ -13,7 +13,7 @@ namespace tandem {
 class Boundary {
  public:
   Boundary(Weights& weights, const std::string& norm, float epsilon)
-      : weight_(weights.vector({{norm + ".weight", Axis::kHidden}})), epsilon_(epsilon) {}
+      : weight_(weights.norm(norm, Axis::kHidden)), epsilon_(epsilon) {}
 
   /// Sets an all-reduce off, so that it can travel while other rows are computed.
   static void send(const Pass& pass, const PartialOutput& output) {

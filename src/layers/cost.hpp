@@ -26,6 +26,7 @@ struct ShardCost {
   double page_bytes = 0;       // of one page in all its layers
   double sequence_bytes = 0;   // of recurrent state
   double attention_flops = 0;  // for a row and a token of its context
+  double index_flops = 0;      // likewise
   double launches = 0;         // of a GPU's kernels, in a decode step
   int64_t scratch_cols = 0;
   OpLimits op_limits;  // with no rows
@@ -48,7 +49,7 @@ inline void ShardCost::add(const ShardCost& other, double times) {
     (this->*size).bytes += times * (other.*size).bytes;
   }
   for (const auto total : {&C::lookup_bytes, &C::vector_bytes, &C::page_bytes, &C::sequence_bytes,
-                           &C::attention_flops, &C::launches}) {
+                           &C::attention_flops, &C::index_flops, &C::launches}) {
     this->*total += times * other.*total;
   }
   scratch_cols = std::max(scratch_cols, other.scratch_cols);

@@ -5,7 +5,7 @@
 namespace tandem {
 namespace {
 
-/// The two inner norms were trained with this, whatever the config says.
+/// The inner norms were trained with this, whatever the config says.
 constexpr float kInnerEpsilon = 1e-6F;
 
 Part query_input(const Weights& weights, const std::string& module) {
@@ -17,9 +17,13 @@ ScratchCuts latent_scratch_for(const Weights& weights) {
   const ModelShape& shape = weights.shape();
   const int64_t queries = weights.range_of(Axis::kQueries).size();
   const int64_t rank = shape.latent.query_rank;
-  return {(rank > 0 ? rank : queries) + shape.head_dim, rank > 0 ? queries : 0,
+  return {(rank > 0 ? rank : queries) + shape.head_dim,
+          rank > 0 ? queries : 0,
           weights.range_of(Axis::kValues).size(),
-          2 * weights.shard().query_heads.size() * shape.latent.width};
+          2 * weights.shard().query_heads.size() * shape.latent.width,
+          size_of(Axis::kIndexQueries, shape),
+          shape.indexer.head_dim,
+          shape.indexer.heads};
 }
 
 const Weights::MatrixSlot& up_projection(Weights& weights, const std::string& module, bool keys) {
@@ -58,6 +62,43 @@ Mla::Mla(Weights& weights, const std::string& module, const Rope& rope, bool nei
   expansion_.emplace(QueryExpansion{
       weights.vector({{module + ".q_a_layernorm.weight", Axis::kQueryRank}}),
       Linear(weights, {{module + ".q_b_proj", Axis::kQueries}}, Axis::kQueryRank, false)});
+  if (weights.shape().indexer.heads == 0) return;
+  const std::string indexer = module + ".indexer.";
+  index_.emplace(IndexWeights{
+      weights.index_cache(), weights.shape().indexer,
+      Linear(weights, {{indexer + "wq_b", Axis::kIndexQueries}}, Axis::kQueryRank, false),
+      Linear(weights, {{indexer + "wk", Axis::kIndexDim}}, Axis::kHidden, false),
+      weights.vector({{indexer + "k_norm.weight", Axis::kIndexDim}}),
+      weights.vector({{indexer + "k_norm.bias", Axis::kIndexDim}}),
+      Linear(weights, {{indexer + "weights_proj", Axis::kIndexHeads}}, Axis::kHidden, false)});
+  weights.declare_work(0, 6);
+}
+
+/// The scores' constant factors are left out, as they change no choice.
+void Mla::attend_sparse(const Pass& pass, TensorView input, TensorView query_latent,
+                        TensorView queries, TensorView heads) const {
+  const Indexer indexer{index_->cache,
+                        static_cast<int32_t>(index_->shape.heads),
+                        static_cast<int32_t>(index_->shape.top),
+                        data_of(index_->norm_weight),
+                        data_of(index_->norm_bias),
+                        kInnerEpsilon,
+                        cache_.head_dim - cache_.latent_dim,
+                        data_of(frequencies_),
+                        amplitude_};
+  const IndexQueries index{scratch_.view(pass, kIndexQueries), scratch_.view(pass, kIndexWeights)};
+  const TensorView key = scratch_.view(pass, kIndexKey);
+  index_->queries.project(pass, query_latent, index.heads);
+  index_->key.project(pass, input, key);
+  index_->head_weights.project(pass, input, index.weights);
+  pass.backend.rotate_and_store_index(pass.batch, index.heads, key, indexer);
+
+  const TensorView both = scratch_.view(pass, kAbsorbed);
+  const TensorView absorbed = both.slice_cols({0, both.cols / 2});
+  const TensorView mixed = both.slice_cols({both.cols / 2, both.cols});
+  pass.backend.per_head_linear(queries, *keys_, absorbed);
+  pass.backend.attend_sparse(pass.batch, index, indexer, absorbed, queries, cache_, scale_, mixed);
+  pass.backend.per_head_linear(mixed, *values_, heads);
 }
 
 TensorView Mla::queries_from(const Pass& pass, TensorView down) const {
@@ -80,8 +121,12 @@ PartialOutput Mla::operator()(const Pass& pass, TensorView input) const {
                              kInnerEpsilon};
   pass.backend.rotate_and_store_latent(pass.batch, queries, heads_,
                                        down.slice_cols({key_begin, down.cols}), rotation, cache_);
-  pass.backend.attend_mla(pass.batch, queries, {*keys_, *values_}, cache_, scale_,
-                          scratch_.view(pass, kAbsorbed), heads);
+  if (index_) {
+    attend_sparse(pass, input, down.slice_cols({0, key_begin}), queries, heads);
+  } else {
+    pass.backend.attend_mla(pass.batch, queries, {*keys_, *values_}, cache_, scale_,
+                            scratch_.view(pass, kAbsorbed), heads);
+  }
   return output_.contribute(pass, heads);
 }
 

@@ -22,15 +22,27 @@ class Mla final : public Sublayer {
     const Buffer& norm;
     Linear up;
   };
-  enum Cut { kDown, kQueries, kHeads, kAbsorbed };
+  struct IndexWeights {
+    const KvCache& cache;
+    IndexerShape shape;
+    Linear queries;
+    Linear key;
+    const Buffer& norm_weight;
+    const Buffer& norm_bias;
+    Linear head_weights;
+  };
+  enum Cut { kDown, kQueries, kHeads, kAbsorbed, kIndexQueries, kIndexKey, kIndexWeights };
 
   TensorView queries_from(const Pass& pass, TensorView down) const;
+  void attend_sparse(const Pass& pass, TensorView input, TensorView query_latent,
+                     TensorView queries, TensorView heads) const;
 
   const KvCache& cache_;
   int32_t heads_;
   ScratchCuts scratch_;
   Linear down_;  // the queries, or their low-rank form; then the key
   std::optional<QueryExpansion> expansion_;
+  std::optional<IndexWeights> index_;
   const Buffer& latent_norm_;
   const Weights::MatrixSlot& keys_;
   const Weights::MatrixSlot& values_;

@@ -15,7 +15,10 @@ Moe::Moe(Weights& weights, const std::string& module, const MoeStyle& style)
       down_(weights.experts(module + ".experts", {{"down_proj.weight", Axis::kHidden}},
                             Axis::kExpertWidth)),
       first_expert_(static_cast<int32_t>(weights.shard().experts.begin)) {
-  if (weights.shape().experts.shared_width > 0) {
+  if (style.shared_gate) {
+    shared_.emplace(weights, module + ".shared_expert", Axis::kSharedWidth, false,
+                    module + ".shared_expert_gate");
+  } else if (weights.shape().experts.shared_width > 0) {
     shared_.emplace(weights, module + ".shared_experts", Axis::kSharedWidth, false);
   }
   weights.declare_work(0, shared_ ? 4 : 6);

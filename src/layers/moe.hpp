@@ -10,6 +10,7 @@ namespace tandem {
 struct MoeStyle {
   Router router{};
   bool router_bias = false;
+  bool shared_gate = false;  // Qwen's shared expert, and not DeepSeek's
 };
 
 /// A mixture of experts, over this rank's experts or its columns of them. Every rank routes every

@@ -8,17 +8,25 @@
 
 namespace tandem {
 
+/// The modules of a multi-token prediction layer.
+struct MtpNames {
+  std::string embedding_norm;
+  std::string hidden_norm;
+  std::string projection;
+  std::string layer;  // ends in a dot
+  std::string final_norm;
+};
+
 /// What a multi-token prediction layer takes in place of an embedding: a projection of its token's
 /// embedding and the hidden state before that token, each after a norm.
 class MtpInput {
  public:
-  /// `layer` begins its tensors' names.
-  MtpInput(Weights& weights, const std::string& layer, float epsilon)
+  MtpInput(Weights& weights, const MtpNames& names, float epsilon)
       : scratch_{2 * weights.shape().hidden},
         own_(weights.range_of(Axis::kMtpInput)),
-        embedding_norm_(weights, layer + "enorm", epsilon),
-        hidden_norm_(weights.vector({{layer + "hnorm.weight", Axis::kHidden}})),
-        projection_(weights, {{layer + "eh_proj", Axis::kHidden}}, Axis::kMtpInput, false),
+        embedding_norm_(weights, names.embedding_norm, epsilon),
+        hidden_norm_(weights.norm(names.hidden_norm, Axis::kHidden)),
+        projection_(weights, {{names.projection, Axis::kHidden}}, Axis::kMtpInput, false),
         epsilon_(epsilon) {
     weights.declare_work(scratch_.cols(), 8);
   }

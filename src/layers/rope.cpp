@@ -70,7 +70,8 @@ void apply_yarn(const Config& scaling, int64_t original, double theta, Rope& rop
 
 }  // namespace
 
-Rope read_rope(const Config& config, int64_t head_dim, int64_t default_context) {
+Rope read_rope(const Config& config, int64_t head_dim, int64_t default_context,
+               std::optional<double> default_share) {
   const std::optional<Config> parameters = config.object("rope_parameters");
   std::optional<Config> scaling = config.object("rope_scaling");
   if (!scaling) scaling = parameters;
@@ -78,16 +79,26 @@ Rope read_rope(const Config& config, int64_t head_dim, int64_t default_context) 
     if (scaling && scaling->number(key)) return *scaling;
     return parameters && parameters->number(key) ? *parameters : config;
   };
-  if (holder_of("partial_rotary_factor").number("partial_rotary_factor").value_or(1) != 1) {
+  constexpr std::string_view kShare = "partial_rotary_factor";
+  const double share = positive(holder_of(kShare), kShare, default_share.value_or(1));
+  if (share != 1 && !default_share) {
     refuse("{}: partial_rotary_factor is not supported; use a model that rotates whole heads",
            config.file());
+  }
+  const auto rotary_dim =
+      static_cast<int64_t>(static_cast<double>(head_dim) * std::min(share, 1.0));
+  if (rotary_dim == 0 || rotary_dim % 2 != 0) {
+    refuse(
+        "{}: partial_rotary_factor turns {} values of a head, which cannot be paired; restore the "
+        "published file",
+        config.file(), rotary_dim);
   }
 
   const double theta = positive(holder_of("rope_theta"), "rope_theta", 10000);
   Rope rope{.context = config.size("max_position_embeddings", default_context)};
-  for (int64_t i = 0; i < head_dim; i += 2) {
+  for (int64_t i = 0; i < rotary_dim; i += 2) {
     // In fp32, as the models were trained: the rounding shows at long positions.
-    const float exponent = static_cast<float>(i) / static_cast<float>(head_dim);
+    const float exponent = static_cast<float>(i) / static_cast<float>(rotary_dim);
     rope.frequencies.push_back(1 / std::pow(static_cast<float>(theta), exponent));
   }
   if (!scaling) return rope;

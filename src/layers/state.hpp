@@ -12,13 +12,10 @@ class ModelState {
  public:
   /// An entry for each token, in the pages that the scheduler deals out. Its type is the cache's.
   const KvCache& paged(const KvCache& shape) { return caches_.emplace_back(shape); }
-  /// [slots, bytes]: a state that each token of a sequence overwrites, as a recurrent layer's.
-  const Buffer& per_sequence(size_t bytes) {
-    return recurrent_.emplace_back(Recurrent{bytes}).memory;
+  /// A state for each running sequence, and for each snapshot.
+  const RecurrentCache& recurrent(const RecurrentCache& shape) {
+    return recurrent_.emplace_back(shape);
   }
-
-  /// Whether a sequence can go back to an earlier position, as drafts and the prefix cache need.
-  bool rewindable() const { return recurrent_.empty(); }
 
   size_t page_bytes(DType type) const {
     size_t bytes = 0;
@@ -27,32 +24,32 @@ class ModelState {
   }
   size_t sequence_bytes() const {
     size_t bytes = 0;
-    for (const Recurrent& state : recurrent_) bytes += state.bytes;
+    for (const RecurrentCache& cache : recurrent_) {
+      bytes += cache.state_floats() * sizeof(float) + cache.value_heads * sizeof(int32_t);
+    }
     return bytes;
   }
 
-  void allocate(Backend& backend, DType type, int64_t pages, int64_t slots) {
-    for (KvCache& cache : caches_) {
-      cache.data =
-          pages_.emplace_back(backend.allocate(pages * typed(cache, type).page_bytes())).get();
+  void allocate(Backend& backend, DType type, int64_t pages, int64_t states) {
+    const auto take = [&](size_t bytes) -> void* {
+      return memory_.emplace_back(backend.allocate(bytes)).get();
+    };
+    for (KvCache& cache : caches_) cache.data = take(pages * typed(cache, type).page_bytes());
+    for (RecurrentCache& cache : recurrent_) {
+      cache.data = static_cast<float*>(take(states * cache.state_floats() * sizeof(float)));
+      cache.committed = static_cast<int32_t*>(take(states * cache.value_heads * sizeof(int32_t)));
     }
-    for (Recurrent& state : recurrent_) state.memory = backend.allocate(slots * state.bytes);
   }
 
  private:
-  struct Recurrent {
-    size_t bytes;
-    Buffer memory;
-  };
-
   static KvCache& typed(KvCache& cache, DType type) {
     cache.type = type;
     return cache;
   }
 
   std::deque<KvCache> caches_;
-  std::deque<Buffer> pages_;
-  std::deque<Recurrent> recurrent_;
+  std::deque<RecurrentCache> recurrent_;
+  std::deque<Buffer> memory_;
 };
 
 }  // namespace tandem

@@ -23,6 +23,22 @@ int64_t Weights::rows_of(const std::vector<Part>& parts) const {
   return rows;
 }
 
+std::vector<Range> Weights::ranges_of(const Part& part) const {
+  const Range own = range_of(part.axis);
+  if (part.head_step == 0 || own.empty()) return {{part.first + own.begin, part.first + own.end}};
+  const int64_t unit = unit_of(part.axis, shape_);
+  std::vector<Range> ranges;
+  for (int64_t head = own.begin / unit; head < own.end / unit; ++head) {
+    const int64_t first = part.first + head * part.head_step;
+    ranges.push_back({first, first + unit});
+  }
+  return ranges;
+}
+
+int64_t Weights::stored_rows(const Part& part) const {
+  return part.fused_rows > 0 ? part.fused_rows : size_of(part.axis, shape_);
+}
+
 Slice Weights::slice_of(std::string name, Axis rows, Axis cols) const {
   return {{std::move(name), {size_of(rows, shape_), size_of(cols, shape_)}},
           range_of(rows),
@@ -41,11 +57,18 @@ const Weights::MatrixSlot& Weights::declare(const MatrixRecipe::Form& form,
 
 const Weights::MatrixSlot& Weights::matrix(const std::vector<Part>& parts, Axis cols, Use use) {
   std::vector<Slice> slices;
-  slices.reserve(parts.size());
-  for (const Part& part : parts) slices.push_back(slice_of(part.name, part.axis, cols));
-  const WeightRole role = use != Use::kLinear                   ? WeightRole::kTable
-                          : parts.front().axis == Axis::kRouter ? WeightRole::kPrecise
-                                                                : WeightRole::kProjection;
+  for (const Part& part : parts) {
+    for (const Range rows : ranges_of(part)) {
+      slices.push_back(
+          {{part.name, {stored_rows(part), size_of(cols, shape_)}}, rows, range_of(cols)});
+    }
+  }
+  // These few rows steer many others.
+  constexpr Axis kPrecise[] = {Axis::kRouter, Axis::kScalar, Axis::kIndexHeads, Axis::kDeltaHeads};
+  const WeightRole role = use != Use::kLinear ? WeightRole::kTable
+                          : std::ranges::count(kPrecise, parts.front().axis) > 0
+                              ? WeightRole::kPrecise
+                              : WeightRole::kProjection;
   return declare({.rows = rows_of(parts),
                   .cols = range_of(cols).size(),
                   .looked_up = use == Use::kLookup || use == Use::kLookupAndLmHead},
@@ -81,13 +104,25 @@ const Weights::MatrixSlot& Weights::heads(const Part& part, Axis cols, Range wit
   return declare(form, slices, Use::kLinear, WeightRole::kPrecise);
 }
 
-const Buffer& Weights::vector(std::vector<Part> parts) {
-  for (const Part& part : parts) {
-    const int64_t shape[] = {size_of(part.axis, shape_)};
-    checkpoint_.expect(part.name, shape);
-  }
-  vectors_.push_back({std::move(parts)});
-  return vectors_.back().loaded;
+std::vector<int64_t> Weights::stored_shape(const JoinedVector& vector, const Part& part) const {
+  if (vector.of_taps) return {stored_rows(part), 1, kConvTaps};
+  return {stored_rows(part)};
+}
+
+const Buffer& Weights::declare(JoinedVector vector) {
+  for (const Part& part : vector.parts) checkpoint_.expect(part.name, stored_shape(vector, part));
+  return vectors_.emplace_back(std::move(vector)).loaded;
+}
+
+const Buffer& Weights::vector(std::vector<Part> parts) { return declare({std::move(parts)}); }
+
+const Buffer& Weights::norm(const std::string& module, Axis axis) {
+  return declare(
+      {.parts = {{module + ".weight", axis}}, .added = shape_.norms_add_one ? 1.0F : 0.0F});
+}
+
+const Buffer& Weights::taps(std::vector<Part> channels) {
+  return declare({.parts = std::move(channels), .of_taps = true});
 }
 
 const Buffer& Weights::constant(std::span<const std::byte> bytes) {
@@ -101,6 +136,21 @@ const KvCache& Weights::kv_cache(int64_t kv_heads, int64_t head_dim, int64_t lat
   return state_.paged({.kv_heads = static_cast<int32_t>(kv_heads),
                        .head_dim = static_cast<int32_t>(head_dim),
                        .latent_dim = static_cast<int32_t>(latent_dim)});
+}
+
+const KvCache& Weights::index_cache() {
+  const auto copies = static_cast<int32_t>(shard_.kv_heads.size());
+  const auto dim = static_cast<int32_t>(shape_.indexer.head_dim);
+  declared_.index_flops += 2.0 * copies * shape_.indexer.heads * dim;
+  return state_.paged({.kv_heads = copies, .head_dim = dim, .latent_dim = dim});
+}
+
+const RecurrentCache& Weights::recurrent_cache() {
+  return state_.recurrent({.key_heads = static_cast<int32_t>(shard_.delta_heads.size()),
+                           .value_heads = static_cast<int32_t>(range_of(Axis::kDeltaHeads).size()),
+                           .key_dim = static_cast<int32_t>(shape_.delta.key_dim),
+                           .value_dim = static_cast<int32_t>(shape_.delta.value_dim),
+                           .drafts = shape_.drafts});
 }
 
 void Weights::declare_work(int64_t scratch_cols, int launches) {
@@ -119,7 +169,12 @@ ShardCost Weights::cost(const ElementTypes& types) const {
                                        .experts = shard_.experts.size(),
                                        .chosen_experts = shape_.experts.chosen,
                                        .expert_width = shard_.expert_width.size(),
-                                       .hidden = shape_.hidden};
+                                       .hidden = shape_.hidden,
+                                       .delta_key_dim = shape_.delta.key_dim,
+                                       .delta_value_dim = shape_.delta.value_dim,
+                                       .index_dim = shape_.indexer.head_dim,
+                                       .index_top = shape_.indexer.top,
+                                       .index_context = shape_.indexer.context};
   for (const DeclaredMatrix& matrix : matrices_) {
     const auto& [rows, cols, weight, count] = matrix.recipe.format();
     const double bytes = count * weight.held_as(types.dense_weights).bytes(rows, cols);
@@ -139,21 +194,40 @@ ShardCost Weights::cost(const ElementTypes& types) const {
     size.values += 1.0 * count * rows * cols;
     size.bytes += bytes;
   }
-  for (const JoinedVector& vector : vectors_)
-    cost.vector_bytes += 1.0 * rows_of(vector.parts) * sizeof(float);
+  for (const JoinedVector& vector : vectors_) {
+    cost.vector_bytes +=
+        1.0 * rows_of(vector.parts) * (vector.of_taps ? kConvTaps : 1) * sizeof(float);
+  }
   return cost;
 }
 
-void Weights::load_vector(JoinedVector& vector, Backend& backend) const {
-  std::vector<std::byte> bytes = std::move(vector.bytes);
+std::vector<float> Weights::read_vector(const JoinedVector& vector) const {
+  std::vector<float> values;
+  const RowSink append = [&](int64_t, TensorView window) {
+    for (int64_t row = 0; row < window.rows; ++row) {
+      values.resize(values.size() + window.cols);
+      convert(window.row(row), window.type, &values.end()[-window.cols], DType::kFloat32,
+              window.cols);
+    }
+  };
   for (const Part& part : vector.parts) {
-    const int64_t shape[] = {size_of(part.axis, shape_)};
-    checkpoint_.read(part.name, shape, {0, 1}, range_of(part.axis), [&](int64_t, TensorView row) {
-      const size_t at = bytes.size();
-      bytes.resize(at + row.cols * sizeof(float));
-      convert(row.data, row.type, &bytes[at], DType::kFloat32, row.cols);
-    });
+    for (const Range own : ranges_of(part)) {
+      checkpoint_.read(part.name, stored_shape(vector, part), vector.of_taps ? own : Range{0, 1},
+                       vector.of_taps ? Range{0, kConvTaps} : own, append);
+    }
   }
+  const size_t width = vector.of_taps ? kConvTaps : 1;
+  std::vector<float> turned(values.size());
+  for (size_t i = 0; i < values.size(); ++i) {
+    turned[i % width * (values.size() / width) + i / width] = values[i] + vector.added;
+  }
+  return turned;
+}
+
+void Weights::load_vector(JoinedVector& vector, Backend& backend) const {
+  const std::vector<float> values = read_vector(vector);
+  const auto bytes =
+      values.empty() ? std::span<const std::byte>(vector.bytes) : std::as_bytes(std::span(values));
   if (bytes.empty()) return;
   vector.loaded = backend.allocate(bytes.size());
   backend.write(vector.loaded.get(), bytes.data(), bytes.size());

@@ -18,6 +18,11 @@ namespace tandem {
 struct Part {
   std::string name;
   Axis axis;
+  // For a tensor that holds other parts too: all its rows, the first of this part's, and if the
+  // parts take turns head by head, the rows from one head to the next.
+  int64_t fused_rows = 0;
+  int64_t first = 0;
+  int64_t head_step = 0;
 };
 
 /// One rank's weights and state. A model first declares them all, which checks every name and shape
@@ -43,11 +48,19 @@ class Weights {
   const MatrixSlot& heads(const Part& part, Axis cols, Range within, bool transposed);
   /// This rank's slices of `parts`, end to end, as fp32. With no parts it stays null.
   const Buffer& vector(std::vector<Part> parts);
+  /// What the RMSNorm `module` multiplies by.
+  const Buffer& norm(const std::string& module, Axis axis);
+  /// A depthwise convolution that is stored as [channels, 1, kConvTaps], as [kConvTaps, channels].
+  const Buffer& taps(std::vector<Part> channels);
   /// A table that is computed rather than stored.
   const Buffer& constant(std::span<const std::byte> bytes);
 
   /// The KV cache that this rank's query heads attend to.
   const KvCache& kv_cache(int64_t kv_heads, int64_t head_dim, int64_t latent_dim = 0);
+  /// The indexer's keys, which every rank with query heads holds.
+  const KvCache& index_cache();
+  /// The states of this rank's Gated DeltaNet heads.
+  const RecurrentCache& recurrent_cache();
   ModelState& state() { return state_; }
   /// A sublayer's scratch, and the kernels that it and its norm launch on a GPU in a decode step.
   void declare_work(int64_t scratch_cols, int launches);
@@ -68,13 +81,20 @@ class Weights {
   };
   struct JoinedVector {
     std::vector<Part> parts;
+    bool of_taps = false;
+    float added = 0;
     std::vector<std::byte> bytes;
     Buffer loaded;
   };
 
   Range declared_of(Range all) const;
   int64_t rows_of(const std::vector<Part>& parts) const;
+  std::vector<Range> ranges_of(const Part& part) const;
+  int64_t stored_rows(const Part& part) const;
   Slice slice_of(std::string name, Axis rows, Axis cols) const;
+  const Buffer& declare(JoinedVector vector);
+  std::vector<int64_t> stored_shape(const JoinedVector& vector, const Part& part) const;
+  std::vector<float> read_vector(const JoinedVector& vector) const;
   const MatrixSlot& declare(const MatrixRecipe::Form& form, const std::vector<Slice>& slices,
                             Use use, WeightRole role);
   void load_vector(JoinedVector& vector, Backend& backend) const;

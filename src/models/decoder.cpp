@@ -25,21 +25,31 @@ struct Plan {
 
 std::string layer_name(int64_t index) { return fmt::format("model.layers.{}.", index); }
 
+/// DeepSeek stores it as one more layer. The Qwens that have one are all recurrent.
+MtpNames mtp_names(const ModelShape& shape) {
+  if (shape.is_recurrent()) {
+    return {"mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.layers.0.",
+            "mtp.norm"};
+  }
+  const std::string layer = layer_name(shape.layers);
+  return {layer + "enorm", layer + "hnorm", layer + "eh_proj", layer, layer + "shared_head.norm"};
+}
+
 /// A run of layers, and the norm after them.
 class LayerStack {
  public:
   LayerStack(Weights& weights, const Plan& plan, Range layers, const std::string& final_norm)
       : final_norm_(weights, final_norm, plan.epsilon) {
     for (int64_t index = layers.begin; index < layers.end; ++index) {
-      const std::string layer = layer_name(index);
+      const ModelShape& shape = weights.shape();
+      const std::string layer = index < shape.layers ? layer_name(index) : mtp_names(shape).layer;
       weights.in_attention(true);
-      blocks_.push_back(
-          {Boundary(weights, layer + "input_layernorm", plan.epsilon),
-           std::make_unique<DpAttention>(plan.attention(weights, layer + "self_attn", index)),
-           layer + "self_attn"});
+      blocks_.push_back({Boundary(weights, layer + "input_layernorm", plan.epsilon),
+                         std::make_unique<DpAttention>(plan.attention(weights, layer, index)),
+                         layer + "self_attn"});
       weights.in_attention(false);
       blocks_.push_back({Boundary(weights, layer + "post_attention_layernorm", plan.epsilon),
-                         plan.feed_forward(weights, layer + "mlp", index), layer + "mlp"});
+                         plan.feed_forward(weights, layer, index), layer + "mlp"});
     }
   }
 
@@ -80,9 +90,9 @@ class Decoder final : public Model {
         layers_(weights, plan, weights.shard().layers, "model.norm") {
     if (!weights.shard().mtp) return;
     const int64_t index = weights.shape().layers;
-    mtp_input_.emplace(weights, layer_name(index), plan.epsilon);
-    mtp_layer_.emplace(weights, plan, Range{index, index + 1},
-                       layer_name(index) + "shared_head.norm");
+    const MtpNames names = mtp_names(weights.shape());
+    mtp_input_.emplace(weights, names, plan.epsilon);
+    mtp_layer_.emplace(weights, plan, Range{index, index + 1}, names.final_norm);
   }
 
   void forward(std::span<const Pass> parts) const override {
@@ -135,10 +145,12 @@ void match_to_weights(ModelShape& shape, const Checkpoint& checkpoint) {
       shape.tied = lm_head_is_embedding(checkpoint, shape);
     }
   }
+  const MtpNames mtp = mtp_names(shape);
+  const bool predicts_ahead = checkpoint.stores(mtp.projection + ".weight") ||
+                              checkpoint.stores(mtp.embedding_norm + ".weight");
   const std::string next = layer_name(shape.layers);
-  const bool predicts_ahead =
-      checkpoint.stores(next + "eh_proj.weight") || checkpoint.stores(next + "enorm.weight");
-  if (checkpoint.stores(next + "input_layernorm.weight") && !predicts_ahead) {
+  if (checkpoint.stores(next + "input_layernorm.weight") &&
+      !(predicts_ahead && next == mtp.layer)) {
     refuse(
         "the weights have more layers than num_hidden_layers in config.json, {}; correct it, or "
         "restore the model's own file",
@@ -146,9 +158,9 @@ void match_to_weights(ModelShape& shape, const Checkpoint& checkpoint) {
   }
   if (shape.mtp && !predicts_ahead && !checkpoint.is_random()) {
     refuse(
-        "the weights have no MTP layer ({}eh_proj), which many conversions drop; use a checkpoint "
+        "the weights have no MTP layer ({}), which many conversions drop; use a checkpoint "
         "that has it, or --speculate ngram or a draft model",
-        next);
+        mtp.projection);
   }
 }
 
@@ -174,11 +186,12 @@ float norm_epsilon(const Config& config) {
   return static_cast<float>(config.number("rms_norm_eps").value_or(1e-6));
 }
 
-ModelShape read_common_shape(const Config& config) {
+ModelShape read_common_shape(const Config& config, int64_t default_ffn) {
   ModelShape shape{.layers = config.size("num_hidden_layers"),
                    .hidden = config.size("hidden_size"),
                    .query_heads = config.size("num_attention_heads"),
-                   .ffn = config.size("intermediate_size"),
+                   .ffn = default_ffn > 0 ? config.size("intermediate_size", default_ffn)
+                                          : config.size("intermediate_size"),
                    .vocab = config.size("vocab_size"),
                    .tied = config.flag("tie_word_embeddings").value_or(false)};
   if (shape.layers > kMaxLayers) {
@@ -186,6 +199,19 @@ ModelShape read_common_shape(const Config& config) {
            config.file(), shape.layers, kMaxLayers);
   }
   return shape;
+}
+
+void read_heads(const Config& config, int64_t default_head_dim, ModelShape& shape) {
+  shape.kv_heads = config.size("num_key_value_heads", shape.query_heads);
+  shape.head_dim = config.size("head_dim", default_head_dim);
+  if (shape.query_heads % shape.kv_heads != 0) {
+    refuse("{}: num_key_value_heads ({}) must divide num_attention_heads ({}); restore the file",
+           config.file(), shape.kv_heads, shape.query_heads);
+  }
+  if (shape.head_dim == 0 || shape.head_dim % 2 != 0 || shape.head_dim > 4096) {
+    refuse("{}: a head size of {} is not supported; it must be even, and at most 4096",
+           config.file(), shape.head_dim);
+  }
 }
 
 ExpertShape read_experts(const Config& config, std::initializer_list<std::string_view> count_keys,
@@ -203,6 +229,14 @@ ExpertShape read_experts(const Config& config, std::initializer_list<std::string
   const int64_t layers = config.size("num_hidden_layers");
   for (int64_t layer = 0; layer < layers; ++layer) experts.sparse.push_back(is_sparse(layer));
   return experts;
+}
+
+ExpertShape read_qwen_experts(const Config& config) {
+  const std::vector<int64_t> dense = config.integers("mlp_only_layers");
+  const int64_t period = config.size("decoder_sparse_step", 1);
+  return read_experts(config, {"num_experts", "num_local_experts"}, [&](int64_t layer) {
+    return (layer + 1) % period == 0 && std::ranges::count(dense, layer) == 0;
+  });
 }
 
 }  // namespace tandem

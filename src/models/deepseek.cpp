@@ -1,4 +1,4 @@
-// DeepSeek V2 and V3, and so R1 and Kimi K2.
+// DeepSeek V2, V3 and V3.2, and so R1 and Kimi K2.
 
 #include <algorithm>
 
@@ -42,6 +42,21 @@ ModelShape read_shape(const Config& config, bool v3) {
   shape.experts.shared_width =
       shape.experts.width * count_or_zero(config, "n_shared_experts", v3 ? 1 : 2);
   return shape;
+}
+
+IndexerShape read_indexer(const Config& config, const MlaShape& latent, int64_t context) {
+  const IndexerShape indexer{.heads = config.size("index_n_heads", 64),
+                             .head_dim = config.size("index_head_dim", 128),
+                             .top = std::min(config.size("index_topk", 2048), context),
+                             .context = context};
+  if (indexer.heads > kMaxIndexHeads || indexer.head_dim > kMaxIndexDim ||
+      indexer.head_dim < latent.rotary || latent.query_rank == 0) {
+    refuse(
+        "{}: the indexer needs a q_lora_rank, and at most {} heads whose size is from "
+        "qk_rope_head_dim to {}; restore the file",
+        config.file(), kMaxIndexHeads, kMaxIndexDim);
+  }
+  return indexer;
 }
 
 void read_groups(const Config& config, const ExpertShape& experts, Router& router) {
@@ -93,19 +108,21 @@ ModelSpec read_deepseek_spec(const Config& config, const std::string& family) {
     }
   }
   const bool v3 = family != "deepseek_v2";
-  const ModelShape shape = read_shape(config, v3);
+  ModelShape shape = read_shape(config, v3);
   const Rope rope = read_rope(config, shape.latent.rotary, v3 ? 4096 : 2048);
+  if (family == "deepseek_v32") shape.indexer = read_indexer(config, shape.latent, rope.context);
   const bool neighbours = !v3 || config.flag("rope_interleave").value_or(true);
-  const auto attention = [=](Weights& weights, const std::string& module, int64_t /*layer*/) {
-    return std::make_unique<Mla>(weights, module, rope, neighbours);
+  const auto attention = [=](Weights& weights, const std::string& prefix, int64_t /*layer*/) {
+    return std::make_unique<Mla>(weights, prefix + "self_attn", rope, neighbours);
   };
 
   const bool sparse = shape.experts.count > 0;
   const MoeStyle routing = sparse ? read_routing(config, shape.experts, v3) : MoeStyle{};
-  const auto feed_forward = [=](Weights& weights, const std::string& module,
+  const auto feed_forward = [=](Weights& weights, const std::string& prefix,
                                 int64_t layer) -> std::unique_ptr<Sublayer> {
-    if (weights.shape().is_sparse(layer)) return std::make_unique<Moe>(weights, module, routing);
-    return std::make_unique<Mlp>(weights, module, Axis::kFfn, false);
+    if (weights.shape().is_sparse(layer))
+      return std::make_unique<Moe>(weights, prefix + "mlp", routing);
+    return std::make_unique<Mlp>(weights, prefix + "mlp", Axis::kFfn, false);
   };
   const int64_t mtp_layers = config.integer("num_nextn_predict_layers").value_or(0);
   return {family, shape, rope.context, decoder_of(config, attention, feed_forward),

@@ -15,24 +15,8 @@ constexpr int64_t kDefaultWindow = 4096;
 
 ModelShape read_shape(const Config& config, const std::string& family) {
   ModelShape shape = read_common_shape(config);
-  shape.kv_heads = config.size("num_key_value_heads", shape.query_heads);
-  shape.head_dim =
-      config.size("head_dim", family == "qwen3" ? 128 : shape.hidden / shape.query_heads);
-  if (shape.query_heads % shape.kv_heads != 0) {
-    refuse("{}: num_key_value_heads ({}) must divide num_attention_heads ({}); restore the file",
-           config.file(), shape.kv_heads, shape.query_heads);
-  }
-  if (shape.head_dim == 0 || shape.head_dim % 2 != 0 || shape.head_dim > 4096) {
-    refuse("{}: a head size of {} is not supported; it must be even, and at most 4096",
-           config.file(), shape.head_dim);
-  }
-  if (family == "qwen3_moe") {
-    const std::vector<int64_t> dense = config.integers("mlp_only_layers");
-    const int64_t period = config.size("decoder_sparse_step", 1);
-    shape.experts = read_experts(config, {"num_experts", "num_local_experts"}, [&](int64_t layer) {
-      return (layer + 1) % period == 0 && std::ranges::count(dense, layer) == 0;
-    });
-  }
+  read_heads(config, family == "qwen3" ? 128 : shape.hidden / shape.query_heads, shape);
+  if (family == "qwen3_moe") shape.experts = read_qwen_experts(config);
   return shape;
 }
 
@@ -63,10 +47,10 @@ SublayerMaker read_feed_forward(const Config& config, const ExpertShape& experts
   const MoeStyle routing{{.chosen = static_cast<int32_t>(experts.chosen),
                           .normalise = config.flag("norm_topk_prob").value_or(false)}};
   return
-      [=](Weights& weights, const std::string& module, int64_t layer) -> std::unique_ptr<Sublayer> {
+      [=](Weights& weights, const std::string& prefix, int64_t layer) -> std::unique_ptr<Sublayer> {
         if (weights.shape().is_sparse(layer))
-          return std::make_unique<Moe>(weights, module, routing);
-        return std::make_unique<Mlp>(weights, module, Axis::kFfn, biased);
+          return std::make_unique<Moe>(weights, prefix + "mlp", routing);
+        return std::make_unique<Mlp>(weights, prefix + "mlp", Axis::kFfn, biased);
       };
 }
 
@@ -84,8 +68,8 @@ ModelSpec read_qwen_spec(const Config& config, const std::string& family) {
       .norm_epsilon = norm_epsilon(config)};
   // Qwen3-MoE's window, if it has one, is in every layer.
   check_no_sliding(config, family == "qwen3_moe" ? INT64_MAX : shape.layers, style.rope.context);
-  const auto attention = [style](Weights& weights, const std::string& module, int64_t /*layer*/) {
-    return std::make_unique<Attention>(weights, module, style);
+  const auto attention = [style](Weights& weights, const std::string& prefix, int64_t /*layer*/) {
+    return std::make_unique<Attention>(weights, prefix + "self_attn", style);
   };
   const bool mlp_bias = family == "llama" && config.flag("mlp_bias").value_or(false);
   return {family, shape, within_first_chunk(config, style.rope.context),

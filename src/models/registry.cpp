@@ -6,7 +6,7 @@ namespace tandem {
 
 /// Each is in the file of its family, and is given the model type.
 using SpecReader = ModelSpec(const Config&, const std::string&);
-SpecReader read_qwen_spec, read_deepseek_spec;
+SpecReader read_qwen_spec, read_qwen3_5_spec, read_deepseek_spec;
 
 namespace {
 
@@ -16,13 +16,28 @@ struct Family {
   SpecReader* read;
 };
 
-constexpr Family kFamilies[] = {{"qwen2", "Qwen2ForCausalLM", read_qwen_spec},
-                                {"qwen3", "Qwen3ForCausalLM", read_qwen_spec},
-                                {"qwen3_moe", "Qwen3MoeForCausalLM", read_qwen_spec},
-                                {"llama", "LlamaForCausalLM", read_qwen_spec},
-                                {"deepseek_v2", "DeepseekV2ForCausalLM", read_deepseek_spec},
-                                {"deepseek_v3", "DeepseekV3ForCausalLM", read_deepseek_spec},
-                                {"kimi_k2", "DeepseekV3ForCausalLM", read_deepseek_spec}};
+constexpr Family kFamilies[] = {
+    {"qwen2", "Qwen2ForCausalLM", read_qwen_spec},
+    {"qwen3", "Qwen3ForCausalLM", read_qwen_spec},
+    {"qwen3_moe", "Qwen3MoeForCausalLM", read_qwen_spec},
+    {"qwen3_next", "Qwen3NextForCausalLM", read_qwen3_5_spec},
+    {"qwen3_5", "Qwen3_5ForConditionalGeneration", read_qwen3_5_spec},
+    {"qwen3_5_text", "Qwen3_5ForCausalLM", read_qwen3_5_spec},
+    {"qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration", read_qwen3_5_spec},
+    {"qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", read_qwen3_5_spec},
+    {"llama", "LlamaForCausalLM", read_qwen_spec},
+    {"deepseek_v2", "DeepseekV2ForCausalLM", read_deepseek_spec},
+    {"deepseek_v3", "DeepseekV3ForCausalLM", read_deepseek_spec},
+    {"deepseek_v32", "DeepseekV32ForCausalLM", read_deepseek_spec},
+    {"kimi_k2", "DeepseekV3ForCausalLM", read_deepseek_spec}};
+
+/// A model that is saved without its vision tower may keep either name of its type.
+bool same_type(std::string_view one, std::string_view other) {
+  const auto plain = [](std::string_view type) {
+    return type.substr(0, type.starts_with("qwen3_5") ? type.rfind("_text") : type.npos);
+  };
+  return plain(one) == plain(other);
+}
 
 const Family& family_of(const Config& config) {
   const std::string type = config.text("model_type").value_or("");
@@ -31,7 +46,7 @@ const Family& family_of(const Config& config) {
   if (architecture.starts_with("FSDP")) architecture.erase(0, 4);  // PyTorch's wrapper in training
   std::string supported;
   for (const Family& family : kFamilies) {
-    if ((type.empty() || type == family.model_type) &&
+    if ((type.empty() || same_type(type, family.model_type)) &&
         (architecture.empty() ? !type.empty() : architecture == family.architecture)) {
       return family;
     }
@@ -66,12 +81,12 @@ ModelSpec quantized_as(ModelSpec spec, Quantization scheme) {
 ModelSpec with_mtp(ModelSpec spec) {
   if (!spec.has_mtp) {
     refuse(
-        "--speculate mtp needs a multi-token prediction layer, as DeepSeek-V3 and R1 have, and "
-        "this "
-        "{} model's config.json names none; use --speculate ngram or a draft model",
+        "--speculate mtp needs a multi-token prediction layer, as DeepSeek-V3 and Qwen3.5 have, "
+        "and this {} model's config.json names none; use --speculate ngram or a draft model",
         spec.family);
   }
   spec.shape.mtp = true;
+  spec.shape.drafts = kMaxDraftTokens;
   return spec;
 }
 

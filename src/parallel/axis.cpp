@@ -19,6 +19,10 @@ Extent extent_of(Axis axis, const ModelShape& shape, const Shard& shard) {
   const auto heads_of = [&](int64_t width) {
     return Extent{shape.query_heads, shard.query_heads, latent.width > 0 ? width : shape.head_dim};
   };
+  const DeltaShape& delta = shape.delta;
+  const auto key_heads_of = [&](int64_t width) {
+    return Extent{delta.key_heads, shard.delta_heads, width};
+  };
   switch (axis) {
     case Axis::kHidden:
       break;
@@ -30,6 +34,22 @@ Extent extent_of(Axis axis, const ModelShape& shape, const Shard& shard) {
       return {latent.query_rank};
     case Axis::kRouter:
       return {shape.experts.count};
+    case Axis::kScalar:
+      return {1};
+    case Axis::kIndexHeads:
+      return {shape.indexer.heads};
+    case Axis::kIndexQueries:
+      return {shape.indexer.heads * shape.indexer.head_dim};
+    case Axis::kIndexDim:
+      return {shape.indexer.head_dim};
+    case Axis::kDeltaValueDim:
+      return {delta.value_dim};
+    case Axis::kDeltaKeys:
+      return key_heads_of(delta.key_dim);
+    case Axis::kDeltaValues:
+      return key_heads_of(delta.value_heads / delta.key_heads * delta.value_dim);
+    case Axis::kDeltaHeads:
+      return key_heads_of(delta.value_heads / delta.key_heads);
     case Axis::kQueries:
       return heads_of(latent.plain + latent.rotary);
     case Axis::kKeys:
@@ -60,6 +80,8 @@ int64_t size_of(Axis axis, const ModelShape& shape) {
   const Extent extent = extent_of(axis, shape, {});
   return extent.count * extent.unit;
 }
+
+int64_t unit_of(Axis axis, const ModelShape& shape) { return extent_of(axis, shape, {}).unit; }
 
 Range range_of(Axis axis, const ModelShape& shape, const Shard& shard) {
   const Extent extent = extent_of(axis, shape, shard);

@@ -15,11 +15,20 @@ enum class Axis {
   kLatent,
   kQueryRank,
   kRouter,  // a value for each expert
+  kScalar,
+  kIndexHeads,
+  kIndexQueries,
+  kIndexDim,
+  kDeltaValueDim,
   // By head.
   kQueries,
   kKeys,
   kValues,    // the heads' outputs
   kLatentUp,  // each head's plain key, and then its value
+  // By Gated DeltaNet's key head.
+  kDeltaKeys,
+  kDeltaValues,
+  kDeltaHeads,  // a value for each value head
   // By column.
   kFfn,
   kExpertWidth,
@@ -30,6 +39,8 @@ enum class Axis {
 };
 
 int64_t size_of(Axis axis, const ModelShape& shape);
+/// The size of one head, on an axis that is dealt out by head.
+int64_t unit_of(Axis axis, const ModelShape& shape);
 Range range_of(Axis axis, const ModelShape& shape, const Shard& shard);
 
 /// Part `index` of `count` things dealt out in order, in whole `unit`s, as evenly as can be.

@@ -84,6 +84,8 @@ std::vector<Shard> split_stage(const ModelShape& shape, const Parallelism& paral
       Shard shard{.layers = layers,
                   .embedding = layers.begin == 0 ? ids : Range{},
                   .vocab = layers.end == shape.layers ? ids : Range{},
+                  .delta_heads = split(shape.delta.key_heads, ratios.subspan(first, attention_tp),
+                                       member - first),
                   .ffn = split(shape.ffn, ratios, member, unit),
                   .experts = {0, experts.count},
                   .expert_width = {0, experts.width},

@@ -20,6 +20,7 @@ struct Shard {
   Range kv_heads;
   /// [kv_heads.size() + 1]: where each KV head's queries begin among this shard's query heads.
   std::vector<int32_t> first_query;
+  Range delta_heads;  // key heads, each with its value heads
   Range ffn;
   Range experts;
   Range expert_width;  // of each of `experts`

@@ -56,7 +56,8 @@ ShardCost DryRun::cost_of(const Shard& shard) const {
     const auto [entry, is_new] = known_.try_emplace(
         {layer, shard.query_heads.begin, shard.query_heads.end, shard.kv_heads.size(),
          shard.ffn.begin, shard.ffn.end, shard.experts.size(), shard.expert_width.begin,
-         shard.expert_width.end, shard.shared_width.begin, shard.shared_width.end});
+         shard.expert_width.end, shard.shared_width.begin, shard.shared_width.end,
+         shard.delta_heads.begin, shard.delta_heads.end});
     if (is_new) entry->second = layer_cost(shard, layer);
     cost.add(entry->second, count);
   }

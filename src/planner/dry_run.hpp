@@ -27,7 +27,7 @@ class DryRun {
   std::unique_ptr<Checkpoint> checkpoint_;
   std::vector<int64_t> first_alike_;  // by layer: the first one that costs the same
   /// A search through layouts meets the same parts of a layer again and again.
-  mutable std::map<std::array<int64_t, 11>, ShardCost> known_;
+  mutable std::map<std::array<int64_t, 13>, ShardCost> known_;
 };
 
 }  // namespace tandem

@@ -19,14 +19,18 @@ Fit fit_with(const Cluster& cluster, const Deployment& deployment, const Paralle
         std::min(fit.context, footprints[rank].longest_context_in(fit.memory[rank].free_memory));
   }
   fit.fits = fit.context >= deployment.least_context;
+  fit.sequences = deployment.sequences;
   fit.cache_tokens = fit.context * deployment.sequences;
   for (const int rank : fit.layout.active) {
     RankMemory& memory = fit.memory[rank];
     memory.need = footprints[rank].need_for(std::max(fit.context, deployment.least_context));
+    const int64_t more_states = footprints[rank].more_states_in(memory.free_memory);
+    fit.sequences =
+        std::min(fit.sequences, 1 + more_states - footprints[rank].snapshots_among(more_states));
     const uint64_t token = footprints[rank].page.cache / kPageTokens;
     if (!fit.fits || token == 0) continue;
-    const uint64_t cache =
-        memory.free_memory - memory.need.total() + memory.need.cache - footprints[rank].fixed.cache;
+    const uint64_t states = (1 + more_states) * footprints[rank].state_bytes;
+    const uint64_t cache = memory.free_memory - memory.need.total() + memory.need.cache - states;
     fit.cache_tokens = std::min(fit.cache_tokens, static_cast<int64_t>(cache / token));
   }
   return fit;

@@ -21,6 +21,7 @@ struct Fit {
   std::vector<double> ratios;      // by rank, as make_layout takes them; empty if they are equal
   std::vector<RankMemory> memory;  // by rank; zero for an idle one
   int64_t context = 0;             // the longest that every rank holds
+  int64_t sequences = 0;           // whose recurrent state each DP group holds at once
   int64_t cache_tokens = 0;        // of each DP group
   bool fits = false;
 

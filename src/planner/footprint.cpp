@@ -12,14 +12,27 @@ namespace {
 
 DraftSettings drafts_of(const EngineOptions& options, bool gpu) {
   if (options.speculate == Speculation::kNone) return {};
-  return {
-      .source = options.speculate,
-      .most = std::min(options.num_speculative_tokens.value_or(kMaxDraftTokens), kMaxDraftTokens),
-      .adaptive = options.adaptive_speculation,
-      .doubling_rows = gpu ? 128 : 8};
+  return {.source = options.speculate,
+          .most = most_drafts(options),
+          .adaptive = options.adaptive_speculation,
+          .doubling_rows = gpu ? 128 : 8};
+}
+
+/// A running sequence has up to three. On the CPU each is memory taken from others.
+int64_t snapshots_wanted(const Deployment& deployment, int64_t sequences, uint64_t state_bytes) {
+  constexpr int64_t kLeast = 8;
+  if (!deployment.prefix_caching || !deployment.shape.is_recurrent()) return 0;
+  const int64_t useful = 3 * sequences + 4 * kLeast;
+  if (deployment.gpu || state_bytes == 0) return useful;
+  return std::clamp<int64_t>(1024 * kMiB / state_bytes, kLeast, useful);
 }
 
 }  // namespace
+
+int32_t most_drafts(const EngineOptions& options) {
+  if (options.speculate == Speculation::kNone) return 0;
+  return std::min(options.num_speculative_tokens.value_or(kMaxDraftTokens), kMaxDraftTokens);
+}
 
 DraftModelCost draft_model_cost(const ModelSpec& draft, DType stored, const Deployment& target) {
   const DryRun dry_run(draft, stored, target.types);
@@ -46,6 +59,7 @@ Deployment deployment_of(const EngineOptions& options, const ModelSpec& spec, bo
       .least_context = options.max_model_len ? context : std::min<int64_t>(context, kPageTokens),
       .sequences = options.max_num_seqs,
       .step_tokens = options.max_num_batched_tokens.value_or(gpu ? 2048 : 512),
+      .prefix_caching = options.enable_prefix_caching,
       .drafts = drafts_of(options, gpu)};
   if (spec.has_mtp && !deployment.drafts.on()) {
     deployment.with_mtp = [=, asked = options]() mutable {
@@ -71,7 +85,8 @@ SchedulerLimits limits_of(const Deployment& deployment, const Parallelism& paral
           .stages = parallelism.pipeline,
           .least_chunk = least_chunk_of(deployment.shape, deployment.gpu, step_tokens),
           .dp_groups = parallelism.dp_groups(),
-          .drafts = deployment.drafts};
+          .drafts = deployment.drafts,
+          .recurrent = deployment.shape.is_recurrent()};
 }
 
 uint64_t model_bytes(const Deployment& deployment) {
@@ -85,8 +100,19 @@ MemoryNeed Footprint::need_for(int64_t context) const {
           fixed.cache + pages * page.cache};
 }
 
+int64_t Footprint::more_states_in(uint64_t free_memory) const {
+  if (state_bytes == 0) return more_sequences + snapshots;
+  const uint64_t spare = free_memory - std::min(free_memory, need_for(least_context).total());
+  return std::min<int64_t>(spare / 2 / state_bytes, more_sequences + snapshots);
+}
+
+int64_t Footprint::snapshots_among(int64_t more_states) const {
+  return std::min(snapshots, std::max(ceil_div(more_states, 2), more_states - more_sequences));
+}
+
 int64_t Footprint::longest_context_in(uint64_t free_memory) const {
-  const uint64_t spare = free_memory - std::min(free_memory, fixed.total());
+  const uint64_t taken = fixed.total() + more_states_in(free_memory) * state_bytes;
+  const uint64_t spare = free_memory - std::min(free_memory, taken);
   return static_cast<int64_t>(std::min<uint64_t>(spare / page.total(), INT32_MAX)) * kPageTokens;
 }
 
@@ -104,11 +130,16 @@ Footprint footprint_of(const Deployment& deployment, const Layout& layout, int r
   }
   const size_t workspace = Workspace::bytes(shape, limits);
   limits.context = kPageTokens;
+  const auto state_bytes = static_cast<uint64_t>(cost->sequence_bytes);
   return {.fixed = {.weights = static_cast<uint64_t>(cost->weight_bytes()),
                     .workspace = workspace + deployment.reserved_bytes(cost->op_limits),
-                    .cache = static_cast<uint64_t>(cost->sequence_bytes) * max_slots(limits)},
+                    .cache = state_bytes},
           .page = {.workspace = Workspace::bytes(shape, limits) - workspace,
-                   .cache = static_cast<uint64_t>(cost->page_bytes)}};
+                   .cache = static_cast<uint64_t>(cost->page_bytes)},
+          .state_bytes = state_bytes,
+          .more_sequences = limits.sequences - 1,
+          .snapshots = snapshots_wanted(deployment, limits.sequences, state_bytes),
+          .least_context = deployment.least_context};
 }
 
 }  // namespace tandem

@@ -29,6 +29,7 @@ struct Deployment {
   // Of a replica.
   int64_t sequences = 0;
   int64_t step_tokens = 0;
+  bool prefix_caching = false;
   DraftSettings drafts;
   std::optional<DraftModelCost> draft_model;
   /// The same with --speculate mtp, if it could have that and has no speculation.
@@ -42,6 +43,8 @@ struct Deployment {
   }
 };
 
+/// For a sequence in a step.
+int32_t most_drafts(const EngineOptions& options);
 /// `stored` is the draft checkpoint's type.
 DraftModelCost draft_model_cost(const ModelSpec& draft, DType stored, const Deployment& target);
 /// `stored` is the checkpoint's type, and `type` what --dtype settles on. It has no `draft_model`
@@ -63,10 +66,20 @@ struct MemoryNeed {
 
 /// A rank's memory, which grows by the page with the context.
 struct Footprint {
-  MemoryNeed fixed;
+  MemoryNeed fixed;  // with one sequence's recurrent state
   MemoryNeed page;
+  uint64_t state_bytes = 0;
+  // Recurrent states that would be useful besides.
+  int64_t more_sequences = 0;
+  int64_t snapshots = 0;
+  int64_t least_context = 0;
 
+  /// How many of those it gets: up to half of the memory that the least context leaves.
+  int64_t more_states_in(uint64_t free_memory) const;
+  /// Where states are short, running sequences and snapshots each get half.
+  int64_t snapshots_among(int64_t more_states) const;
   MemoryNeed need_for(int64_t context) const;
+  /// Beside those states.
   int64_t longest_context_in(uint64_t free_memory) const;
 };
 

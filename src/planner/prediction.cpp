@@ -146,7 +146,8 @@ Prediction predict(const Cluster& cluster, const Deployment& deployment, const F
   const Parallelism& parallelism = fit.layout.parallelism;
   const int dp_groups = parallelism.dp_groups();
   const int replicas = parallelism.replicas();
-  const int64_t held = fit.cache_tokens / (workload.input_len + workload.output_len);
+  const int64_t held =
+      std::min(fit.cache_tokens / (workload.input_len + workload.output_len), fit.sequences);
   const int64_t at_once =
       dp_groups *
       std::clamp<int64_t>(

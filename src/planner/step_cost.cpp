@@ -18,6 +18,8 @@ constexpr double kAttentionEfficiency = 0.5;
 /// them.
 constexpr double kResidualBytes = 24;
 constexpr double kFlopsPerLogit = 20;
+/// A token decays a recurrent state, multiplies by it twice, and adds to it.
+constexpr double kFlopsPerStateByte = 7.0 / sizeof(float);
 /// Of the latency of NCCL's all-reduce, which two GPUs replace with one hop. The rest is its
 /// launch.
 constexpr double kOneHopShare = 0.6;
@@ -110,9 +112,20 @@ double StepCost::compute(const Stage& stage, const Member& member, const StepSiz
   if (one_host_ || (step.alone && stage.hosts == 1)) speed.bandwidth = speed.lone_bandwidth;
   const double dp_rows = step.rows / step.dp_groups;
 
+  // Sparse attention scores the whole context, and then each row reads its own choice.
+  const IndexerShape& indexer = shape.indexer;
+  const double attended =
+      indexer.heads > 0 ? std::min<double>(step.context, indexer.top) : step.context;
+  const double index_share = 1.0 * indexer.head_dim / (indexer.head_dim + shape.head_dim);
+  const double tokens_read = index_share * step.context + (1 - index_share) * attended;
   const double attention =
-      overlapped(step.sequences / step.dp_groups * step.context * weights.page_bytes / kPageTokens,
-                 dp_rows * step.context * weights.attention_flops / kAttentionEfficiency, speed);
+      overlapped(step.sequences / step.dp_groups *
+                     (tokens_read * weights.page_bytes / kPageTokens + 2 * weights.sequence_bytes),
+                 dp_rows *
+                     (attended * weights.attention_flops + step.context * weights.index_flops +
+                      weights.sequence_bytes * kFlopsPerStateByte) /
+                     kAttentionEfficiency,
+                 speed);
   const double fixed =
       weights.launches * (deployment_.gpu ? kGpuLaunchSeconds : kCpuLaunchSeconds) +
       stage.layers * step.rows * shape.hidden * kResidualBytes / speed.bandwidth;

@@ -33,6 +33,18 @@ size_t free_memory_on(const Backend& backend, bool idle, const EngineOptions& op
                           options.memory_limit.value_or(std::numeric_limits<uint64_t>::max()));
 }
 
+void deal_out_states(const Footprint& footprint, size_t free_memory, Control& control,
+                     const Reporter& reporter, SchedulerLimits& limits) {
+  const int64_t states = least_of_all(footprint.more_states_in(free_memory), control);
+  limits.snapshots = static_cast<int32_t>(least_of_all(footprint.snapshots_among(states), control));
+  const auto sequences = static_cast<int32_t>(1 + states - limits.snapshots);
+  if (sequences >= limits.sequences) return;
+  limits.sequences = sequences;
+  if (control.rank() != 0) return;
+  reporter.log(LogLevel::kInfo, "memory holds the recurrent state of {} at once; others will wait",
+               counted(int64_t{sequences} * limits.dp_groups, "sequence"));
+}
+
 }  // namespace
 
 SchedulerLimits plan_memory(const EngineOptions& options, const Deployment& deployment,
@@ -54,10 +66,11 @@ SchedulerLimits plan_memory(const EngineOptions& options, const Deployment& depl
   }
   SchedulerLimits limits = limits_of(deployment, layout.parallelism);
   limits.context = static_cast<int32_t>(context);
-  limits.rewindable = least_of_all(weights.state().rewindable() ? 1 : 0, control) == 1;
+  if (limits.recurrent) deal_out_states(footprint, free_memory, control, reporter, limits);
 
   const int64_t context_pages = ceil_div(context, kPageTokens);
-  const size_t spare = free_memory - footprint.need_for(context).total();
+  const size_t spare = free_memory - footprint.need_for(context).total() -
+                       (limits.sequences - 1 + limits.snapshots) * footprint.state_bytes;
   int64_t pages = std::min(limits.sequences * context_pages, std::max(context_pages, kMaxPages));
   if (footprint.page.cache > 0) {
     pages = std::min<int64_t>(pages, context_pages + spare / footprint.page.cache);

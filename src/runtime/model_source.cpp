@@ -1,6 +1,7 @@
 #include "runtime/model_source.hpp"
 
 #include "core/error.hpp"
+#include "planner/footprint.hpp"
 #include "runtime/startup_checks.hpp"
 #include "text/text_codec.hpp"
 #include "util/strings.hpp"
@@ -10,7 +11,18 @@ namespace tandem {
 ModelSpec target_spec(const Config& config, const EngineOptions& options) {
   ModelSpec spec = read_model_spec(config, options.quantization);
   check_context(options, spec.context, config.file());
-  return options.speculate == Speculation::kMtp ? with_mtp(std::move(spec)) : spec;
+  if (options.speculate == Speculation::kMtp) spec = with_mtp(std::move(spec));
+  spec.shape.drafts = most_drafts(options);
+  return spec;
+}
+
+ModelSpec draft_spec(const Config& config, const std::string& quantization) {
+  ModelSpec spec = read_model_spec(config, quantization);
+  if (spec.shape.is_recurrent()) {
+    refuse("a {} model cannot draft, as it has a recurrent state; use --speculate mtp or ngram",
+           spec.family);
+  }
+  return spec;
 }
 
 void about_the_draft_model(const std::function<void()>& work) try {

@@ -12,6 +12,7 @@ namespace tandem {
 
 /// The model that `options` name, from its config.json.
 ModelSpec target_spec(const Config& config, const EngineOptions& options);
+ModelSpec draft_spec(const Config& config, const std::string& quantization);
 
 /// Calls `work`, and says of a refusal that it concerns the draft model.
 void about_the_draft_model(const std::function<void()>& work);

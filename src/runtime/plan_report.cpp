@@ -120,7 +120,7 @@ std::optional<PlanReport> plan_ahead(const EngineOptions& options, const PlanReq
       about_the_draft_model([&] {
         const std::filesystem::path own = folder_of(options.draft_model, options.draft_revision);
         const Config its = Config::load(own / "config.json");
-        const ModelSpec draft = read_model_spec(its, options.draft_quantization);
+        const ModelSpec draft = draft_spec(its, options.draft_quantization);
         check_draft_model(own, draft.shape.vocab, folder, spec.shape.vocab);
         deployment.draft_model = draft_model_cost(draft, stored_type_in(its, options), deployment);
       });

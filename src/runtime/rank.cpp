@@ -65,7 +65,7 @@ Rank::Rank(const EngineOptions& options, Control& control, const Reporter& repor
             .threads = cpus_.threads,
             .cpus = cpus_.cpus,
             .weight_bytes = static_cast<uint64_t>(cost.weight_bytes() + draft.weight_bytes()),
-            .decode_bytes = static_cast<uint64_t>(cost.decode_bytes(chosen)),
+            .decode_bytes = static_cast<uint64_t>(cost.decode_bytes(chosen) + cost.sequence_bytes),
             .kv_bytes = static_cast<uint64_t>(cost.page_bytes + draft.page_bytes)};
   const Parallelism& parallelism = layout_.parallelism;
   info_ = {.device = backend_->info().kind,
@@ -96,10 +96,9 @@ void Rank::open_model(const EngineOptions& options, const Reporter& reporter,
   });
   if (options.speculate == Speculation::kDraftModel) {
     about_the_draft_model([&] {
-      draft_source_.emplace(options.draft_model, options.draft_revision, control_, reporter,
-                            [&](const Config& config) {
-                              return read_model_spec(config, options.draft_quantization);
-                            });
+      draft_source_.emplace(
+          options.draft_model, options.draft_revision, control_, reporter,
+          [&](const Config& config) { return draft_spec(config, options.draft_quantization); });
       control_.together([&] {
         if (control_.rank() != 0) return;
         check_draft_model(draft_source_->folder(), draft_source_->spec().shape.vocab,
@@ -231,7 +230,8 @@ void Rank::load(const EngineOptions& options, const Reporter& reporter) {
                    control_.progress().advance();
                    reporter.progress(progress);
                  });
-    weights.state().allocate(*backend_, types.cache, limits_.pages, max_slots(limits_));
+    weights.state().allocate(*backend_, types.cache, limits_.pages,
+                             limits_.sequences + limits_.snapshots);
   };
   load_weights(*weights_, nullptr);
   const ShardCost cost = weights_->cost(types);

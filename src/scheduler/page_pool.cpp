@@ -42,12 +42,12 @@ void PagePool::evict_oldest() {
 PagePool::Match PagePool::match(const std::string& salt, std::span<const int32_t> tokens) const {
   Match match;
   for (; tokens.size() >= kPageTokens; tokens = tokens.subspan(kPageTokens)) {
-    const auto found = index_.find(key_of(salt, match.prefix, tokens));
+    const auto found = index_.find(key_of(salt, last_of(match.prefixes), tokens));
     if (found == index_.end()) break;
     const Page& page = pages_[found->second.page];
     if (page.drafted && match.drafted == std::ssize(match.pages)) ++match.drafted;
     match.pages.push_back(found->second.page);
-    match.prefix = found->second.prefix;
+    match.prefixes.push_back(found->second.prefix);
     if (page.holders == 0) ++match.unheld;
   }
   return match;

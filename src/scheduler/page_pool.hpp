@@ -22,12 +22,15 @@ class PagePool {
   /// compared rather than hashed, so no prompt can be given another's cache.
   using Prefix = uint64_t;
   static constexpr Prefix kEmptyPrefix = 0;
+  static Prefix last_of(const std::vector<Prefix>& prefixes) {
+    return prefixes.empty() ? kEmptyPrefix : prefixes.back();
+  }
 
   struct Match {
     std::vector<int32_t> pages;
-    Prefix prefix = kEmptyPrefix;
-    int32_t unheld = 0;   // how many of them `available` counts
-    int32_t drafted = 0;  // the first so many also hold a draft model's KV
+    std::vector<Prefix> prefixes;  // that each of them ends
+    int32_t unheld = 0;            // how many of them `available` counts
+    int32_t drafted = 0;           // the first so many also hold a draft model's KV
   };
 
   /// At most `idle_limit` pages are kept only for reuse.

@@ -38,8 +38,9 @@ Scheduler::Scheduler(const SchedulerLimits& limits)
     : limits_(limits),
       pages_(limits.pages, limits.idle_pages),
       slots_(limits.sequences),
+      snapshots_(limits),
       speculator_(limits) {
-  if (!limits.rewindable) limits_.idle_pages = 0;
+  if (limits.recurrent && limits.snapshots == 0) limits_.idle_pages = 0;
   if (ceil_div(limits.context, kPageTokens) > limits.pages) {
     throw std::logic_error("the pages must hold one whole context");
   }
@@ -139,6 +140,11 @@ bool Scheduler::admit(Queue::iterator sequence, int32_t& skip_budget) {
   const int32_t reusable = (scoring ? sequence->next_scored : sequence->length()) - 1;
   PagePool::Match match =
       pages_.match(sequence->cache_salt, std::span(sequence->tokens).first(reusable));
+  const size_t matched = match.pages.size();
+  if (limits_.recurrent) {
+    const size_t usable = snapshots_.usable_pages(match.prefixes) * kPageTokens;
+    match = pages_.match(sequence->cache_salt, std::span(sequence->tokens).first(usable));
+  }
   const auto shared = static_cast<int32_t>(match.pages.size());
   const int32_t cached = shared * kPageTokens;
   // Starting a prompt that cannot be finished would only get it pre-empted.
@@ -152,9 +158,9 @@ bool Scheduler::admit(Queue::iterator sequence, int32_t& skip_budget) {
   running_.splice(running_.end(), waiting_, sequence);
   sequence->slot = slots_.take();
   sequence->pages = std::move(match.pages);
-  sequence->published_pages = shared;
-  sequence->prefix = match.prefix;
+  sequence->prefixes = std::move(match.prefixes);
   sequence->scheduled = cached;
+  if (limits_.recurrent) snapshots_.start(*sequence, matched);
   sequence->drafter = {.position = match.drafted * kPageTokens};
   if (!sequence->cached_tokens) {
     sequence->cached_tokens = cached;
@@ -216,7 +222,8 @@ void Scheduler::schedule(Queue::iterator sequence, int32_t tokens, StepPlan& pla
   publish_pages(*sequence);
   sequence->awaited += drawn;
   ++sequence->plans_in_flight;
-  flights.push_back({sequence, drawn, scored, sequence->drafter.requested > 0});
+  if (limits_.recurrent) step.state = snapshots_.plan(*sequence);
+  flights.push_back({sequence, drawn, scored, sequence->drafter.requested > 0, end, step.state});
   plan.sequences.push_back(std::move(step));
 }
 
@@ -269,6 +276,12 @@ std::vector<MaskedRows> Scheduler::masked_rows() const {
 void Scheduler::land(const Flight& flight, std::span<const SampledToken> tokens,
                      std::vector<SequenceEvent>& events) {
   Sequence& sequence = *flight.sequence;
+  if (limits_.recurrent) {
+    publish_pages(sequence);
+    snapshots_.land(
+        sequence, flight.state,
+        flight.logit_rows > 0 ? static_cast<int32_t>(sequence.tokens.size()) : flight.end);
+  }
   for (const SampledToken& token : tokens.first(flight.scored_rows)) {
     if (!sequence.ended) events.push_back(accept(flight.sequence, token, /*scored=*/true));
   }
@@ -316,10 +329,11 @@ void Scheduler::end(Queue& queue, Queue::iterator sequence) {
 void Scheduler::publish_pages(Sequence& sequence) {
   if (limits_.idle_pages == 0) return;
   const int64_t filled = std::min<int64_t>(sequence.scheduled, std::ssize(sequence.tokens));
-  for (int32_t& page = sequence.published_pages; page < filled / kPageTokens; ++page) {
-    const auto tokens = std::span(sequence.tokens).subspan(size_t{kPageTokens} * page);
-    sequence.prefix = pages_.publish(sequence.pages[page], sequence.cache_salt, sequence.prefix,
-                                     tokens.first<kPageTokens>());
+  std::vector<PagePool::Prefix>& prefixes = sequence.prefixes;
+  for (int64_t page = std::ssize(prefixes); page < filled / kPageTokens; ++page) {
+    const auto tokens = std::span(sequence.tokens).subspan(kPageTokens * page);
+    prefixes.push_back(pages_.publish(sequence.pages[page], sequence.cache_salt,
+                                      PagePool::last_of(prefixes), tokens.first<kPageTokens>()));
   }
 }
 
@@ -332,7 +346,8 @@ void Scheduler::release(Sequence& sequence) {
   if (sequence.slot >= 0) slots_.give_back(sequence.slot);
   sequence.slot = -1;
   sequence.scheduled = 0;
-  sequence.sent_pages = sequence.published_pages = 0;
+  sequence.sent_pages = 0;
+  sequence.prefixes.clear();
 }
 
 void Scheduler::release_ended() {

@@ -9,6 +9,7 @@
 
 #include "scheduler/id_pool.hpp"
 #include "scheduler/page_pool.hpp"
+#include "scheduler/snapshots.hpp"
 #include "scheduler/speculator.hpp"
 #include "scheduler/step.hpp"
 #include "tandem/error.hpp"
@@ -97,6 +98,8 @@ class Scheduler {
     int32_t logit_rows;  // that draw, after the `scored_rows`
     int32_t scored_rows;
     bool offered;  // whether drafts were made for it
+    int32_t end;   // of its rows, unless it draws
+    StateUse state;
     bool drafted = false;
     int32_t drafts = 0;
   };
@@ -130,6 +133,7 @@ class Scheduler {
   SchedulerLimits limits_;
   PagePool pages_;
   IdPool slots_;
+  Snapshots snapshots_;
   Queue waiting_;  // next to run first
   Queue running_;  // oldest first
   Queue ended_;    // kept while a plan in flight uses their pages

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <optional>
 #include <string>
 #include <vector>
@@ -17,6 +18,15 @@ struct DraftProgress {
   Drafts made{};          // by its latest committed one
   int32_t position = 0;   // a draft model's KV cache holds at least so many of its tokens
   int32_t marked_pages = 0;
+};
+
+/// Where a sequence's recurrent state stands, in tokens taken in.
+struct StateProgress {
+  int32_t committed = 0;        // by its latest committed plan
+  int32_t at_least = 0;         // by its latest plan, however few drafts are accepted
+  int32_t shared = 0;           // the tokens that other prompts are likely to begin with too
+  std::optional<int32_t> from;  // the snapshot that its next plan starts from
+  std::array<PagePool::Prefix, 2> latest{};  // its snapshots within the answer, the older first
 };
 
 /// A request, as the scheduler follows it. While drafts are in flight, its counts assume that all
@@ -42,9 +52,9 @@ struct Sequence {
   bool ended = false;
   int32_t slot = -1;
   std::vector<int32_t> pages;
-  int32_t sent_pages = 0;  // that plans have carried to the workers
-  int32_t published_pages = 0;
-  PagePool::Prefix prefix = PagePool::kEmptyPrefix;  // that those pages hold
+  int32_t sent_pages = 0;                  // that plans have carried to the workers
+  std::vector<PagePool::Prefix> prefixes;  // that each of its published pages ends
+  StateProgress state;
   DraftProgress drafter;
   Acceptance acceptance{/*window=*/24, /*prior_weight=*/8};
 

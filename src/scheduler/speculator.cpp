@@ -23,9 +23,7 @@ int32_t unread_after(const Sequence& sequence, const SequenceStep& step) {
 }  // namespace
 
 Speculator::Speculator(const SchedulerLimits& limits)
-    : settings_(limits.drafts), step_tokens_(limits.step_tokens), policy_(limits.drafts) {
-  if (!limits.rewindable) settings_.most = 0;
-}
+    : settings_(limits.drafts), step_tokens_(limits.step_tokens), policy_(limits.drafts) {}
 
 double Speculator::usual_chance(const Sequence& sequence) const {
   const double first_guess = settings_.source == Speculation::kNgram ? 0.3 : 0.7;

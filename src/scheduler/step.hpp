@@ -32,9 +32,9 @@ struct SchedulerLimits {
   int32_t least_chunk = 1;  // that prompts are cut to for the stages' sake
   int32_t dp_groups = 1;
   DraftSettings drafts;
-  /// Whether a sequence's state can go back to an earlier position. Without that there are no
-  /// drafts and no prefix cache.
-  bool rewindable = true;
+  /// Whether each sequence has a recurrent state, so that a prefix hit needs a snapshot of one.
+  bool recurrent = false;
+  int32_t snapshots = 0;  // states beyond those of the `sequences`
 
   /// Refuses a prompt that can never be answered.
   void check_prompt(size_t tokens) const;
@@ -73,6 +73,7 @@ struct SequenceStep {
   Anchor anchor = Anchor::kNone;
   int32_t drafts = 0;  // the last of `tokens`
   DraftRequest next_drafts;
+  StateUse state{};
 
   bool draws() const { return logit_rows > std::ssize(targets); }
 };

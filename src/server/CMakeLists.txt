@@ -6,7 +6,7 @@ tandem_library(protocol
           protocol/json.cpp protocol/json_call.cpp protocol/messages_request.cpp
           protocol/messages_writer.cpp protocol/metrics.cpp protocol/reply_parser.cpp
           protocol/response_writer.cpp protocol/responses_request.cpp protocol/responses_writer.cpp
-          protocol/tool_call_parser.cpp protocol/xml_call.cpp
+          protocol/tool_call_parser.cpp protocol/xml_call.cpp protocol/dsml_call.cpp
   PUBLIC tandem_core nlohmann_json::nlohmann_json
   PRIVATE OpenSSL::Crypto PkgConfig::PROMETHEUS)
 tandem_library(server

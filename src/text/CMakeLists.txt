@@ -1,5 +1,5 @@
 tandem_library(text
-  SOURCES chat_template.cpp conversation.cpp json.cpp text_codec.cpp
+  SOURCES chat_template.cpp conversation.cpp json.cpp template_rules.cpp text_codec.cpp
           tokenizer_config.cpp user_text.cpp
           jinja/arguments.cpp jinja/evaluator.cpp jinja/expression_parser.cpp jinja/filters.cpp
           jinja/functions.cpp jinja/lexer.cpp jinja/methods.cpp jinja/operators.cpp jinja/parser.cpp

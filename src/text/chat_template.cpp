@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "core/error.hpp"
+#include "text/deepseek_v32_template.hpp"
 #include "text/jinja/evaluator.hpp"
 #include "text/jinja/parser.hpp"
+#include "text/template_rules.hpp"
 #include "util/files.hpp"
 #include "util/strings.hpp"
 #include "util/utf8.hpp"
@@ -75,6 +77,8 @@ ChatTemplate::ChatTemplate(const std::filesystem::path& folder, const TokenizerC
     for (const auto& [name, source] : setting.dict()) add_setting(name.string(), source);
   } else if (setting.is_given()) {
     add_setting("default", setting);
+  } else if (config.model_type == "deepseek_v32") {
+    add_setting("default", Json(std::string(kDeepSeekV32Template)));
   }
 }
 
@@ -144,8 +148,9 @@ Dict ChatTemplate::variables(const Conversation& conversation, bool keep_nulls) 
   return result;
 }
 
-std::string ChatTemplate::render(const Conversation& conversation) const {
-  const Template& chosen = choose(!conversation.tools.is_none());
+std::string ChatTemplate::render(const Conversation& given) const {
+  const Template& chosen = choose(!given.tools.is_none());
+  const Conversation conversation = within_rules_of(chosen.source, given);
   // transformers now drops a message's null fields, and once kept them. Templates written then,
   // DeepSeek's among them, look for `content is none` and fail without it.
   const List& messages = conversation.messages.list();

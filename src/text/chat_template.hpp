@@ -19,7 +19,7 @@ class ChatTemplate {
   bool exists() const { return !templates_.empty(); }
   /// Of the template that a conversation with tools gets; empty if there is none.
   std::string source() const;
-  std::string render(const Conversation& conversation) const;
+  std::string render(const Conversation& given) const;
 
  private:
   struct Template {

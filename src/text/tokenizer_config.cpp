@@ -23,7 +23,14 @@ Json overlaid(const Json& base, const Json& overrides) {
   return Json(std::move(entries));
 }
 
-TokenizerClass class_of(const Json& settings, const std::filesystem::path& folder) {
+std::string model_type_in(const std::filesystem::path& folder) try {
+  return read_json_object(folder / "config.json")["model_type"].string();
+} catch (const Error&) {  // the model's loader judges that file
+  return "";
+}
+
+TokenizerClass class_of(const Json& settings, const std::string& model_type,
+                        const std::filesystem::path& folder) {
   const auto starts_with = [](const Json& name, std::string_view prefix) {
     return name.is_string() && name.string().starts_with(prefix);
   };
@@ -31,8 +38,7 @@ TokenizerClass class_of(const Json& settings, const std::filesystem::path& folde
   if (starts_with(settings["tokenizer_class"], "GPT2Tokenizer")) return TokenizerClass::kGpt2;
   std::error_code ignored;
   if (std::filesystem::exists(folder / "tokenizer.json", ignored)) return TokenizerClass::kGeneric;
-  const Json model_type = read_json_object(folder / "config.json")["model_type"];
-  return starts_with(model_type, "qwen") ? TokenizerClass::kQwen2 : TokenizerClass::kGeneric;
+  return model_type.starts_with("qwen") ? TokenizerClass::kQwen2 : TokenizerClass::kGeneric;
 }
 
 Json default_tokens(TokenizerClass tokenizer_class) {
@@ -77,7 +83,8 @@ std::vector<AddedToken> extra_tokens_of(const Json& settings) {
 
 TokenizerConfig::TokenizerConfig(const std::filesystem::path& folder)
     : settings(read_json_object(folder / "tokenizer_config.json")),
-      tokenizer_class(class_of(settings, folder)) {
+      model_type(model_type_in(folder)),
+      tokenizer_class(class_of(settings, model_type, folder)) {
   const Json decoder = settings["added_tokens_decoder"];
   lists_added_tokens = decoder.is_given();
   Json ids_by_content;

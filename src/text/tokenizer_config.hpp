@@ -22,6 +22,7 @@ struct TokenizerConfig {
   std::string_view named_token(std::string_view name) const;
 
   Json settings;
+  std::string model_type;  // from config.json, or empty
   TokenizerClass tokenizer_class = TokenizerClass::kGeneric;
   /// Whether there is an "added_tokens_decoder", which supersedes the older files.
   bool lists_added_tokens = false;

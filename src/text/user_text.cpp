@@ -34,7 +34,8 @@ UserText::UserText(const std::vector<AddedToken>& tokens, std::string_view chat_
   add(kEscape, true, true);
   for (const AddedToken& token : tokens) {
     const bool frames = frames_turns(token, chat_template);
-    const bool is_tag = mentions(token.content, {"think>", "tool_call", "tool▁call", "tool▁sep"});
+    const bool is_tag =
+        mentions(token.content, {"think>", "tool_call", "tool▁call", "tool▁sep", "DSML"});
     if (utf8::count_characters(token.content) > 1 &&
         (frames || mentions(token.content, {"tool_response"}))) {
       add(token.content, frames && !is_tag, frames);

@@ -20,7 +20,12 @@ inline std::array<PlacedBatch, 2> upload_micro_batches(BatchWriter& writer,
                       std::min(first + std::ssize(entry.tokens), rows.end)};
       if (!own.empty()) {
         parts.push_back({.sequence = entry.sequence, .tokens = std::vector<int32_t>(own.size())});
-        parts.back().sequence.start += static_cast<int32_t>(own.begin - first);
+        BatchSequence& part = parts.back().sequence;
+        part.start += static_cast<int32_t>(own.begin - first);
+        const int64_t first_draft = first + std::ssize(entry.tokens) - part.drafts;
+        part.drafts =
+            static_cast<int32_t>(std::clamp<int64_t>(own.end - first_draft, 0, own.size()));
+        if (own.begin > first) part.state.from = part.state.own;
       }
       first += std::ssize(entry.tokens);
     }

@@ -73,7 +73,7 @@ TEST_P(TensorCoreAttention, IsWhatTheBackendRunsOnAlignedViews) {
 
 TEST_P(TensorCoreAttention, DecodesAtTheEdgesOfPagesAndSplits) {
   const std::vector<int> lengths{1, 15, 16, 17, 64, 65, 129, 700};
-  for (const int head_dim : {64, 128}) {
+  for (const int head_dim : {64, 128, 256}) {
     const AttentionShape shape = shape_of(head_dim, {0, 7, 8});
     AttentionLayer layer(device(), shape, random_sequences(shape, lengths));
     const std::vector<Part> decodes = prepare_decodes(layer, lengths);
@@ -85,7 +85,7 @@ TEST_P(TensorCoreAttention, DecodesAtTheEdgesOfPagesAndSplits) {
 }
 
 TEST_P(TensorCoreAttention, MergesMoreSplitsThanItHasTeams) {
-  for (const int head_dim : {64, 128}) {
+  for (const int head_dim : {64, 128, 256}) {
     const AttentionShape shape = shape_of(head_dim, {0, 2});
     AttentionLayer layer(device(), shape, random_sequences(shape, {1203}));
     layer.attend_with(as_on(kH100Sms));
@@ -97,7 +97,7 @@ TEST_P(TensorCoreAttention, MergesMoreSplitsThanItHasTeams) {
 // all weights are exactly 1, and a column's result counts the tokens that have a 1 in it.
 TEST_P(TensorCoreAttention, CountsEveryTokenOnce) {
   constexpr int kLength = 777;
-  for (const int dim : {64, 128}) {
+  for (const int dim : {64, 128, 256}) {
     Grid qkv(kLength, 3 * dim);
     Bounded shares = exactly(Grid(kLength, dim));
     for (int token = 0; token < kLength; ++token) {
@@ -120,7 +120,7 @@ TEST_P(TensorCoreAttention, CountsEveryTokenOnce) {
 }
 
 TEST_P(TensorCoreAttention, TakesGroupsOfAnySize) {
-  for (const int head_dim : {64, 128}) {
+  for (const int head_dim : {64, 128, 256}) {
     const AttentionShape shape = shape_of(head_dim, {0, 1, 17, 52});
     AttentionLayer layer(device(), shape, random_sequences(shape, {150}));
     layer.attend_with(as_on(16));

@@ -187,7 +187,8 @@ Batch Device::batch(const std::vector<Chunk>& chunks) {
                          .first_skipped = static_cast<int32_t>(skipped.size()),
                          .skipped_count = static_cast<int32_t>(chunk.skipped.size()),
                          .drafts = chunk.drafts,
-                         .anchor = chunk.anchor});
+                         .anchor = chunk.anchor,
+                         .state = chunk.state});
     biases.insert(biases.end(), chunk.biases.begin(), chunk.biases.end());
     skipped.insert(skipped.end(), chunk.skipped.begin(), chunk.skipped.end());
     pages.insert(pages.end(), chunk.pages.begin(), chunk.pages.end());

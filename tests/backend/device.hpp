@@ -22,6 +22,7 @@ struct Chunk {
   std::vector<int32_t> skipped;
   int32_t drafts = 0;
   Anchor anchor = Anchor::kNone;
+  StateUse state{};
 };
 
 /// A backend with conveniences for moving test data. It owns all that it allocates.

@@ -18,6 +18,7 @@ from tests.support.families import (
     V2,
     V2_LITE,
     V3,
+    V3_2,
     V3_FP8,
 )
 from tests.support.reference import (
@@ -83,6 +84,38 @@ def test_on_any_rank_count(model_of, family, ranks):
     model_of(FAMILIES[family]).check_exact(LONG_PROMPT, ranks)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        (1, ""),
+        (2, "-tp 2"),
+        (3, "-tp 3"),
+        (5, "-tp 5"),
+        (4, "-tp 2 -pp 2"),
+        (4, "-tp 4 -dp 2 --enable-dp-attention"),
+    ],
+)
+def test_v3_2_in_any_layout(model_of, ranks, layout):
+    model = model_of(V3_2)
+    options = (*GREEDY, *FLOAT32, "--max-num-batched-tokens", 40)
+    answer = continue_ids(
+        model.published, random_prompt(90), 6, *options, ranks=ranks, layout=layout
+    )
+    assert_greedy_parity(answer, reference_logits(model.reference, answer))
+
+
+def test_v3_2_within_rounding_on_emulated_cuda(model_of, emulator):
+    # In float16 and with one layer, no choice of a token or an expert is tipped here.
+    model = model_of(V3_2 | {"num_hidden_layers": 1})
+    options = (*GREEDY, "--dtype", "float16", "--max-num-batched-tokens", 20, "--max-num-seqs", 2)
+    answer = continue_ids(
+        model.published, random_prompt(45), 5, *options, ranks=2, device="emulated"
+    )
+    tolerance = rounding_tolerance(model.reference, answer, torch.float16)
+    assert_greedy_parity(answer, reference_logits(model.reference, answer), tolerance)
+    assert answer["graph_replays"] >= 2
+
+
 # With few experts, most tokens are far from a tie.
 FEW = {"n_routed_experts": 12, "num_experts_per_tok": 3}
 FEW |= {"first_k_dense_replace": 1, "num_hidden_layers": 3}
@@ -104,6 +137,7 @@ UNEQUAL_MSCALES = V3["rope_scaling"] | {"mscale": 1.0, "mscale_all_dim": 0.5}
         pytest.param(V3 | FEW_GROUPED | {"rope_scaling": UNEQUAL_MSCALES}, id="v3-two-mscales"),
         pytest.param(V3 | FEW_GROUPED | {"rope_scaling": None}, id="v3-no-yarn"),
         pytest.param(V3 | FEW_GROUPED | SMALL_BLOCKS, id="v3-fp8-small-blocks"),
+        pytest.param(V3_2 | FP8, id="v3.2-fp8"),
         pytest.param(V2_LITE | FEW | FP8, id="v2-lite-fp8"),
         # The two norms within latent attention keep 1e-6.
         pytest.param(V2 | FEW_GROUPED | {"rms_norm_eps": 0.1}, id="v2-large-epsilon"),
@@ -156,6 +190,8 @@ def without_softmax_scale(config):
         pytest.param(V2, without_softmax_scale(V2), (), id="v2-yarn-scale"),
         pytest.param(V3, without_softmax_scale(V3), (), id="v3-yarn-scale"),
         pytest.param(V3, {"rope_interleave": False}, (), id="v3-rope-pairs"),
+        pytest.param(V3_2, {"index_topk": 2048}, (), id="v3.2-indexer"),
+        pytest.param(V3_2, {}, "k_norm.bias", id="v3.2-index-bias"),
         pytest.param(V3, {}, ROUTER_BIAS, id="v3-router-bias"),
         pytest.param(V2, {"topk_group": V2["n_group"]}, (), id="v2-group-limit"),
         pytest.param(V3, {"topk_group": V3["n_group"]}, (), id="v3-group-limit"),

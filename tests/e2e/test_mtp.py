@@ -10,9 +10,15 @@ import torch
 from transformers.masking_utils import create_causal_mask
 from transformers.modeling_layers import MtpLayer
 
-from tests.support.checkpoints import dequantised, published_tensors, write_model, write_reference
+from tests.support.checkpoints import (
+    dequantised,
+    published_tensors,
+    write_model,
+    write_published,
+    write_reference,
+)
 from tests.support.command import BUILD, assert_refused, mpirun, tandem
-from tests.support.families import V2_LITE, V3, V3_FP8
+from tests.support.families import QWEN3_5, QWEN3_5_MOE, V2_LITE, V3, V3_2, V3_FP8
 from tests.support.reference import (
     EXACT_TOLERANCE,
     FLOAT32,
@@ -20,7 +26,7 @@ from tests.support.reference import (
     random_prompt,
     reference_model,
 )
-from tests.support.shapes import mtp_shapes
+from tests.support.shapes import expert_count, is_recurrent, mtp_shapes
 
 PROMPT = random_prompt(37)  # in three chunks
 # With every expert chosen, rounding cannot tip a router's near ties.
@@ -34,27 +40,41 @@ FOR_THE_EMULATOR = V3 | {
 }
 
 
+# From the names of Qwen's layer to those of DeepSeek's.
+AS_IN_V3 = {
+    "mtp.layers.0.": "",
+    "mtp.pre_fc_norm_embedding": "enorm",
+    "mtp.pre_fc_norm_hidden": "hnorm",
+    "mtp.fc": "eh_proj",
+    "mtp.norm": "shared_head.norm",
+}
+
+
 class Reference:
     def __init__(self, folder, config, tensors, dtype=torch.float32):
         self.target = reference_model(write_reference(folder, config, tensors), dtype)
-        prefix = f"model.layers.{config['num_hidden_layers']}."
+        self.recurrent = is_recurrent(config)
         own = dequantised(config, tensors, mtp_shapes(config))
-        own = {name.removeprefix(prefix): weight for name, weight in own.items()}
-        experts = range(config["n_routed_experts"])
+        for theirs, ours in (
+            AS_IN_V3 | {f"model.layers.{config['num_hidden_layers']}.": ""}
+        ).items():
+            own = {name.replace(theirs, ours): weight for name, weight in own.items()}
+        experts = range(expert_count(config))
 
         def stacked(part):
             return torch.stack([own.pop(f"mlp.experts.{i}.{part}_proj.weight") for i in experts])
 
-        own["mlp.experts.gate_up_proj"] = torch.cat([stacked("gate"), stacked("up")], 1)
-        own["mlp.experts.down_proj"] = stacked("down")
+        if experts:
+            own["mlp.experts.gate_up_proj"] = torch.cat([stacked("gate"), stacked("up")], 1)
+            own["mlp.experts.down_proj"] = stacked("down")
         state = {"post_norm.weight": own.pop("shared_head.norm.weight")}
-        del own["embed_tokens.weight"], own["shared_head.head.weight"]
         for name, weight in own.items():
             outer = name.startswith(("enorm", "hnorm", "eh_proj"))
-            state[name if outer else f"mtp_block.{name}"] = weight
+            if not name.startswith(("embed_tokens", "shared_head")):
+                state[name if outer else f"mtp_block.{name}"] = weight
         model = self.target.model
-        kinds = type(model.layers[-1]), type(model.norm)
-        self.layer = MtpLayer(model.config, *kinds, config["num_hidden_layers"] - 1)
+        like = max(i for i, layer in enumerate(model.layers) if hasattr(layer, "self_attn"))
+        self.layer = MtpLayer(model.config, type(model.layers[like]), type(model.norm), like)
         self.layer.load_state_dict(state)
         self.layer.to(dtype).eval()
 
@@ -68,7 +88,9 @@ class Reference:
             embedded = model.embed_tokens(torch.tensor([ids]))
             positions = torch.arange(1, len(ids) + 1)[None]
             mask = create_causal_mask(model.config, embedded, None, None, positions)
-            turns = model.rotary_emb(embedded, positions)
+            turns = model.rotary_emb(
+                embedded, positions.expand(3, 1, -1) if self.recurrent else positions
+            )
             last = self.layer(embedded, hidden, turns, mask, positions, None)[:, -1:]
             rows.append(self.target.lm_head(last)[0, 0].float().log_softmax(-1))
             hidden, ids = torch.cat([hidden, last], 1), [*ids, draft]
@@ -99,17 +121,21 @@ def largest_error(steps, reference):
     return float(torch.cat(errors).abs().max())
 
 
-@pytest.mark.parametrize("config", [V3, V3_FP8], ids=["bf16", "fp8"])
+@pytest.mark.parametrize(
+    "config", [V3, V3_FP8, QWEN3_5, QWEN3_5_MOE], ids=["bf16", "fp8", "qwen3.5", "qwen3.5-moe"]
+)
 def test_draft_logits_match_transformers(tmp_path, config):
     tensors = published_tensors(config, mtp=True)
-    folder = write_model(tmp_path / "published", config, tensors, dtype=None)
+    folder = write_published(tmp_path / "published", config, tensors)
     reference = Reference(tmp_path / "reference", config, tensors)
     for ranks in (1, 3):
         assert largest_error(drafted_steps(folder, "cpu", ranks, 30), reference) <= EXACT_TOLERANCE
 
 
-def test_draft_logits_match_on_emulated_cuda(tmp_path, emulator):
-    config = FOR_THE_EMULATOR
+@pytest.mark.parametrize(
+    "config", [FOR_THE_EMULATOR, QWEN3_5 | {"num_hidden_layers": 3}], ids=["v3", "qwen3.5"]
+)
+def test_draft_logits_match_on_emulated_cuda(tmp_path, emulator, config):
     tensors = published_tensors(config, mtp=True)
     steps = drafted_steps(write_model(tmp_path, config, tensors, dtype=None), "cuda", 2, 24)
     exact = Reference(tmp_path / "exact", config, tensors)
@@ -118,8 +144,9 @@ def test_draft_logits_match_on_emulated_cuda(tmp_path, emulator):
     assert largest_error(steps, exact) <= 2 * torch.cat(losses).abs().max() < 0.1
 
 
-def test_every_layout_makes_the_same_drafts(tmp_path):
-    folder = write_model(tmp_path, V3, published_tensors(V3, mtp=True), dtype=None)
+@pytest.mark.parametrize("model", [V3, V3_2, QWEN3_5_MOE], ids=["v3", "v3.2", "qwen3.5"])
+def test_every_layout_makes_the_same_drafts(tmp_path, model):
+    folder = write_published(tmp_path, model, published_tensors(model, mtp=True))
     config = {"method": "mtp", "num_speculative_tokens": 3, "adaptive": False}
     options = [
         *FLOAT32,

@@ -19,6 +19,7 @@ struct Case {
   bool expert = false;
   bool dp_attention = false;
   bool large_head = false;
+  bool recurrent = false;
 
   int ranks() const { return tensor * pipeline * (dp_attention ? 1 : data); }
 
@@ -43,6 +44,15 @@ class Layouts : public testing::TestWithParam<Case> {
         "q_lora_rank": 32, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8,
         "v_head_dim": 16, "tie_word_embeddings": true, "max_position_embeddings": 1000000,
         "num_nextn_predict_layers": 1})");
+    if (GetParam().recurrent) {
+      folder_.write("config.json", R"({"model_type": "qwen3_5_moe_text", "vocab_size": 200,
+        "hidden_size": 64, "num_hidden_layers": 4, "full_attention_interval": 2, "head_dim": 32,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "linear_num_key_heads": 2,
+        "linear_num_value_heads": 2, "linear_key_head_dim": 4, "linear_value_head_dim": 4,
+        "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 32, "mtp_num_hidden_layers": 1,
+        "max_position_embeddings": 1000000})");
+    }
     draft_.write("config.json", R"({"vocab_size": )" +
                                     std::string(GetParam().large_head ? "2010" : "195") +
                                     R"(, "model_type": "qwen2", "hidden_size": 32,
@@ -133,7 +143,9 @@ TEST_P(Layouts, AnswerAsAloneWithDraftsPreemptionPrefixHitsAndCancellations) {
     SCOPED_TRACE(static_cast<int>(source));
     EngineOptions options = drafting(source);
     options.max_model_len = 128;
-    options.memory_limit = least_memory(options, GetParam().ranks());
+    // And a few recurrent states.
+    options.memory_limit =
+        least_memory(options, GetParam().ranks()) + (GetParam().recurrent ? 32 << 10 : 0);
     on_ranks(GetParam().ranks(), options, [&](Engine& engine) {
       std::vector<Generation> together;
       together.reserve(kRequests);
@@ -193,7 +205,8 @@ std::string name_of(const testing::TestParamInfo<Case>& info) {
   const Case& layout = info.param;
   return "tp" + std::to_string(layout.tensor) + "pp" + std::to_string(layout.pipeline) + "dp" +
          std::to_string(layout.data) + (layout.expert ? "Experts" : "") +
-         (layout.dp_attention ? "DpAttention" : "") + (layout.large_head ? "LargeLmHead" : "");
+         (layout.dp_attention ? "DpAttention" : "") + (layout.large_head ? "LargeLmHead" : "") +
+         (layout.recurrent ? "Recurrent" : "");
 }
 
 INSTANTIATE_TEST_SUITE_P(Engine, Layouts,
@@ -202,7 +215,9 @@ INSTANTIATE_TEST_SUITE_P(Engine, Layouts,
                                          Case{4, 1, 2, false, true}, Case{2, 2, 2, true, true},
                                          Case{1, 2, 2, false, false, true},
                                          Case{3, 2, 1, false, false, true},
-                                         Case{2, 2, 2, false, true, true}),
+                                         Case{2, 2, 2, false, true, true},
+                                         Case{3, 1, 1, false, false, false, true},
+                                         Case{2, 2, 2, true, true, false, true}),
                          name_of);
 
 }  // namespace

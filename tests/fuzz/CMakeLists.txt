@@ -4,6 +4,8 @@ if(TANDEM_FUZZ)
   tandem_library(fuzz_main SOURCES libfuzzer_entry.cpp ../support/files.cpp)
   target_compile_definitions(tandem_fuzz_main PRIVATE TANDEM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
   target_link_options(tandem_fuzz_main INTERFACE -fsanitize=fuzzer)
+  # No target runs them, and instrumenting them takes Clang over ten minutes.
+  target_compile_options(tandem_cpu_kernels PRIVATE -fno-sanitize=all -O0)
 else()
   tandem_library(fuzz_main SOURCES replay_main.cpp PUBLIC tandem_test_support)
 endif()

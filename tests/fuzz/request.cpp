@@ -102,8 +102,8 @@ bool accepts(std::string_view input) {
   std::string text;  // as the engine streams it
   utf8::append_repaired(text, input);
   for (const Reasoning reasoning : {Reasoning::kNever, Reasoning::kMayOpen, Reasoning::kOpen}) {
-    for (const ToolFormat format :
-         {ToolFormat::kQwen, ToolFormat::kDeepSeekV3, ToolFormat::kQwenXml, ToolFormat::kLlama}) {
+    for (const ToolFormat format : {ToolFormat::kQwen, ToolFormat::kDeepSeekV3,
+                                    ToolFormat::kQwenXml, ToolFormat::kLlama, ToolFormat::kDsml}) {
       read_reply(text, reasoning, format);
     }
   }

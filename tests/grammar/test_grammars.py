@@ -277,6 +277,32 @@ def test_schemas_within_a_structural_tag_are_screened_too(ask):
     assert '"not"' in ask(structural_tag=tag({"not": {}}))["refused"]
 
 
+def test_dsml_parameters_say_whether_they_are_strings(ask):
+    schema = an_object(
+        a=text(minLength=1, maxLength=20), b={"type": ["integer", "string"]}, c={"enum": ["x", 1]}
+    )
+    schema["required"] = ["a"]
+    tag = {"format": {"type": "json_schema", "style": "deepseek_xml", "json_schema": schema}}
+
+    def call(**values):
+        return "".join(
+            f'<｜DSML｜parameter name="{name}" string="{str(isinstance(value, str)).lower()}">'
+            f"{value}</｜DSML｜parameter>\n"
+            for name, value in values.items()
+        )
+
+    good = [call(a="a" * 20, b=1, c="x"), call(a="\n", b="<p>", c=1)]
+    bad = [
+        call(a=""),
+        call(a="a" * 21),
+        call(a=1),
+        call(b=1),
+        call(a="a", b=1.5),
+        call(a="a", c="1"),
+    ]
+    assert ask(good + bad, structural_tag=tag)["matched"] == [True] * 2 + [False] * 6
+
+
 def test_xml_parameters_are_bare_strings_or_json(ask):
     schema = an_object(
         a=text(maxLength=2), b={"type": ["integer", "null"]}, c=text(), d={"enum": ["x", 1]}

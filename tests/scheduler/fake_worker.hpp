@@ -35,13 +35,15 @@ class FakeWorker {
       : source_(limits.drafts.source),
         cache_(size_t{kPageTokens} * limits.pages, -7),
         draft_cache_(cache_),
-        slots_(limits.sequences) {}
+        slots_(limits.sequences),
+        states_(limits.recurrent ? limits.sequences + limits.snapshots : 0) {}
 
   StepResult run(const StepPlan& plan) {
     StepResult result{.step = plan.step};
     int64_t rows = 0;
     int64_t draft_rows = 0;
     int32_t passes = 0;
+    if (!states_.empty()) check_no_state_is_written_while_in_use(plan);
     for (const SequenceStep& step : plan.sequences) {
       Slot& slot = slots_.at(step.slot);
       result.tokens.push_back(verify(step, slot));
@@ -73,6 +75,12 @@ class FakeWorker {
     Tokens drafts;
   };
 
+  /// A recurrent state: what it has taken in, and then the drafts in its log.
+  struct State {
+    Tokens tokens;
+    int64_t committed = 0;
+  };
+
   static int32_t& cell(Tokens& cache, const Slot& slot, int64_t at) {
     return cache.at(slot.pages.at(at / kPageTokens) * kPageTokens + at % kPageTokens);
   }
@@ -91,6 +99,7 @@ class FakeWorker {
       context.push_back(cached);
     }
     slot.text.assign(context.begin(), context.end() - step.drafts);
+    if (!states_.empty()) advance_state(step.state, context, start, std::ssize(slot.text));
     std::vector<SampledToken> drawn;
     for (int32_t row = 0; row < step.logit_rows; ++row) {
       int32_t id = next_token(slot.text);
@@ -101,6 +110,32 @@ class FakeWorker {
       if (row < step.drafts && id != context[slot.text.size() - 1]) break;
     }
     return drawn;
+  }
+
+  static void check_no_state_is_written_while_in_use(const StepPlan& plan) {
+    Tokens written;
+    for (const SequenceStep& step : plan.sequences) {
+      written.push_back(step.state.own);
+      for (const Snapshot& snapshot : step.state.snapshots) {
+        if (snapshot.position > 0) written.push_back(snapshot.state);
+      }
+    }
+    for (const int32_t state : written) EXPECT_EQ(std::ranges::count(written, state), 1);
+    for (const SequenceStep& step : plan.sequences) {
+      EXPECT_EQ(std::ranges::count(written, step.state.from), step.state.from == step.state.own);
+    }
+  }
+
+  void advance_state(const StateUse& use, const Tokens& context, int64_t start, int64_t end) {
+    const State before = start == 0 ? State{} : states_.at(use.from);
+    ASSERT_GE(start, before.committed);
+    ASSERT_LE(start, std::ssize(before.tokens));
+    ASSERT_TRUE(std::equal(context.begin(), context.begin() + start, before.tokens.begin()));
+    states_.at(use.own) = {context, end};
+    for (const auto [state, position] : use.snapshots) {
+      if (position <= before.committed || position > end) continue;
+      states_.at(state) = {{context.begin(), context.begin() + position}, position};
+    }
   }
 
   void read(const DraftRequest& request, const Slot& slot) {
@@ -131,6 +166,7 @@ class FakeWorker {
   Tokens cache_;
   Tokens draft_cache_;
   std::vector<Slot> slots_;
+  std::vector<State> states_;
 };
 
 }  // namespace tandem::test

@@ -182,19 +182,81 @@ TEST(Scheduler, ADecodeStepCarriesOnlyThePageThatItAdds) {
   }
 }
 
-TEST(Scheduler, NeverGoesBackInAStateThatCannotBeRewound) {
-  for (const bool rewindable : {true, false}) {
-    SchedulerLimits limits{.sequences = 1, .step_tokens = 99, .context = 99, .pages = 9};
-    limits.idle_pages = 7;
-    limits.drafts = {Speculation::kNgram, 7};
-    limits.rewindable = rewindable;
-    Scheduler scheduler(limits);
-    FakeWorker worker(limits);
-    for (const RequestId id : {1, 2}) scheduler.submit({id, Tokens(40, 3), 30});
-    while (const auto plan = scheduler.plan()) scheduler.commit(worker.run(*plan));
-    EXPECT_EQ(scheduler.counts().cached_tokens > 0, rewindable);
-    EXPECT_EQ(scheduler.counts().draft_tokens > 0, rewindable);
+/// Answers one request at a time with a recurrent model, with two plans in flight.
+class RecurrentChat {
+ public:
+  static constexpr int32_t kEndOfTurn = 99;
+
+  RecurrentChat(int32_t snapshots, Speculation source)
+      : limits_{.sequences = 2,
+                .step_tokens = 100,
+                .context = 3000,
+                .pages = 900,
+                .idle_pages = 900,
+                .drafts = {source, 7, /*adaptive=*/false},
+                .recurrent = true,
+                .snapshots = snapshots} {}
+
+  /// Adds the answer to `text`, and returns the tokens that were cached.
+  int32_t ask(Tokens& text, int32_t max_tokens) {
+    scheduler_.submit({1, text, max_tokens, {kEndOfTurn}});
+    int32_t cached = 0;
+    for (std::deque<StepPlan> plans; !scheduler_.idle(); plans.pop_front()) {
+      for (std::optional<StepPlan> plan; plans.size() < 2 && (plan = scheduler_.plan());)
+        plans.push_back(*plan);
+      for (const SequenceEvent& event : scheduler_.commit(worker_.run(plans.front()))) {
+        cached = event.cached_tokens;
+        text.push_back(event.token.value().id);
+      }
+    }
+    return cached;
   }
+
+ private:
+  SchedulerLimits limits_;
+  Scheduler scheduler_{limits_};
+  FakeWorker worker_{limits_};
+};
+
+Tokens followed_by(Tokens text, int32_t count, int32_t token) {
+  text.insert(text.end(), count, token);
+  return text;
+}
+
+TEST(Snapshots, LetTheNextTurnRecomputeAtMost64SharedTokens) {
+  for (const Speculation source : {Speculation::kNone, Speculation::kMtp}) {
+    for (int32_t length = 50; length < 400; length += 7) {
+      SCOPED_TRACE(length);
+      RecurrentChat chat(6, source);
+      Tokens text(length, 1);
+      chat.ask(text, 3 * length / 2);
+      // All of the answer, all but its last tokens, or none of it and not the prompt's "<think>".
+      for (const int64_t shared : {std::ssize(text), std::ssize(text) - 5, int64_t{length} - 3}) {
+        Tokens next = followed_by({text.begin(), text.begin() + shared}, 9, 77);
+        EXPECT_GE(chat.ask(next, 1), shared - 64);
+      }
+    }
+  }
+}
+
+TEST(Snapshots, ServeASharedBeginning) {
+  for (const int32_t last : {RecurrentChat::kEndOfTurn, 2}) {
+    RecurrentChat chat(4, Speculation::kNone);
+    std::vector<int32_t> cached;
+    for (int32_t user = 3; user < 9; ++user) {
+      Tokens text = followed_by(followed_by(Tokens(200, 1), 1, last), 300, user);
+      cached.push_back(chat.ask(text, 70));
+    }
+    // Unless a system prompt ends there, it takes a second request to show where they part.
+    EXPECT_THAT(cached, ElementsAre(0, last == 2 ? 0 : 192, 192, 192, 192, 192));
+  }
+}
+
+TEST(Snapshots, WithNoRoomForOneThereAreNoHits) {
+  RecurrentChat chat(0, Speculation::kNone);
+  Tokens text(100, 1);
+  chat.ask(text, 40);
+  EXPECT_EQ(chat.ask(text, 1), 0);
 }
 
 TEST(Scheduler, GivesEachStageAShareOfTheDecodesAndOfALongPrompt) {
@@ -298,7 +360,9 @@ class Traffic {
       .idle_pages = draw(0, 12),
       .stages = draw(0, 1) == 0 ? 1 : draw(2, 4),
       .least_chunk = draw(1, 8),
-      .drafts = {static_cast<Speculation>(draw(0, 3)), draw(1, 7), draw(0, 1) == 0}};
+      .drafts = {static_cast<Speculation>(draw(0, 3)), draw(1, 7), draw(0, 1) == 0},
+      .recurrent = draw(0, 1) == 0,
+      .snapshots = draw(0, 9)};
   size_t depth_ = limits_.stages > 1 ? limits_.stages : draw(1, 3);
   Scheduler scheduler_{limits_};
   FakeWorker worker_{limits_};
@@ -310,7 +374,7 @@ class Traffic {
 
 TEST(Scheduler, AnswersEveryRequestAsIfItRanAlone) {
   SchedulerCounts all;
-  for (uint32_t seed = 0; seed < 800; ++seed) {
+  for (uint32_t seed = 0; seed < 1200; ++seed) {
     SCOPED_TRACE(seed);
     all += Traffic(seed).run();
   }

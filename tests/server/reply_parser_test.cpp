@@ -220,6 +220,27 @@ TEST(XmlCalls, TakeTheTagsThatModelsLeaveOut) {
   }
 }
 
+std::string dsml(const std::string& text, const std::string& json) {
+  return "<｜DSML｜function_calls>\n<｜DSML｜invoke name=\"f\">\n<｜DSML｜parameter name=\"s\" "
+         "string=\"true\">" +
+         text + "</｜DSML｜parameter>\n<｜DSML｜parameter name=\"a\" string=\"false\">" + json +
+         "</｜DSML｜parameter>\n</｜DSML｜invoke>\n</｜DSML｜function_calls>";
+}
+
+TEST(DsmlCalls, KeepEveryByteOfAStringAndReadTheRestAsJson) {
+  for (const std::string value :
+       {"", "12", "\n é😊\\\"</｜DSML｜invoke> </｜DSML｜param éééééééééééééé\n"}) {
+    EXPECT_EQ(parse(dsml(value, "[1, {}]"), kNever, kDsml),
+              call_of_f("{\"s\": " + to_text(value) + ", \"a\": [1, {}]}"));
+  }
+  EXPECT_EQ(parse("Now.\n\n" + dsml("", "many"), kNever, kDsml),
+            (Reply{"", "Now.", {{"f", R"({"s": "", "a": "many"})"}}}));
+  for (const std::string& text :
+       {dsml("cut", "1").substr(0, 110), std::string("<｜DSML｜invoke name=\"f\"> b")}) {
+    EXPECT_EQ(parse(text, kNever, kDsml), (Reply{"", text}));
+  }
+}
+
 TEST(LlamaCalls, AreToldFromOtherJson) {
   const std::string call = R"({"name": "f", "parameters": {"s": "}"}})";
   const ToolCall read{"f", R"({"s": "}"})"};
@@ -234,13 +255,14 @@ TEST(LlamaCalls, AreToldFromOtherJson) {
 }
 
 TEST(ToolCalls, InAStreamComeAsTheyAreWrittenAndAddUp) {
-  const std::string value = "<é> " + std::string(60, 'a') + " `b`";
+  const std::string value = "<é> " + std::string(70, 'a') + " `b`";
   const std::string arguments = R"({"s": ")" + value + R"(", "a": [{}]})";
   const std::string llama = R"({"name": "f", "parameters": )" + arguments + "}";
   for (const auto& [format, call] : {std::pair(kQwen, qwen("f", arguments)),
                                      {kDeepSeekV3, v3("f", arguments)},
                                      {kDeepSeekV31, v31("f", arguments)},
                                      {kLlama, llama},
+                                     {kDsml, dsml(value, "[{}]")},
                                      {kQwenXml, xml({{"s", value}, {"a", "[{}]"}})}}) {
     ReplyParser parser(kNever, with_tools(format, true));
     Reply joined;

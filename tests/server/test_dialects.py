@@ -38,6 +38,14 @@ DIALECTS = {
         ["a</", "think>b", GROUP, CALL, "add", SEPARATOR, '{"a": 1, ', '"b": "é"}', CALL_END]
         + ["<｜tool▁", f"call▁begin｜>now{SEPARATOR}", "{}<｜", "tool▁call▁end｜>", GROUP_END],
     ),
+    "deepseek-v3.2": (
+        "tools ｜DSML｜ function_calls </think>",
+        "<think>\\n",
+        ["a</", "think>b\n\n<", "｜DSML｜", 'function_calls>\n<｜DSML｜invoke name="add">\n<｜DS']
+        + ['ML｜parameter name="a" string="false">1</｜DSML｜parameter>', "\n<｜DSML｜parameter"]
+        + [' name="b" string="true">é</｜DSML｜parameter>\n</｜DSML｜invoke>', "\n<｜DSML｜invoke"]
+        + [' name="now">', "\n</｜DSML｜invoke>\n</｜DSML｜function_calls>"],
+    ),
 }
 
 
@@ -49,7 +57,7 @@ def write_speaker(folder, shows, prompt_end, pieces, specials=()):
     for piece in pieces:
         if piece not in ids:
             ids[piece] = added[-1]["id"] + 1
-            special = piece in (GROUP, GROUP_END, CALL, CALL_END, SEPARATOR)
+            special = piece in (GROUP, GROUP_END, CALL, CALL_END, SEPARATOR, "｜DSML｜")
             added.append(added[-1] | {"id": ids[piece], "content": piece, "special": special})
     for token in added:
         token["special"] |= token["content"] in specials

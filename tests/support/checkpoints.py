@@ -9,7 +9,15 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from tests.support.shapes import ROUTER_BIAS, Config, mtp_shapes, stored_tensors, tensor_shapes
+from tests.support.shapes import (
+    ROUTER_BIAS,
+    Config,
+    expert_count,
+    is_recurrent,
+    mtp_shapes,
+    stored_tensors,
+    tensor_shapes,
+)
 
 Weights = dict[str, torch.Tensor]
 
@@ -48,8 +56,14 @@ def random_weights(config: Config, *, mtp: bool = False) -> Weights:
     weights = {}
     for name, shape in (tensor_shapes(config) | (mtp_shapes(config) if mtp else {})).items():
         noise = torch.randn(shape, generator=generator)
-        if name.endswith("norm.weight"):
-            weights[name] = 1 + 0.3 * noise
+        if len(shape) == 1 and name.endswith(".weight"):
+            adds_one = is_recurrent(config) and "linear_attn" not in name
+            weights[name] = (0 if adds_one else 1) + 0.3 * noise
+        elif name.endswith("A_log"):
+            # Most heads remember for dozens of tokens, so that a lost state shows.
+            weights[name] = noise - 3.5
+        elif name.endswith(("dt_bias", "conv1d.weight")):
+            weights[name] = 0.5 * noise
         elif name.endswith(".bias"):
             weights[name] = 0.3 * noise
         elif name.endswith(ROUTER_BIAS):
@@ -130,6 +144,44 @@ def write_reference(folder: Path, config: Config, published: Weights) -> Path:
     weights = dequantised(config, published, tensor_shapes(config))
     plain = {key: value for key, value in config.items() if key != "quantization_config"}
     return write_model(folder, plain, weights, dtype=None)
+
+
+def write_multimodal(folder: Path, config: Config, tensors: Weights) -> Path:
+    """A Qwen3.5 text model as Qwen publishes it. Any use of the vision tower would show."""
+    tensors = dict(tensors)
+    quantized = "quantization_config" in config
+    for name in [name for name in tensors if name.endswith("experts.0.up_proj.weight")]:
+        if quantized or name.startswith("mtp."):
+            continue
+        module = name.removesuffix(".0.up_proj.weight")
+        gate, up, down = (
+            torch.stack(
+                [
+                    tensors.pop(f"{module}.{i}.{part}_proj.weight")
+                    for i in range(expert_count(config))
+                ]
+            )
+            for part in ("gate", "up", "down")
+        )
+        tensors |= {f"{module}.gate_up_proj": torch.cat([gate, up], 1), f"{module}.down_proj": down}
+    tensors = {name.replace("model.", "model.language_model.", 1): t for name, t in tensors.items()}
+    tensors["model.visual.patch_embed.proj.weight"] = torch.full((4, 3, 2, 2, 2), math.nan)
+    outside = {
+        key: config[key] for key in config.keys() & {"quantization_config", "tie_word_embeddings"}
+    }
+    outer = outside | {
+        "architectures": [config["architectures"][0].replace("CausalLM", "ConditionalGeneration")],
+        "model_type": config["model_type"].removesuffix("_text"),
+        "text_config": {k: v for k, v in config.items() if k not in (*outside, "architectures")},
+        "vision_config": {"hidden_size": 4},
+    }
+    return write_model(folder, outer, tensors, dtype=None, files=3)
+
+
+def write_published(folder: Path, config: Config, tensors: Weights) -> Path:
+    if config["model_type"].startswith("qwen3_5"):
+        return write_multimodal(folder, config, tensors)
+    return write_model(folder, config, tensors, dtype=None, files=3)
 
 
 def write_scripted_model(folder: Path, config: Config, script: Sequence[int]) -> Path:

@@ -1,4 +1,4 @@
-"""Small configs of the families with latent attention, experts or FP8 weights.
+"""Small configs of the families with latent or linear attention, experts or FP8 weights.
 
 Each keeps its published routing and RoPE settings, and shrinks the widths and the depth.
 """
@@ -77,3 +77,45 @@ QWEN3_FP8 = small_config("qwen3", (6, 3), hidden_size=192, intermediate_size=448
 QWEN3_MOE_FP8 = (
     QWEN3_MOE | FP8 | {"hidden_size": 192, "moe_intermediate_size": 256, "num_experts": 16}
 )
+
+V3_2 = V3 | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "index_n_heads": 24,  # so many that no token scores 0, as such ties fall either way
+    "index_head_dim": 48,
+    "index_topk": 24,
+    "n_routed_experts": 16,
+    "first_k_dense_replace": 1,
+    "num_hidden_layers": 2,
+}
+
+# Three key heads leave one of four ranks with none.
+QWEN3_5 = read_config(SHAPES / "qwen3.5-27b") | {
+    "hidden_size": 64,
+    "intermediate_size": 152,
+    "num_hidden_layers": 4,
+    "full_attention_interval": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 48,
+    "vocab_size": 331,
+    "eos_token_id": 2,
+}
+QWEN3_5_MOE = {key: value for key, value in QWEN3_5.items() if key != "intermediate_size"} | {
+    "architectures": ["Qwen3_5MoeForCausalLM"],
+    "model_type": "qwen3_5_moe_text",
+    "num_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 72,
+}
+QWEN3_NEXT = QWEN3_5_MOE | {
+    "architectures": ["Qwen3NextForCausalLM"],
+    "model_type": "qwen3_next",
+    "intermediate_size": 152,
+    "mlp_only_layers": [1],
+}

@@ -1,15 +1,18 @@
 #include "backend/cpu/cpu_backend.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <vector>
 
 #include "backend/cpu/cpu_matrix.hpp"
+#include "backend/cpu/delta_rule.hpp"
 #include "backend/cpu/expanded_mla.hpp"
 #include "backend/cpu/expert_mixer.hpp"
 #include "backend/cpu/host_memory.hpp"
 #include "backend/cpu/paged_attention.hpp"
 #include "backend/cpu/read_ahead.hpp"
+#include "backend/cpu/sparse_attention.hpp"
 #include "backend/cpu/workers.hpp"
 #include "core/error.hpp"
 #include "kernels/common/drafting.hpp"
@@ -53,11 +56,12 @@ cpu::Draw draw_at(const Batch& batch, const SamplerState& state, int32_t logit_r
 struct Scratch {
   ExpertMixer experts;
   ExpandedMla expansion;
+  SparseAttention sparse;
   InputRounder round;
 };
 
 Scratch lay_out_scratch(const OpLimits& limits, DType precision, Arena& arena) {
-  return {ExpertMixer(limits, arena), ExpandedMla(limits, arena),
+  return {ExpertMixer(limits, arena), ExpandedMla(limits, arena), SparseAttention(limits, arena),
           InputRounder(precision, ExpertMixer::most_rows(limits), limits.linear_inputs, arena)};
 }
 
@@ -253,6 +257,39 @@ class CpuBackend final : public Backend {
       done = rows.end;
     }
     absorb({done, out.rows});
+  }
+
+  void rotate_and_store_index(const Batch& batch, TensorView queries, TensorView keys,
+                              const Indexer& indexer) override {
+    workers_.for_rows(queries, [&](int64_t row) {
+      cpu::rotate_and_store_index(kernels_, queries.row<float>(row), keys.row<float>(row),
+                                  sequence_of(batch, row).position_of(row), page_of(batch, row),
+                                  indexer);
+    });
+  }
+
+  void attend_sparse(const Batch& batch, const IndexQueries& index, const Indexer& indexer,
+                     TensorView absorbed, TensorView queries, const KvCache& cache, float scale,
+                     TensorView out) override {
+    if (out.empty()) return;
+    const int32_t heads[] = {0, static_cast<int32_t>(out.cols / cache.latent_dim)};
+    scratch_.sparse.run(workers_, {batch, queries, absorbed, {heads, heads[1]}, cache, scale, out},
+                        index, indexer);
+  }
+
+  void delta_rule(const Batch& batch, TensorView qkvz, TensorView ba, const DeltaWeights& weights,
+                  const RecurrentCache& cache, TensorView scratch, TensorView out) override {
+    DeltaRule{batch, qkvz, ba, weights, cache, scratch, out}.run(workers_);
+  }
+
+  void gate(TensorView values, TensorView gates) override {
+    workers_.for_rows(values, [&](int64_t row) {
+      float divisor = 1;
+      for (int64_t col = 0; col < values.cols; ++col) {
+        if (col < gates.cols) divisor = 1 + std::exp(-gates.row<float>(row)[col]);
+        values.row<float>(row)[col] /= divisor;
+      }
+    });
   }
 
   void route(const Batch& batch, TensorView logits, const Router& router,

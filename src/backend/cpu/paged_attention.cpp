@@ -3,21 +3,17 @@
 #include <algorithm>
 
 namespace tandem {
-namespace {
 
-cpu::Query query_at(const PagedAttention& op, int64_t row, int64_t head, int32_t visible) {
-  const KvCache& cache = op.cache;
+cpu::Query PagedAttention::query_at(int64_t row, int64_t head, int32_t visible) const {
   if (cache.latent_dim == 0) {
-    return {op.queries.row<float>(row) + head * cache.head_dim, nullptr,
-            op.out.row<float>(row) + head * cache.head_dim, visible};
+    return {queries.row<float>(row) + head * cache.head_dim, nullptr,
+            out.row<float>(row) + head * cache.head_dim, visible};
   }
-  const float* end = op.queries.row<float>(row) + (head + 1) * op.queries.cols / op.groups.largest;
-  return {op.absorbed.row<float>(row) + head * cache.latent_dim,
-          end - (cache.head_dim - cache.latent_dim),
-          op.out.row<float>(row) + head * cache.latent_dim, visible};
+  const float* end = queries.row<float>(row) + (head + 1) * queries.cols / groups.largest;
+  return {absorbed.row<float>(row) + head * cache.latent_dim,
+          end - (cache.head_dim - cache.latent_dim), out.row<float>(row) + head * cache.latent_dim,
+          visible};
 }
-
-}  // namespace
 
 void PagedAttention::run(Workers& workers, Range rows) const {
   if (rows.empty() || out.empty()) return;
@@ -40,7 +36,7 @@ void PagedAttention::run(Workers& workers, Range rows) const {
       const int64_t head = heads.begin + pair % groups.largest;
       const BatchSequence& sequence = batch.sequences[batch.sequence_of_row[row]];
       if (heads.contains(head)) {
-        tile[count++] = query_at(*this, row, head, sequence.position_of(row) + 1);
+        tile[count++] = query_at(row, head, sequence.position_of(row) + 1);
       }
       const int64_t sequence_end = int64_t{sequence.first_row + sequence.rows} * groups.largest;
       if (count > 0 && pair + 1 == std::min(end, sequence_end)) {

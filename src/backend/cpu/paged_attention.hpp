@@ -17,6 +17,7 @@ struct PagedAttention {
   TensorView out;
 
   void run(Workers& workers, Range rows) const;
+  cpu::Query query_at(int64_t row, int64_t head, int32_t visible) const;
 };
 
 }  // namespace tandem

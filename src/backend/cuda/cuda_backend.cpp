@@ -36,7 +36,12 @@ FastKernels kernels_asked_for() {
     refuse("TANDEM_CUDA_KERNELS is \"{}\"; set it to fast or plain", choice);
   }
   const bool fast = choice == "fast";
-  return {.gemv = fast, .norm = fast, .attention = fast, .grouped = fast, .experts = fast};
+  return {.gemv = fast,
+          .norm = fast,
+          .attention = fast,
+          .grouped = fast,
+          .experts = fast,
+          .delta = fast};
 }
 
 /// For an integrated GPU, whose driver counts the page cache as used. The KV cache takes all that
@@ -93,13 +98,19 @@ class CudaBackend final : public Backend {
           "--device cpu",
           limits.head_dim, kHeadDimStep, kMaxHeadDim);
     }
+    if (limits.delta_key_dim % 16 != 0 || limits.delta_value_dim % 16 != 0) {
+      refuse(
+          "the CUDA backend does not support linear attention heads of {} by {}, only multiples of "
+          "16; pass --device cpu",
+          limits.delta_key_dim, limits.delta_value_dim);
+    }
     limits_ = limits;
     workspace_.reset();
     workspace_ = queue_.allocate(reserved_bytes(limits));
     // A build that lacks this GPU's architecture should fail now, and not after loading the model.
     zero(TensorView::dense(workspace_.get(), DType::kFloat32, 1, 1));
     matmul_.prepare({workspace_.get(), reserved_bytes(limits)});
-    if (limits.latent_dim > 0) latent_.prepare(workspace_.get(), fast_.attention);
+    if (limits.latent_dim > 0) latent_.prepare(limits, workspace_.get(), fast_.attention);
     if (fast_.attention) {
       check(prepare_fast_attention(), "set up attention", "set TANDEM_CUDA_KERNELS=plain");
     }
@@ -237,6 +248,30 @@ class CudaBackend final : public Backend {
   void attend_absorbed(const Batch& batch, TensorView absorbed, TensorView queries,
                        const KvCache& cache, float scale, TensorView out) override {
     latent_.attend(fast_.attention, batch, absorbed, queries, cache, scale, out);
+  }
+
+  void rotate_and_store_index(const Batch& batch, TensorView queries, TensorView keys,
+                              const Indexer& indexer) override {
+    check(cuda::rotate_and_store_index(queue_.stream(), batch, queries, keys, indexer),
+          "run rotate_and_store_index");
+  }
+
+  void attend_sparse(const Batch& batch, const IndexQueries& index, const Indexer& indexer,
+                     TensorView absorbed, TensorView queries, const KvCache& cache, float scale,
+                     TensorView out) override {
+    latent_.attend_sparse(fast_.attention, batch, index, indexer, absorbed, queries, cache, scale,
+                          out);
+  }
+
+  void delta_rule(const Batch& batch, TensorView qkvz, TensorView ba, const DeltaWeights& weights,
+                  const RecurrentCache& cache, TensorView scratch, TensorView out) override {
+    check(cuda::delta_rule(queue_.stream(), batch, qkvz, ba, weights, cache, scratch, out,
+                           fast_.delta),
+          "run delta_rule");
+  }
+
+  void gate(TensorView values, TensorView gates) override {
+    check(cuda::gate(queue_.stream(), values, gates), "run gate");
   }
 
   void swiglu(TensorView gate, TensorView up, TensorView out) override {

@@ -15,15 +15,25 @@ inline constexpr size_t kSelfCheckWorkspaceBytes = size_t{256} << 10;
 inline constexpr size_t kSlabBytes = 64 * kMiB;
 inline constexpr size_t kDequantizedValueBytes = 2;
 
+/// It follows attention's own, as the two are used together.
+inline IndexWorkspace index_workspace_in(Arena& arena, const OpLimits& limits, int sm_count) {
+  const int64_t rows = std::max(limits.rows, kSelfCheckRows);
+  arena.take<std::byte>(fast_mla_workspace_bytes(rows, limits.latent_dim, sm_count));
+  return {arena, limits.rows, limits.index_context, limits.index_top, kSlabBytes};
+}
+
 /// The workspace that the CUDA backend's ops use in turn. Any build can ask.
 inline size_t reserved_bytes(const OpLimits& limits, int sm_count) {
   const int64_t rows = std::max(limits.rows, kSelfCheckRows);
-  return std::max({kSelfCheckWorkspaceBytes, propose_workspace_bytes(limits.rows),
-                   std::min(limits.quantized_values * kDequantizedValueBytes, kSlabBytes),
-                   experts_workspace_bytes(limits.rows * limits.chosen_experts, limits.experts,
-                                           limits.expert_width, limits.hidden, kSlabBytes),
-                   fast_attention_workspace_bytes(rows, limits.head_dim, sm_count),
-                   fast_mla_workspace_bytes(rows, limits.latent_dim, sm_count)});
+  Arena mla;
+  index_workspace_in(mla, limits, sm_count);
+  return std::max(
+      {kSelfCheckWorkspaceBytes, propose_workspace_bytes(limits.rows),
+       std::min(limits.quantized_values * kDequantizedValueBytes, kSlabBytes),
+       experts_workspace_bytes(limits.rows * limits.chosen_experts, limits.experts,
+                               limits.expert_width, limits.hidden, kSlabBytes),
+       fast_attention_workspace_bytes(rows, limits.latent_dim > 0 ? 0 : limits.head_dim, sm_count),
+       mla.used()});
 }
 
 }  // namespace tandem::cuda

@@ -219,6 +219,30 @@ std::vector<TensorView> try_attention(Bench& bench, int64_t head_dim, int64_t la
   return {step(1, kContext), step(6, 260), step(kSelfCheckRows - 1, 75)};
 }
 
+/// A prompt of two chunks and a part, whose matrix decays slowly.
+std::vector<TensorView> try_delta_rule(Bench& bench, const OpLimits& limits) {
+  constexpr int32_t kRows = 39;
+  RecurrentCache cache{.committed = bench.put<int32_t>({0}),
+                       .key_heads = 1,
+                       .value_heads = 1,
+                       .key_dim = static_cast<int32_t>(limits.delta_key_dim),
+                       .value_dim = static_cast<int32_t>(limits.delta_value_dim)};
+  cache.data = bench.put(std::vector<float>(cache.state_floats()));
+  const Batch batch{.row_count = kRows,
+                    .sequence_count = 1,
+                    .sequence_of_row = bench.put(std::vector<int32_t>(kRows)),
+                    .sequences = bench.put<BatchSequence>({{.rows = kRows}})};
+  const DeltaWeights weights{bench.floats(int64_t{kConvTaps} * cache.channels()),
+                             bench.put<float>({-3}), bench.floats(1), bench.floats(cache.value_dim),
+                             1e-6F};
+  const TensorView qkvz = bench.noise(bench.type(), kRows, cache.channels() + cache.value_dim);
+  const TensorView ba = bench.noise(bench.type(), kRows, 2);
+  const TensorView out = bench.noise(bench.type(), kRows, cache.value_dim);
+  bench->delta_rule(batch, qkvz, ba, weights, cache,
+                    bench.noise(bench.type(), kRows, cache.channels()), out);
+  return {out};
+}
+
 /// Describes the first value that is out of bounds, if there is one.
 std::string find_difference(const Results& fast, const Results& plain) {
   for (size_t row = 0; row < plain.size(); ++row) {
@@ -288,6 +312,9 @@ std::vector<std::string> check_fast_kernels(Backend& backend, FastKernels& fast,
   compare("norm", fast.norm, try_norm);
   compare("attention", fast.attention,
           [&](Bench& on) { return try_attention(on, limits.head_dim, limits.latent_dim); });
+  if (limits.delta_key_dim > 0) {
+    compare("linear attention", fast.delta, [&](Bench& on) { return try_delta_rule(on, limits); });
+  }
   return warnings;
 }
 

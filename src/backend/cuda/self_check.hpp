@@ -14,6 +14,7 @@ struct FastKernels {
   bool attention;
   bool grouped;  // GEMMs of many rows, by experts or by heads
   bool experts;  // at few rows
+  bool delta;    // Gated DeltaNet in chunks
 };
 
 /// Runs small ops on `backend` with each of its switches, `fast`, off and then on. A switch that

@@ -11,7 +11,9 @@ Json call_tags(const std::vector<CallableTool>& tools, ToolFormat format,
   for (const CallableTool& tool : tools) {
     const CallFrame frame = call_frame(format, tool.name);
     Json content = {{"type", "json_schema"},
-                    {"style", format == ToolFormat::kQwenXml ? "qwen_xml" : "json"},
+                    {"style", format == ToolFormat::kQwenXml ? "qwen_xml"
+                              : format == ToolFormat::kDsml  ? "deepseek_xml"
+                                                             : "json"},
                     {"json_schema", tool.parameters}};
     tags.push_back({{"type", "tag"},
                     {"begin", around.begin + frame.begin},
@@ -31,6 +33,12 @@ Json calls_format(const std::vector<CallableTool>& tools, ToolFormat format, boo
       // Llama's template takes one call in a turn.
       {"stop_after_first", !several || format == ToolFormat::kLlama},
       {"tags", call_tags(tools, format, format == ToolFormat::kQwenXml ? xml_tags : CallFrame())}};
+  if (format == ToolFormat::kDsml) {
+    return {{"type", "tag"},
+            {"begin", fmt::format("\n\n{}\n", marker::kDsmlCalls)},
+            {"end", fmt::format("\n{}", marker::kDsmlCallsEnd)},
+            {"content", std::move(calls)}};
+  }
   if (format != ToolFormat::kDeepSeekV3 && format != ToolFormat::kDeepSeekV31) return calls;
   return {{"type", "tag"},
           {"begin", marker::kDeepSeekCalls},
@@ -53,6 +61,8 @@ CallFrame call_frame(ToolFormat format, const std::string& name) {
               std::string(kDeepSeekCallEnd)};
     case ToolFormat::kQwenXml:
       return {fmt::format("{}{}>\n", kXmlFunction, name), std::string(kXmlFunctionEnd)};
+    case ToolFormat::kDsml:
+      return {fmt::format("{}{}\">\n", kDsmlInvoke, name), std::string(kDsmlInvokeEnd)};
     case ToolFormat::kLlama:
       return {fmt::format(R"({{"name": {}, "parameters": )", to_text(name)), "}"};
     default:
@@ -78,6 +88,7 @@ std::string text_and_calls(const std::vector<CallableTool>& tools, ToolFormat fo
   }
   const std::string_view trigger = format == ToolFormat::kQwen      ? marker::kQwenCall
                                    : format == ToolFormat::kQwenXml ? marker::kXmlFunction
+                                   : format == ToolFormat::kDsml    ? marker::kDsmlInvoke
                                                                     : marker::kDeepSeekCall;
   return structural_tag_of({{"type", "triggered_tags"},
                             {"triggers", Json::array({trigger})},

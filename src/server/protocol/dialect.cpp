@@ -17,7 +17,9 @@ Dialect Dialect::of(std::string_view chat_template, const NamedParsers& named) {
     return chat_template.find(text) != std::string_view::npos;
   };
   Dialect dialect;
-  if (has(marker::kDeepSeekCall)) {
+  if (has(marker::kDsml) && has("function_calls")) {
+    dialect.tool_format = ToolFormat::kDsml;
+  } else if (has(marker::kDeepSeekCall)) {
     dialect.tool_format = has("```json") ? ToolFormat::kDeepSeekV3 : ToolFormat::kDeepSeekV31;
   } else if (has(marker::kXmlFunction) && has(marker::kXmlParameter)) {
     dialect.tool_format = ToolFormat::kQwenXml;

@@ -14,6 +14,7 @@ enum class ToolFormat {
   kDeepSeekV31,  ///< Between the same markers: NAME, a separator, JSON.
   kQwenXml,  ///< <function=NAME><parameter=KEY>VALUE</parameter></function>, between Qwen's tags.
   kLlama,    ///< {"name": NAME, "parameters": {...}}, as the whole answer.
+  kDsml,     ///< DeepSeek-V3.2's tags: an invoke, around parameters that say if they are strings.
 };
 
 /// vLLM's --reasoning-parser and --tool-call-parser, for a template that shows less than its model

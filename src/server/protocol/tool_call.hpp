@@ -45,5 +45,6 @@ class CallReader {
 /// For the formats whose arguments are JSON.
 std::unique_ptr<CallReader> json_call_reader(const CallSyntax& syntax);
 std::unique_ptr<CallReader> xml_call_reader(const CallSyntax& syntax);
+std::unique_ptr<CallReader> dsml_call_reader();
 
 }  // namespace tandem::server

@@ -14,6 +14,9 @@ ToolCallParser::ToolCallParser(CallSyntax syntax) : syntax_(std::move(syntax)) {
     case ToolFormat::kQwenXml:  // models often leave out the outer tags
       markers_ = {marker::kXmlFunction, marker::kQwenCall, marker::kQwenCallEnd};
       break;
+    case ToolFormat::kDsml:
+      markers_ = {marker::kDsmlInvoke, marker::kDsmlCalls, marker::kDsmlCallsEnd};
+      break;
     case ToolFormat::kLlama:
       markers_ = {.group = marker::kLlamaCall};
       break;
@@ -63,8 +66,9 @@ void ToolCallParser::push_between_calls(char byte, Reply& out) {
 void ToolCallParser::begin_call() {
   call_text_ = std::exchange(partial_, {});
   reported_ = 0;
-  reader_ =
-      syntax_.format == ToolFormat::kQwenXml ? xml_call_reader(syntax_) : json_call_reader(syntax_);
+  reader_ = syntax_.format == ToolFormat::kQwenXml ? xml_call_reader(syntax_)
+            : syntax_.format == ToolFormat::kDsml  ? dsml_call_reader()
+                                                   : json_call_reader(syntax_);
 }
 
 void ToolCallParser::report_part(Reply& out) {

@@ -134,8 +134,10 @@ void add_template(const Json& processor, Tokenizer::Parts& parts) {
 Tokenizer::Parts parts_of_class(Bpe bpe, const TokenizerConfig& config) {
   const bool qwen2 = config.tokenizer_class == TokenizerClass::kQwen2;
   const bool prefix_space = config.settings["add_prefix_space"].truthy();
+  const bool marks = config.model_type.starts_with("qwen3_5");
   return {std::move(bpe),
-          qwen2 ? PreTokenizer::qwen2(prefix_space) : PreTokenizer::gpt2(prefix_space), qwen2};
+          qwen2 ? PreTokenizer::qwen2(prefix_space, marks) : PreTokenizer::gpt2(prefix_space),
+          qwen2};
 }
 
 Tokenizer::Parts parts_of_file(Bpe bpe, const Json& settings) {

@@ -13,6 +13,9 @@ constexpr std::string_view kGpt2Words =
 constexpr std::string_view kQwen2Words =
     R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*)"
     R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
+constexpr std::string_view kQwen3_5Words =
+    R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N})"
+    R"(| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
 constexpr size_t kMaxSteps = 64;
 
 }  // namespace
@@ -28,9 +31,10 @@ PreTokenizer PreTokenizer::gpt2(bool add_prefix_space) {
   return result;
 }
 
-PreTokenizer PreTokenizer::qwen2(bool add_prefix_space) {
+PreTokenizer PreTokenizer::qwen2(bool add_prefix_space, bool marks_in_words) {
   PreTokenizer result;
-  result.steps_.push_back({.pattern = Pattern::regex(kQwen2Words)});
+  result.steps_.push_back(
+      {.pattern = Pattern::regex(marks_in_words ? kQwen3_5Words : kQwen2Words)});
   result.add_byte_level(add_prefix_space, false);
   return result;
 }

@@ -20,7 +20,8 @@ class PreTokenizer {
   explicit PreTokenizer(const Json& description);
   /// What transformers' GPT2Tokenizer and Qwen2Tokenizer classes build.
   static PreTokenizer gpt2(bool add_prefix_space);
-  static PreTokenizer qwen2(bool add_prefix_space);
+  /// From Qwen3.5 on, combining marks stay in their words.
+  static PreTokenizer qwen2(bool add_prefix_space, bool marks_in_words);
 
   void for_each_word(std::string_view text, Pattern::Workspace& workspace,
                      const Visit& visit) const;
