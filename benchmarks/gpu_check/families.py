@@ -79,7 +79,7 @@ def small_config(family: str, emulated: bool, every_expert: bool) -> Json:
     qwen3_5 |= {"num_experts": EXPERTS, "shared_expert_intermediate_size": 64, "eos_token_id": 1}
     qwen3_5 |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2 if emulated else 6}
     # The indexer's near ties tip as a router's do, so it too drops nothing against the CPU.
-    v3_2 = {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
+    v3_2: Json = {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
     v3_2 |= {"index_n_heads": 4 if emulated else 64, "index_topk": 2048 if every_expert else 24}
     own = {
         "Qwen2": _grouped_query("Qwen2", 14, 2, 64),

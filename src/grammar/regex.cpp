@@ -192,7 +192,7 @@ class RegexReader {
   /// `negated`.
   Characters escape(bool negated) {
     const Characters digits{{'0', '9'}};
-    const Characters word{{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
+    Characters word{{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}};
     const Characters spaces{{9, 13},          {28, 32},         {0x85, 0x85},     {0xA0, 0xA0},
                             {0x1680, 0x1680}, {0x2000, 0x200A}, {0x2028, 0x2029}, {0x202F, 0x202F},
                             {0x205F, 0x205F}, {0x3000, 0x3000}, {0xFEFF, 0xFEFF}};
@@ -245,7 +245,7 @@ class RegexReader {
     } else if (!take("?:") && take("?")) {
       complain("a lookaround or a flag, which cannot be enforced,");
     }
-    const Term term = group_of(branches(depth));
+    Term term = group_of(branches(depth));
     if (!take(")")) complain("a '(' with no ')'");
     return term;
   }

@@ -114,7 +114,8 @@ std::vector<AttentionLayer::Result> AttentionLayer::step(const std::vector<Part>
 
 /// Only the tensor-core kernels round the softmax's weights, so the others keep the tighter bound.
 DType AttentionLayer::weight_type() const {
-  const bool rounds = shape_.storage.aligned && (shape_.head_dim == 64 || shape_.head_dim == 128);
+  const bool rounds = shape_.storage.aligned &&
+                      (shape_.head_dim == 64 || shape_.head_dim == 128 || shape_.head_dim == 256);
   return rounds ? device_.activation_type() : DType::kFloat32;
 }
 

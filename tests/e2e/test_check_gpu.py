@@ -96,8 +96,8 @@ def test_items_that_never_start_are_skipped_and_the_next_stage_has_its_own_time(
     script(tmp_path / "bin" / "tandem-emulated", "exec sleep 600")
     options = ["--stage", "nccl", "--stage", "correctness", "--only", "graphs", "--time-limit", 0.5]
     result, rows = emulate(*options, env={"TANDEM_BUILD_DIR": str(tmp_path)})
-    assert (result.status, statuses(rows)) == (1, ["FAILED", "skipped", "FAILED"])
-    assert "2 failed and 1 were skipped" in result.stdout
+    assert (result.status, statuses(rows)) == (1, ["FAILED", "skipped", "skipped", "FAILED"])
+    assert "2 failed and 2 were skipped" in result.stdout
 
 
 @pytest.mark.parametrize(

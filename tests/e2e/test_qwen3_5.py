@@ -179,7 +179,8 @@ def test_published_configs_are_planned(name, gigabytes):
 
 
 def test_fewer_requests_run_at_once_where_their_states_would_not_fit(folders_of):
-    words = ["generate", folders_of(QWEN3_5)[0], "--prompt-ids", 1, "--max-tokens", 2, "--json"]
+    words = ["bench", folders_of(QWEN3_5)[0], "--input-len", 2, "--output-len", 2, "--repeat", 1]
+    words += ["--batch-size", 200]
     words += ["--max-model-len", 64, "--max-num-batched-tokens", 16]
     assert "recurrent state of" not in tandem(*words).stderr
     result = tandem(*words, "--memory-limit", "12M")

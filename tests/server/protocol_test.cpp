@@ -172,8 +172,10 @@ TEST(Dialects, PublishedTemplatesAreRecognisedAndRenderACall) {
     EXPECT_EQ(dialect.reasons, reasons);
 
     // What the template writes for a call, the parser reads back.
+    std::string turns = kPastCall;
+    turns.insert(turns.find('[') + 1, R"({"role": "user", "content": "a"},)");
     const Request past =
-        read(fmt::format("{},{}", kPastCall, kTools), Endpoint::kChat, dialect).prompts[0];
+        read(fmt::format("{},{}", turns, kTools), Endpoint::kChat, dialect).prompts[0];
     ReplyParser parser(Reasoning::kNever, {format});
     Reply reply;
     // Some templates show an example of a call first, and Llama's has no marker before one.
