@@ -29,7 +29,7 @@ struct DeepSeekSizes {
   int key_dim() const { return latent + rotary; }
   int query_dim() const { return plain + rotary; }
   std::array<int, 4> row_counts() const { return {1, 8, batch, prompt}; }
-  /// From 33 rows on, an FP8 weight is dequantised first.
+  /// A GEMV takes up to 32 rows, and tiles up to 256. Beyond, a weight is dequantised first.
   std::set<int> float8_row_counts() const { return {1, 8, 32, 33, 64, 128, 256, prompt}; }
 };
 
@@ -81,6 +81,13 @@ class DeepSeekBenchmark {
     attention(sizes_.most_heads, sizes_.batch, 1, sizes_.context);
     for (const int rows : {4, 64}) attention(sizes_.heads, 1, rows, sizes_.long_context);
     attention(sizes_.heads, 1, sizes_.prompt, sizes_.prompt);
+    attention(sizes_.heads, 1, 1, sizes_.long_context, DType::kFloat8);
+    attention(sizes_.heads, sizes_.batch, 1, sizes_.context, DType::kFloat8);
+    whole_mla("MLA decode with its GEMVs", sizes_.heads, 1, sizes_.context);
+    for (const int context : {sizes_.prompt, sizes_.long_context}) {
+      whole_mla("MLA prefill with its GEMMs", sizes_.heads, sizes_.prompt, context);
+    }
+    for (const int rows : {1, 8}) fused_products(rows);
     for (const int rows : {1, sizes_.prompt}) row_ops(rows);
     per_head_products();
     experts("expert GEMMs", sizes_.v2_lite, DType::kBFloat16);
@@ -93,22 +100,83 @@ class DeepSeekBenchmark {
   }
 
  private:
-  void attention(int heads, int sequences, int new_tokens, int context) {
+  void attention(int heads, int sequences, int new_tokens, int context,
+                 DType type = DType::kBFloat16) {
     const Batch step = rig_.batch(sequences, new_tokens, context);
     const int rows = step.row_count;
     const int cols = heads * sizes_.latent;
     const double mean_keys = context - (new_tokens - 1) / 2.0;
     const double values_a_row = heads * (sizes_.key_dim() + sizes_.latent);  // query and result
-    const Work work{2.0 * sequences * context * sizes_.key_dim() + 2 * rows * values_a_row,
-                    2 * rows * mean_keys * values_a_row};
+    const Work work{
+        1.0 * size_of(type) * sequences * context * sizes_.key_dim() + 2 * rows * values_a_row,
+        2 * rows * mean_keys * values_a_row};
     const char* phase = new_tokens == 1 ? "decode" : "prefill";
-    const std::string name = fmt::format("latent {}, {} heads over {}", phase, heads, context);
+    const std::string name =
+        fmt::format("{}latent {}, {} heads over {}", type == DType::kFloat8 ? "FP8 " : "", phase,
+                    heads, context);
     meter_.measure(name, rows, work, [&] {
       gpu_.attend_absorbed(
           step, rig_.activations(rows, cols), rig_.activations(rows, heads * sizes_.query_dim()),
-          cache(sequences, context), 1 / std::sqrt(static_cast<float>(sizes_.key_dim())),
+          cache(sequences, context, type), 1 / std::sqrt(static_cast<float>(sizes_.key_dim())),
           rig_.output(rows, cols));
     });
+  }
+
+  /// The bound is that of the form with fewer FLOPs.
+  void whole_mla(const std::string& name, int heads, int rows, int context) {
+    const int latent = sizes_.latent;
+    const int plain = sizes_.plain;
+    const auto keys = rig_.matrices(format_of(latent, plain, DType::kBFloat16, heads));
+    const auto values = rig_.matrices(format_of(plain, latent, DType::kBFloat16, heads));
+    const Batch step = rig_.batch(1, rows, context);
+    const float* frequencies = rig_.frequencies(sizes_.rotary);
+    const double pairs = rows * (context - (rows - 1) / 2.0);
+    const double weights = 2.0 * latent * plain;
+    const Work work{2 * (1.0 * context * sizes_.key_dim() +
+                         heads * (weights + rows * (sizes_.query_dim() + plain))),
+                    2 * heads *
+                        std::min(pairs * (sizes_.key_dim() + latent) + rows * weights,
+                                 pairs * (sizes_.query_dim() + plain) + context * weights)};
+    meter_.measure(fmt::format("{}, over {}", name, context), rows, work, [&] {
+      gpu_.store_and_attend_mla(
+          step, rig_.activations(rows, heads * sizes_.query_dim()),
+          rig_.activations(rows, sizes_.key_dim()),
+          {frequencies, 1, true, rig_.vector(latent), 1e-6F}, {keys(), values()}, cache(1, context),
+          0.1F, rig_.output(rows, 2 * heads * latent), rig_.output(rows, heads * plain));
+    });
+  }
+
+  void fused_products(int rows) {
+    const int rank = sizes_.query_rank;
+    const int outputs = sizes_.heads * sizes_.query_dim();
+    const auto weight = rig_.matrices(format_of(outputs, rank, DType::kFloat8));
+    meter_.measure("query norm and FP8 GEMV", rows, float8_product(rows, outputs, rank, outputs),
+                   [&] {
+                     gpu_.normed_linear(rig_.activations(rows, rank), rig_.vector(rank), 1e-6F,
+                                        weight(), rig_.output(rows, outputs));
+                   });
+
+    const ExpertSizes& v3 = sizes_.v3;
+    const auto stacks_of = [&](int count) {
+      return std::pair(rig_.matrices(format_of(2 * v3.width, v3.hidden, DType::kFloat8, count)),
+                       rig_.matrices(format_of(v3.hidden, v3.width, DType::kFloat8, count)));
+    };
+    const auto routed = stacks_of(v3.count);
+    const auto own = stacks_of(1);
+    const Batch step = rig_.batch(rows, 1, sizes_.context);
+    ExpertChoice* choices = rig_.put(std::vector<ExpertChoice>(rows * v3.chosen));
+    const double values = 3.0 * v3.width * v3.hidden;
+    const double used = 1 + v3.count * (1 - std::pow(1 - 1.0 * v3.chosen / v3.count, rows));
+    meter_.measure(
+        "routing with FP8 shared and routed experts", rows,
+        {used * values, 2 * values * rows * (v3.chosen + 1)}, [&] {
+          const SharedExpert shared{own.first(), own.second(), rig_.output(rows, 2 * v3.width),
+                                    rig_.output(rows, v3.width)};
+          gpu_.mix_experts(
+              step, rig_.activations(rows, v3.hidden),
+              {rig_.floats(rows, v3.count), {.chosen = v3.chosen, .sigmoid = true}, choices},
+              {routed.first(), routed.second(), 0}, &shared, rig_.output(rows, v3.hidden));
+        });
   }
 
   void row_ops(int rows) {
@@ -222,9 +290,9 @@ class DeepSeekBenchmark {
     }
   }
 
-  KvCache cache(int sequences, int context) {
+  KvCache cache(int sequences, int context, DType type = DType::kBFloat16) {
     const int64_t tokens = sequences * round_up(context, kPageTokens);
-    return {rig_.activations(tokens, sizes_.key_dim()).data, DType::kBFloat16, 1, sizes_.key_dim(),
+    return {rig_.activations(tokens, sizes_.key_dim()).data, type, 1, sizes_.key_dim(),
             sizes_.latent};
   }
 
@@ -248,7 +316,9 @@ OpLimits deepseek_limits(bool small) {
           .experts = sizes.v3.count,
           .chosen_experts = sizes.v3.chosen,
           .expert_width = sizes.v2_lite.width,
-          .hidden = sizes.v3.hidden};
+          .hidden = sizes.v3.hidden,
+          .plain_dim = sizes.plain,
+          .value_dim = sizes.plain};
 }
 
 void time_deepseek_kernels(Backend& gpu, Rig& rig, Meter& meter, bool small) {

@@ -1,9 +1,9 @@
 // Writes the logits after every token of some texts, as the CPU backend computes them by default.
 //
-//   dump_logits FOLDER QUANTIZATION RANKS WIRE LENGTH IDS OUT
+//   dump_logits FOLDER QUANTIZATION RANKS WIRE CACHE LENGTH IDS OUT
 //
-// RANKS share each layer, as threads, and all-reduce in WIRE: auto or int8. IDS holds int32 tokens,
-// LENGTH to a text, and OUT gets fp32 [tokens, vocabulary].
+// RANKS share each layer, as threads, and all-reduce in WIRE: auto or int8. CACHE is auto or fp8.
+// IDS holds int32 tokens, LENGTH to a text, and OUT gets fp32 [tokens, vocabulary].
 
 #include <fmt/format.h>
 
@@ -23,7 +23,7 @@ namespace tandem {
 namespace {
 
 void dump(const std::filesystem::path& folder, const std::string& quantization, Control& control,
-          DType wire, int32_t length, std::istream& ids, std::ostream& out) {
+          DType wire, DType cache, int32_t length, std::istream& ids, std::ostream& out) {
   ModelSpec spec = read_model_spec(Config::load(folder / "config.json"), quantization);
   const ModelShape& shape = spec.shape;
   const auto checkpoint = open_checkpoint(folder);
@@ -34,7 +34,8 @@ void dump(const std::filesystem::path& folder, const std::string& quantization, 
   const Layout layout = make_layout(shape, {.tensor = control.size()}, control.hosts());
   Weights weights(*checkpoint, shape, layout.shards[control.rank()]);
   const std::unique_ptr<Model> model = spec.build(weights);
-  const ElementTypes types = ElementTypes::on(false, DType::kBFloat16);
+  ElementTypes types = ElementTypes::on(false, DType::kBFloat16);
+  types.cache = cache;
   ShardCost cost = weights.cost(types);
   cost.op_limits.rows = length;
   backend->reserve(cost.op_limits);
@@ -96,13 +97,15 @@ void dump(const std::filesystem::path& folder, const std::string& quantization, 
 
 int main(int count, char** words) try {
   using namespace tandem;
-  if (count != 8) throw std::runtime_error("give FOLDER QUANTIZATION RANKS WIRE LENGTH IDS OUT");
+  if (count != 9)
+    throw std::runtime_error("give FOLDER QUANTIZATION RANKS WIRE CACHE LENGTH IDS OUT");
   const DType wire = std::string(words[4]) == "int8" ? DType::kInt8 : DType::kBFloat16;
-  std::ofstream out(words[7], std::ios::binary);
+  const DType cache = std::string(words[5]) == "fp8" ? DType::kFloat8 : DType::kBFloat16;
+  std::ofstream out(words[8], std::ios::binary);
   test::run_on_ranks(std::stoi(words[3]), [&](std::shared_ptr<Transport> transport) {
     Control control(std::move(transport), Seconds(600));
-    std::ifstream ids(words[6], std::ios::binary);
-    dump(words[1], words[2], control, wire, std::stoi(words[5]), ids, out);
+    std::ifstream ids(words[7], std::ios::binary);
+    dump(words[1], words[2], control, wire, cache, std::stoi(words[6]), ids, out);
   });
   if (!out.flush()) throw std::runtime_error("cannot write the logits");
   return 0;

@@ -76,7 +76,11 @@ class Benchmark {
     attention(sizes_.batch, 1, sizes_.context);
     for (const int rows : {4, 64}) attention(1, rows, sizes_.long_context);
     attention(1, sizes_.prompt, sizes_.prompt);
+    attention(1, 1, sizes_.long_context, DType::kFloat8);
+    attention(sizes_.batch, 1, sizes_.context, DType::kFloat8);
+    attention(1, sizes_.prompt, sizes_.prompt, DType::kFloat8);
     marks();
+    sharded_top_p();
     sampling("greedy", 1, {});
     sampling("greedy", sizes_.batch, {});
     sampling("top-p with a penalty", 1,
@@ -154,7 +158,7 @@ class Benchmark {
     });
   }
 
-  void attention(int sequences, int new_tokens, int context) {
+  void attention(int sequences, int new_tokens, int context, DType type = DType::kBFloat16) {
     const int group = sizes_.heads / sizes_.kv_heads;
     std::vector<int32_t> first_query = counting(sizes_.kv_heads + 1);
     for (int32_t& head : first_query) head *= group;
@@ -163,14 +167,18 @@ class Benchmark {
     const int rows = step.row_count;
     const int cols = sizes_.query_cols();
     const double mean_keys = context - (new_tokens - 1) / 2.0;
-    const Work work{2.0 * sequences * context * sizes_.kv_cols() + 4.0 * rows * cols,
-                    4.0 * rows * mean_keys * cols};
+    const Work work{
+        1.0 * size_of(type) * sequences * context * sizes_.kv_cols() + 4.0 * rows * cols,
+        4.0 * rows * mean_keys * cols};
     const char* phase = new_tokens == 1 ? "decode" : "prefill";
-    meter_.measure(fmt::format("{} attention over {}", phase, context), rows, work, [&] {
-      gpu_.attend(step, rig_.activations(rows, sizes_.qkv_cols()).slice_cols({0, cols}), groups,
-                  cache(sequences, context), 1 / std::sqrt(static_cast<float>(sizes_.head_dim)),
-                  rig_.output(rows, cols));
-    });
+    meter_.measure(
+        fmt::format("{} attention over {}{}", phase, context,
+                    type == DType::kFloat8 ? " in FP8" : ""),
+        rows, work, [&] {
+          gpu_.attend(step, rig_.activations(rows, sizes_.qkv_cols()).slice_cols({0, cols}), groups,
+                      cache(sequences, context, type),
+                      1 / std::sqrt(static_cast<float>(sizes_.head_dim)), rig_.output(rows, cols));
+        });
   }
 
   /// What lies on either side of an all-reduce, with and without the marks that time it.
@@ -204,13 +212,28 @@ class Benchmark {
       gpu_.record_history(step, state_);
       gpu_.propose(step, state_, rig_.floats(rows, sizes_.vocab), 0,
                    rig_.output(rows, sizes_.vocab, DType::kFloat32), proposals);
-      gpu_.decide(step, state_, proposals, 1, tokens);
+      gpu_.decide(step, state_, proposals, nullptr, 1, tokens);
     });
   }
 
-  KvCache cache(int sequences, int context) {
+  /// One rank's part, with half of the vocabulary.
+  void sharded_top_p() {
+    const Batch step = batch(1, 1, sizes_.context, {.temperature = 0.6F, .top_p = 0.95F});
+    const int ids = sizes_.vocab / 2;
+    Proposal* proposal = rig_.put(std::vector<Proposal>(1));
+    Masses* masses = rig_.put(std::vector<Masses>(1));
+    SampledToken* token = rig_.put(std::vector<SampledToken>(1));
+    meter_.measure("sampling, top-p over a shard", 1, {4.0 * ids}, [&] {
+      const TensorView scores = rig_.output(1, ids, DType::kFloat32);
+      gpu_.propose(step, state_, rig_.floats(1, ids), 0, scores, proposal);
+      gpu_.weigh(step, proposal, 1, scores, masses);
+      gpu_.decide(step, state_, proposal, masses, 1, token);
+    });
+  }
+
+  KvCache cache(int sequences, int context, DType type = DType::kBFloat16) {
     const int64_t tokens = sequences * round_up(context, kPageTokens);
-    return {rig_.activations(tokens, sizes_.kv_cols()).data, DType::kBFloat16, sizes_.kv_heads,
+    return {rig_.activations(tokens, sizes_.kv_cols()).data, type, sizes_.kv_heads,
             sizes_.head_dim};
   }
 

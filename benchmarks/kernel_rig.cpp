@@ -147,7 +147,8 @@ Batch Rig::batch(int count, int rows, int context, int vocab, const SamplingSett
           .sequence_of_row = put(sequence_of_row),
           .logit_rows = put(logit_rows),
           .sequences = put(sequences),
-          .pages = put(pages)};
+          .pages = put(pages),
+          .host_sequences = host_sequences_.emplace_back(sequences).data()};
 }
 
 double Rig::seconds_in_graph(const std::function<void()>& op) {

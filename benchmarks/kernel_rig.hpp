@@ -74,6 +74,7 @@ class Rig {
   Pool outputs_;
   Buffer evictor_;
   std::vector<Buffer> kept_;
+  std::vector<std::vector<BatchSequence>> host_sequences_;
 };
 
 }  // namespace tandem::bench

@@ -60,7 +60,7 @@ void add_engine_options(CLI::App& command, EngineOptions& to) {
   layout.number<int>("--data-parallel-size,--dp,--dp-size", to.data_parallel_size,
                      "Also -dp. Copies of the model");
   layout.flag("--enable-expert-parallel", to.enable_expert_parallel,
-              "Deal out whole experts among the -tp ranks");
+              "Deal out whole experts among the -tp times -dp ranks");
   layout.flag("--enable-dp-attention", to.enable_dp_attention,
               "-dp divides the -tp ranks' attention, and so the cache");
   layout.choice<Goal>("--optimize-for", to.optimize_for,
@@ -81,6 +81,11 @@ void add_engine_options(CLI::App& command, EngineOptions& to) {
                             {"float", Precision::kFloat32}},
                            "auto|bfloat16|float16|float32",
                            "Of GPU activations, the cache and traffic; float32 is CPU only");
+  engine.choice<KvCacheDtype>("--kv-cache-dtype", to.kv_cache_dtype,
+                              {{"auto", KvCacheDtype::kAuto},
+                               {"fp8", KvCacheDtype::kFp8},
+                               {"fp8_e4m3", KvCacheDtype::kFp8}},
+                              "auto|fp8", "fp8 halves the KV cache, and changes answers slightly");
   engine.text("--quantization", "int4|int8|fp8", to.quantization,
               "Quantise a 16-bit model while it loads; a quantised one needs no option");
   engine.number<int>("--threads", to.threads, "CPU threads a rank (default its share of cores)");

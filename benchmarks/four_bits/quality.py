@@ -14,8 +14,10 @@ LENGTH = 512
 TEXTS = ("README.md", "docs/architecture.md", "docs/troubleshooting.md", "CONTRIBUTING.md")
 
 
-def dump_logits(model: Path, quantization: str = "", ranks: int = 1, wire: str = "auto") -> Words:
-    return [BUILD / "bin" / "dump_logits", model, quantization, ranks, wire]
+def dump_logits(
+    model: Path, quantization: str = "", ranks: int = 1, wire: str = "auto", cache: str = "auto"
+) -> Words:
+    return [BUILD / "bin" / "dump_logits", model, quantization, ranks, wire, cache]
 
 
 def mean_divergences(model: Path, ggufs: dict[str, Path], scratch: Path) -> dict[str, float]:

@@ -60,6 +60,7 @@ class Case:
     env: Environment | None = None
     drafts: str = ""  # their source; a draft model is the model itself
     long_prompt: bool = False  # in one step, of two micro-batches
+    cache: str = "auto"  # its type, on both sides
 
 
 def fixed_drafts(method: str, model: Path, count: int) -> list[str]:
@@ -89,7 +90,7 @@ def compare(session: Session, case: Case, name: str) -> Iterator[Row]:
     def generate(ids: list[int], tokens: int, *options: object, device: str = "cuda") -> Json:
         words = ["generate", model, "--load-format", "dummy", "--prompt-ids", id_list(ids)]
         words += ["--max-tokens", tokens, "--ignore-eos", "--temperature", 0, "--logprobs", TOP]
-        words += ["--max-num-batched-tokens", chunk, *options]
+        words += ["--max-num-batched-tokens", chunk, "--kv-cache-dtype", case.cache, *options]
         return session.tandem(*words, device=device, env=case.env)
 
     def reference(ids: list[int], tokens: int) -> list[Json]:

@@ -42,6 +42,10 @@ def _correctness(session: Session) -> list[Item]:
             compared(f"{family} against the CPU", Case(family), 30)
             for family in (f"{LITE} as AWQ", "Qwen2 as GPTQ-int8", "Qwen3-MoE as NVFP4")
         ),
+        *(
+            compared(f"{family} with an FP8 cache against the CPU", Case(family, cache="fp8"), 30)
+            for family in ("Qwen3", LITE)
+        ),
         compared("graphs against eager", Case("Qwen2", against_eager=True), 30),
         compared(f"{LITE}, graphs against eager", Case(LITE, against_eager=True), 30),
         compared(
@@ -88,6 +92,7 @@ def _nccl(session: Session) -> list[Item]:
         ),
         on(3, "NCCL on 3 ranks", "Qwen2", "-tp 3"),
         on(4, "-tp 2 -pp 2", "Qwen2", "-tp 2 -pp 2"),
+        on(4, "DP attention in pairs", LITE, "-tp 2 -dp 2 --enable-expert-parallel"),
     ]
 
 

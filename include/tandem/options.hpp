@@ -49,6 +49,11 @@ enum class WireDtype {
   kInt8,  ///< About half the bytes. Answers change slightly.
 };
 
+enum class KvCacheDtype {
+  kAuto,  ///< The type of `dtype`.
+  kFp8,   ///< About half the bytes. Answers change slightly.
+};
+
 /// Every rank passes the same options, though `model` may be a different path on each host.
 struct EngineOptions {
   std::string model{};     ///< A Hugging Face folder or a hub id.
@@ -62,7 +67,8 @@ struct EngineOptions {
   std::optional<int> tensor_parallel_size{};    ///< Ranks that share each layer.
   std::optional<int> pipeline_parallel_size{};  ///< Stages, each with a run of the layers.
   std::optional<int> data_parallel_size{};      ///< Copies of the model, each with its requests.
-  /// Whether ranks that share a layer take whole experts, and not a part of each.
+  /// Whether ranks that share a layer take whole experts, and not a part of each. As in vLLM,
+  /// the data-parallel copies then share one set of experts, and copy only attention.
   bool enable_expert_parallel = false;
   /// Whether the data-parallel size copies only attention, dividing the tensor-parallel ranks and
   /// so the cache.
@@ -111,6 +117,7 @@ struct EngineOptions {
   bool adaptive_speculation = true;
 
   WireDtype wire_dtype = WireDtype::kAuto;
+  KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;
 };
 
 }  // namespace tandem

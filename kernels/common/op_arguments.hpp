@@ -12,7 +12,13 @@ namespace tandem {
 
 /// One layer's keys and values. The arrangement inside a page is the backend's own. A page holds
 /// stale bytes, NaN included, wherever its present owner has stored nothing.
+///
+/// In kFloat8, each token of each head has two 16-bit scales: for its key and its value, or for its
+/// latent and its rotary part. A scale is the part's largest magnitude over kLargestFloat8, so none
+/// needs calibration, and it is NaN if the part holds one.
 struct KvCache {
+  static constexpr size_t kScaleBytes = 4;
+
   void* data;
   DType type;
   int32_t kv_heads;
@@ -22,7 +28,8 @@ struct KvCache {
   int32_t latent_dim = 0;
 
   constexpr size_t page_bytes() const {
-    return size_t{latent_dim > 0 ? 1U : 2U} * kv_heads * kPageTokens * head_dim * size_of(type);
+    const size_t values = size_t{latent_dim > 0 ? 1U : 2U} * head_dim * size_of(type);
+    return (values + (type == DType::kFloat8 ? kScaleBytes : 0)) * kv_heads * kPageTokens;
   }
 };
 
@@ -126,6 +133,12 @@ struct Proposal {
   int32_t ids[kMaxCandidates];
   float logits[kMaxCandidates];
   float scores[kMaxCandidates];  // after penalties and temperature
+};
+
+/// One shard's likelihoods in one logit row, as multiples of the row's best token's.
+struct Masses {
+  float total;
+  float above[kMaxCandidates];  // of the tokens likelier than each of the row's contenders
 };
 
 }  // namespace tandem

@@ -30,11 +30,11 @@ HWY_INLINE void score_page(const Query* queries, const T* keys, const T* later, 
 
 /// Adds the products of these elements, for each query with each of two consecutive keys.
 template <int Queries, typename Tag, typename T>
-HWY_INLINE void add_dots(Tag tag, const float* const (&vectors)[Queries], const T* keys,
-                         int key_dim, Range elements, hn::Vec<Tag> (&acc)[Queries][2]) {
+HWY_INLINE void add_dots(Tag tag, const float* const (&vectors)[Queries], const T* keys, int stride,
+                         Range elements, hn::Vec<Tag> (&acc)[Queries][2]) {
   for (int64_t i = elements.begin; i < elements.end; i += hn::MaxLanes(Tag())) {
     const auto first = load_as_float(tag, keys + i);
-    const auto second = load_as_float(tag, keys + key_dim + i);
+    const auto second = load_as_float(tag, keys + stride + i);
 #pragma GCC unroll 4
     for (int q = 0; q < Queries; ++q) {
       auto query = hn::LoadU(tag, vectors[q] + i);
@@ -46,12 +46,13 @@ HWY_INLINE void add_dots(Tag tag, const float* const (&vectors)[Queries], const 
 }
 
 /// Latent keys lie token by token, as they are also the values. They are so long that adding up a
-/// vector's lanes for each score costs little.
+/// vector's lanes for each score costs little. `tokens` begin at the start of `page`.
 template <typename T, int Queries>
-HWY_INLINE void score_latents(const Query* queries, const T* keys, const HeadPages& head,
+HWY_INLINE void score_latents(const Query* queries, const HeadPages& head, int32_t page,
                               Range tokens, float (*scores)[kChunkTokens]) {
   const int latent = head.value_dim;
   const int rotary = head.key_dim - latent;
+  const int stride = head.value_stride();
   const int whole_latent = latent / kLanes * kLanes;
   const int whole_rotary = rotary / kLanes * kLanes;
   const float* absorbed[Queries];
@@ -60,22 +61,47 @@ HWY_INLINE void score_latents(const Query* queries, const T* keys, const HeadPag
     absorbed[q] = queries[q].vector;
     turned[q] = queries[q].rotary;
   }
-  for (int64_t t = tokens.begin; t < tokens.end; t += 2, keys += 2 * head.key_dim) {
-    Vector acc[Queries][2];
-    hn::Vec<Single> rests[Queries][2];
+  const T* keys = head.keys<T>(page);
+  for (int64_t t = tokens.begin; t < tokens.end; t += 2, keys += 2 * stride) {
+    // In FP8 each part has a scale, and so a sum, of its own.
+    for (int part = 0; part < (kHasScales<T> && rotary > 0 ? 2 : 1); ++part) {
+      const bool has_latent = part == 0;
+      const bool has_rotary = part == 1 || !kHasScales<T>;
+      Vector acc[Queries][2];
+      hn::Vec<Single> rests[Queries][2];
 #pragma GCC unroll 8
-    for (int k = 0; k < Queries * 2; ++k) acc[k / 2][k % 2] = hn::Zero(Wide());
-    add_dots(Wide(), absorbed, keys, head.key_dim, {0, whole_latent}, acc);
-    add_dots(Wide(), turned, keys + latent, head.key_dim, {0, whole_rotary}, acc);
+      for (int k = 0; k < Queries * 2; ++k) acc[k / 2][k % 2] = hn::Zero(Wide());
+      if (has_latent) add_dots(Wide(), absorbed, keys, stride, {0, whole_latent}, acc);
+      if (has_rotary) add_dots(Wide(), turned, keys + latent, stride, {0, whole_rotary}, acc);
 #pragma GCC unroll 8
-    for (int k = 0; k < Queries * 2; ++k) {
-      rests[k / 2][k % 2] = hn::Set(Single(), sum_of(acc[k / 2][k % 2]));
+      for (int k = 0; k < Queries * 2; ++k) {
+        rests[k / 2][k % 2] = hn::Set(Single(), sum_of(acc[k / 2][k % 2]));
+      }
+      if (has_latent) add_dots(Single(), absorbed, keys, stride, {whole_latent, latent}, rests);
+      if (has_rotary)
+        add_dots(Single(), turned, keys + latent, stride, {whole_rotary, rotary}, rests);
+#pragma GCC unroll 8
+      for (int k = 0; k < Queries * 2; ++k) {
+        float sum = hn::GetLane(rests[k / 2][k % 2]);
+        if (kHasScales<T>) sum *= kFloat8Gain * head.scale(page, t - tokens.begin + k % 2, part);
+        float& score = scores[k / 2][t + k % 2];
+        score = part == 0 ? sum : score + sum;
+      }
     }
-    add_dots(Single(), absorbed, keys, head.key_dim, {whole_latent, latent}, rests);
-    add_dots(Single(), turned, keys + latent, head.key_dim, {whole_rotary, rotary}, rests);
-#pragma GCC unroll 8
-    for (int k = 0; k < Queries * 2; ++k) {
-      scores[k / 2][t + k % 2] = hn::GetLane(rests[k / 2][k % 2]);
+  }
+}
+
+/// Multiplies the first `tokens` of each of `rows` by its token's scale `part`.
+void apply_scales(const HeadPages& head, const int32_t* pages, int tokens, int part,
+                  std::span<float[kChunkTokens]> rows) {
+  float scales[kChunkTokens] = {};
+  for (int t = 0; t < tokens; ++t) {
+    scales[t] = kFloat8Gain * head.scale(pages[t / kPageTokens], t % kPageTokens, part);
+  }
+  for (float* row : rows) {
+    for (int t = 0; t < tokens; t += kLanes) {
+      hn::StoreU(hn::Mul(hn::LoadU(Wide(), row + t), hn::LoadU(Wide(), scales + t)), Wide(),
+                 row + t);
     }
   }
 }
@@ -157,15 +183,18 @@ void attend_chunk(const AttentionTile& tile, const HeadPages& head, int start, R
       score_page<T, Queries>(queries, head.keys<T>(page), head.keys<T>(later), head.key_dim, scores,
                              first);
     } else if constexpr (Queries <= kLatentQueriesAtOnce) {
-      score_latents<T, Queries>(queries, head.keys<T>(page), head,
-                                {first, std::min(first + kPageTokens, tokens)}, scores);
+      score_latents<T, Queries>(queries, head, page, {first, std::min(first + kPageTokens, tokens)},
+                                scores);
     }
   }
+  const int32_t* pages = tile.pages + (start - tile.window.begin) / kPageTokens;
+  if (kHasScales<T> && !head.latent) apply_scales(head, pages, tokens, 0, scores);
   float shrink[Queries];
   for (int q = 0; q < Queries; ++q) {
     shrink[q] = update_softmax(scores[q], queries[q].visible - start, tile.scale,
                                tile.softmax[which.begin + q]);
   }
+  if (kHasScales<T>) apply_scales(head, pages, tokens, head.latent ? 0 : 1, scores);
   const int stride = head.value_stride();
   int col = 0;
   for (; col + 2 * kLanes <= head.value_dim; col += 2 * kLanes) {
@@ -203,6 +232,8 @@ void attend(const AttentionTile& tile, const HeadPages& head) {
       return attend_as<hwy::bfloat16_t>(tile, head);
     case DType::kFloat16:
       return attend_as<hwy::float16_t>(tile, head);
+    case DType::kFloat8:
+      return attend_as<Float8>(tile, head);
     default:
       return attend_as<float>(tile, head);
   }
@@ -220,8 +251,7 @@ void score_index_as(const IndexScoring& op, const HeadPages& keys) {
       for (int i = 0; i < kHeads; ++i)
         queries[i].vector = op.queries + std::min(head + i, op.heads - 1) * keys.key_dim;
       float products[kHeads][kChunkTokens];
-      score_latents<T, kHeads>(queries, keys.keys<T>(op.pages[first / kPageTokens]), keys,
-                               {0, count}, products);
+      score_latents<T, kHeads>(queries, keys, op.pages[first / kPageTokens], {0, count}, products);
       for (int i = 0; i < std::min(kHeads, op.heads - head); ++i) {
         for (int t = 0; t < count; ++t)
           scores[t] += op.weights[head + i] * std::max(products[i][t], 0.0F);
@@ -236,6 +266,8 @@ void score_index(const IndexScoring& op, const HeadPages& keys) {
       return score_index_as<hwy::bfloat16_t>(op, keys);
     case DType::kFloat16:
       return score_index_as<hwy::float16_t>(op, keys);
+    case DType::kFloat8:
+      return score_index_as<Float8>(op, keys);
     default:
       return score_index_as<float>(op, keys);
   }

@@ -1,4 +1,4 @@
-// Part of vector_kernels.cpp: how the GEMM reads FP8 weights and their scales.
+// Part of vector_kernels.cpp: how kernels read FP8 codes, and the GEMM their scales.
 // NOLINTBEGIN(misc-definitions-in-headers)
 
 /// An e4m3fn code.
@@ -18,6 +18,13 @@ template <typename Tag>
 HWY_INLINE auto float8_as_float16(Tag tag, const Float8* from) {
   const auto codes = hn::LoadU(hn::Rebind<int8_t, Tag>(), reinterpret_cast<const int8_t*>(from));
   return hn::And(hn::ShiftLeft<7>(hn::PromoteTo(tag, codes)), hn::Set(tag, ~0x4000));
+}
+
+/// The result has yet to be multiplied by kFloat8Gain and by its scale.
+template <typename Tag>
+HWY_INLINE hn::Vec<Tag> load_as_float(Tag tag, const Float8* from) {
+  const auto bits = float8_as_float16(hn::Rebind<int16_t, Tag>(), from);
+  return hn::PromoteTo(tag, hn::BitCast(hn::Rebind<hwy::float16_t, Tag>(), bits));
 }
 
 /// Half of one column of a block.

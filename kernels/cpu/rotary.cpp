@@ -38,18 +38,40 @@ class Turn {
   float sin_[kMaxHeadDim / 2];
 };
 
+/// Converts one of a token's two parts to the cache's type. In FP8 that overwrites `values`.
+void narrow_part(std::span<float> values, const HeadPages& head, int32_t page, int32_t offset,
+                 int part, void* to) {
+  if (head.type == DType::kFloat8) {
+    uint32_t largest = 0;  // as bits, among which a NaN is the largest
+    for (const float value : values)
+      largest = std::max(largest, std::bit_cast<uint32_t>(std::abs(value)));
+    const float exact = std::max(std::bit_cast<float>(largest) / kLargestFloat8, 0x1p-126F);
+    convert(&exact, DType::kFloat32, head.scale_at(page, offset, part), DType::kBFloat16, 1);
+    const float inverse = 1 / head.scale(page, offset, part);
+    for (float& value : values) value *= inverse;
+  }
+  convert(values.data(), DType::kFloat32, to, head.type, values.size());
+}
+
 /// `T` is any type of the cache's width.
 template <typename T>
-void store(const float* keys, const float* values, int32_t page, int32_t offset,
-           const KvCache& cache) {
-  const int dim = cache.head_dim;
+void store(float* keys, float* values, int32_t page, int32_t offset, const KvCache& cache) {
+  const size_t dim = cache.head_dim;
   for (int head = 0; head < cache.kv_heads; ++head) {
     const HeadPages target = HeadPages::of(cache, head);
     T key[kMaxHeadDim];
-    convert(keys + head * dim, DType::kFloat32, key, cache.type, dim);
-    for (int i = 0; i < dim; ++i) target.keys<T>(page)[i * kPageTokens + offset] = key[i];
-    convert(values + head * dim, DType::kFloat32, target.values(page, offset), cache.type, dim);
+    narrow_part({keys + head * dim, dim}, target, page, offset, 0, key);
+    for (size_t i = 0; i < dim; ++i) target.keys<T>(page)[i * kPageTokens + offset] = key[i];
+    narrow_part({values + head * dim, dim}, target, page, offset, 1, target.values(page, offset));
   }
+}
+
+void store_latent(float* key, int32_t page, int32_t offset, const KvCache& cache) {
+  const HeadPages target = HeadPages::of(cache, 0);
+  std::byte* to = target.values(page, offset);
+  narrow_part({key, key + cache.latent_dim}, target, page, offset, 0, to);
+  narrow_part({key + cache.latent_dim, key + cache.head_dim}, target, page, offset, 1,
+              to + cache.latent_dim * size_of(cache.type));
 }
 
 }  // namespace
@@ -65,7 +87,9 @@ void rotate_and_store(const VectorKernels& kernels, std::span<float> qkv, int32_
     if (norm != nullptr) kernels.rms_norm(head, norm, rotation.norm_epsilon, head, cache.head_dim);
     turn.halves(head);
   }
-  const auto store_as = cache.type == DType::kFloat32 ? store<float> : store<uint16_t>;
+  const auto store_as = cache.type == DType::kFloat32  ? store<float>
+                        : cache.type == DType::kFloat8 ? store<uint8_t>
+                                                       : store<uint16_t>;
   store_as(keys, values, page, position % kPageTokens, cache);
 }
 
@@ -83,8 +107,7 @@ void rotate_and_store_latent(const VectorKernels& kernels, std::span<float> quer
   if (cache.kv_heads == 0) return;
   kernels.rms_norm(key, rotation.latent_norm, rotation.norm_epsilon, key, cache.latent_dim);
   turn_before(key + cache.head_dim);
-  convert(key, DType::kFloat32, HeadPages::of(cache, 0).values(page, position % kPageTokens),
-          cache.type, cache.head_dim);
+  store_latent(key, page, position % kPageTokens, cache);
 }
 
 void rotate_and_store_index(const VectorKernels& kernels, float* queries, float* key,
@@ -97,8 +120,7 @@ void rotate_and_store_index(const VectorKernels& kernels, float* queries, float*
   kernels.rms_norm(key, indexer.norm_weight, indexer.norm_epsilon, key, dim);
   kernels.add(indexer.norm_bias, key, dim);
   turn.halves(key);
-  convert(key, DType::kFloat32, HeadPages::of(indexer.keys, 0).values(page, position % kPageTokens),
-          indexer.keys.type, dim);
+  store_latent(key, page, position % kPageTokens, indexer.keys);
 }
 
 }  // namespace tandem::cpu

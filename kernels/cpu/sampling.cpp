@@ -72,6 +72,18 @@ size_t winner(std::span<const float> scores, float cutoff, const Draw& draw, aut
   return best;
 }
 
+/// Calls visit(place, index) for each contender, as Backend::propose defines them, until it returns
+/// true. Returns the last one's index.
+size_t for_contenders(std::span<const float> scores, const Draw& draw, auto id_of, auto visit) {
+  const float best = scores[index_of_highest(scores)];
+  size_t index = winner(scores, kMinusInfinity, draw, id_of);
+  for (int place = 0; !visit(place, index) && scores[index] < best && place + 1 < kMaxCandidates;
+       ++place) {
+    index = winner(scores, std::nextafter(scores[index], best), draw, id_of);
+  }
+  return index;
+}
+
 }  // namespace
 
 float Sampler::cutoff(std::span<const float> scores, const SamplingSettings& settings) {
@@ -141,9 +153,16 @@ void Sampler::propose(const VectorKernels& kernels, const LogitShard& shard, con
     proposal.logits[at] = shard.logits[index];
     proposal.scores[at] = scored[index];
   };
+  const auto id_of = [&](size_t index) { return shard.first_id + static_cast<int32_t>(index); };
   if (shard.whole || !settings.filtered()) {
-    const auto id_of = [&](size_t index) { return shard.first_id + static_cast<int32_t>(index); };
     return add_candidate(winner(scored, cutoff(scored, settings), draw, id_of));
+  }
+  if (settings.needs_masses()) {
+    for_contenders(scored, draw, id_of, [&](int, size_t index) {
+      add_candidate(index);
+      return false;
+    });
+    return;
   }
   RankedToken best[kMaxCandidates];
   const int found = select_best(scored, best);
@@ -151,29 +170,80 @@ void Sampler::propose(const VectorKernels& kernels, const LogitShard& shard, con
   for (int i = 0; i < found && best[i].value >= kth; ++i) add_candidate(best[i].id);
 }
 
-SampledToken Sampler::decide(const Proposal* proposals, int shards, int64_t stride,
-                             const Draw& draw) {
-  float max = kMinusInfinity;
-  for (int shard = 0; shard < shards; ++shard) {
-    if (proposals[shard * stride].finite == 0) return {};
-    max = std::max(max, proposals[shard * stride].max_logit);
-  }
+bool Sampler::collect(const Reports& reports) {
   top_.clear();
   ids_.clear();
   logits_.clear();
   scores_.clear();
-  float exp_sum = 0;
-  for (int shard = 0; shard < shards; ++shard) {
-    const Proposal& from = proposals[shard * stride];
-    exp_sum += from.exp_sum * std::exp(from.max_logit - max);
+  for (int shard = 0; shard < reports.shards; ++shard) {
+    const Proposal& from = reports.proposals[shard * reports.stride];
+    if (from.finite == 0) return false;
     top_.insert(top_.end(), from.top, from.top + from.top_count);
     ids_.insert(ids_.end(), from.ids, from.ids + from.candidate_count);
     logits_.insert(logits_.end(), from.logits, from.logits + from.candidate_count);
     scores_.insert(scores_.end(), from.scores, from.scores + from.candidate_count);
   }
+  return true;
+}
+
+void Sampler::weigh(const Reports& reports, std::span<const float> scores, const Draw& draw,
+                    Masses& masses) {
+  masses = {};
+  if (!draw.settings.needs_masses() || draw.settings.top_p >= 1 || !collect(reports)) return;
+  sorted_.clear();  // the contenders' scores, which ascend
+  for_contenders(
+      scores_, draw, [&](size_t i) { return ids_[i]; },
+      [&](int, size_t index) {
+        sorted_.push_back(scores_[index]);
+        return false;
+      });
+  const float best = sorted_.back();
+  double between[kMaxCandidates + 1] = {};  // by the number of contenders below
+  for (const float score : scores) {
+    const size_t below =
+        score <= sorted_[0] ? 0 : std::ranges::lower_bound(sorted_, score) - sorted_.begin();
+    between[below] += score == best ? 1 : std::exp(score - best);
+  }
+  double above = 0;
+  for (size_t place = sorted_.size(); place > 0; --place) {
+    masses.above[place - 1] = static_cast<float>(above += between[place]);
+  }
+  masses.total = static_cast<float>(above + between[0]);
+}
+
+size_t Sampler::first_kept(const Reports& reports, const Masses* masses, const Draw& draw) const {
+  const SamplingSettings& settings = draw.settings;
+  const float lowest =
+      settings.min_p > 0 ? std::ranges::max(scores_) + std::log(settings.min_p) : kMinusInfinity;
+  return for_contenders(
+      scores_, draw, [&](size_t i) { return ids_[i]; },
+      [&](int place, size_t index) {
+        double total = 0;
+        double above = 0;
+        for (int shard = 0; shard < reports.shards; ++shard) {
+          total += masses[shard * reports.stride].total;
+          above += masses[shard * reports.stride].above[place];
+        }
+        return scores_[index] >= lowest && (settings.top_p >= 1 || above < settings.top_p * total);
+      });
+}
+
+SampledToken Sampler::decide(const Reports& reports, const Masses* masses, const Draw& draw) {
+  if (!collect(reports)) return {};
+  float max = kMinusInfinity;
+  for (int shard = 0; shard < reports.shards; ++shard) {
+    max = std::max(max, reports.proposals[shard * reports.stride].max_logit);
+  }
+  float exp_sum = 0;
+  for (int shard = 0; shard < reports.shards; ++shard) {
+    const Proposal& from = reports.proposals[shard * reports.stride];
+    exp_sum += from.exp_sum * std::exp(from.max_logit - max);
+  }
   const auto logprob_of = [&](float logit) { return logit - max - std::log(exp_sum); };
-  const size_t chosen =
-      winner(scores_, cutoff(scores_, draw.settings), draw, [&](size_t i) { return ids_[i]; });
+  const size_t chosen = draw.settings.needs_masses() && reports.shards > 1
+                            ? first_kept(reports, masses, draw)
+                            : winner(scores_, cutoff(scores_, draw.settings), draw,
+                                     [&](size_t i) { return ids_[i]; });
 
   SampledToken token{.id = ids_[chosen], .logprob = logprob_of(logits_[chosen]), .finite = 1};
   std::ranges::sort(top_, [](RankedToken a, RankedToken b) {

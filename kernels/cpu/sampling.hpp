@@ -26,7 +26,14 @@ struct LogitShard {
   const uint32_t* history;  // of the shard's ids; null unless the row is penalised
 };
 
-/// Backend::propose and Backend::decide for one row at a time. Each thread needs its own.
+/// All shards' proposals for one logit row. Shard i's is `proposals[i * stride]`.
+struct Reports {
+  const Proposal* proposals;
+  int shards;
+  int64_t stride;
+};
+
+/// Backend::propose, weigh and decide for one row at a time. Each thread needs its own.
 class Sampler {
  public:
   explicit Sampler(int64_t vocab_size) { sorted_.reserve(vocab_size); }
@@ -34,10 +41,16 @@ class Sampler {
   /// `scores` is scratch as long as the shard.
   void propose(const VectorKernels& kernels, const LogitShard& shard, const Draw& draw,
                float* scores, Proposal& proposal);
-  /// Shard i's proposal is `proposals[i * stride]`.
-  SampledToken decide(const Proposal* proposals, int shards, int64_t stride, const Draw& draw);
+  void weigh(const Reports& reports, std::span<const float> scores, const Draw& draw,
+             Masses& masses);
+  /// `masses` lie as the proposals do.
+  SampledToken decide(const Reports& reports, const Masses* masses, const Draw& draw);
 
  private:
+  /// Joins the shards' candidates. False if a logit was not finite.
+  bool collect(const Reports& reports);
+  /// The first contender among the candidates that top-p and min-p keep.
+  size_t first_kept(const Reports& reports, const Masses* masses, const Draw& draw) const;
   /// The lowest score that the filters keep.
   float cutoff(std::span<const float> scores, const SamplingSettings& settings);
 

@@ -31,7 +31,6 @@ namespace {
 
 #include "kernels/cpu/vectors-inl.hpp"
 
-#include "kernels/cpu/attention-inl.hpp"
 #include "kernels/cpu/elementwise-inl.hpp"
 #include "kernels/cpu/float8-inl.hpp"
 #include "kernels/cpu/gemm-inl.hpp"
@@ -39,6 +38,7 @@ namespace {
 #include "kernels/cpu/integer_dot-inl.hpp"
 #include "kernels/cpu/integer_gemm-inl.hpp"
 
+#include "kernels/cpu/attention-inl.hpp"
 #include "kernels/cpu/delta_rule-inl.hpp"
 
 void multiply(TensorView x, const PackedMatrix& weight, Range blocks, const float* bias,

@@ -50,12 +50,11 @@ struct Workspace {
 template <typename T>
 __device__ void score_token(const Context<T>& context, int position, const PerHead* queries,
                             float (&scores)[kHeads]) {
-  const T* key =
-      context.cache.key(context.pages[position / kPageTokens], context.kv_head, position);
+  const int32_t page = context.pages[position / kPageTokens];
 #pragma unroll 4
   for (int first = 0; first < context.cache.head_dim; first += kKeyRun) {
     const auto run =
-        *reinterpret_cast<const Packed<T, kKeyRun>*>(key + KvPages<T>::key_index(first));
+        context.cache.template load_key<kKeyRun>(page, context.kv_head, position, first);
 #pragma unroll
     for (int i = 0; i < kKeyRun; ++i) {
       const float element = widen(run.values[i]);
@@ -71,17 +70,16 @@ template <typename T, int kSweeps>
 __device__ void add_values(const Context<T>& context, int first, int lane, const PerHead* weights,
                            float (&acc)[kHeads][kSweeps][2]) {
   const int count = min(context.length - first, kWarpSize);
-#pragma unroll 8
+#pragma unroll 2
   for (int token = 0; token < count; ++token) {
     const int position = first + token;
     const PerHead weight = weights[token];
-    const T* value =
-        context.cache.value(context.pages[position / kPageTokens], context.kv_head, position);
+    const int32_t page = context.pages[position / kPageTokens];
 #pragma unroll
     for (int sweep = 0; sweep < kSweeps; ++sweep) {
       // Lanes past the head's end repeat its last pair, which nobody reads, and so need no branch.
       const int col = min(sweep * kSweep + 2 * lane, context.cache.head_dim - 2);
-      const auto pair = *reinterpret_cast<const Packed<T, 2>*>(value + col);
+      const auto pair = context.cache.template load_value<2>(page, context.kv_head, position, col);
 #pragma unroll
       for (int h = 0; h < kHeads; ++h) {
         acc[h][sweep][0] += weight.values[h] * widen(pair.values[0]);
@@ -216,7 +214,8 @@ cudaError_t attend_up_to(cudaStream_t stream, const Batch& batch, TensorView que
 cudaError_t attend(cudaStream_t stream, const Batch& batch, TensorView queries,
                    const HeadGroups& groups, const KvCache& cache, float scale, TensorView out) {
   if (out.empty()) return cudaSuccess;
-  if (cache.type != out.type || cache.head_dim > kMaxHeadDim) return cudaErrorInvalidValue;
+  if (!suits_activations(cache, out.type) || cache.head_dim > kMaxHeadDim)
+    return cudaErrorInvalidValue;
   const auto run = cache.head_dim <= 64    ? attend_up_to<64>
                    : cache.head_dim <= 128 ? attend_up_to<128>
                                            : attend_up_to<kMaxHeadDim>;

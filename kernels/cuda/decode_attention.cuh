@@ -79,8 +79,9 @@ __device__ void attend_pages(const AttentionArguments<T>& arguments, const Band&
 
   for (int step = 0; step < steps; ++step) {
     wait_for_copies(stages - 1);
-    __syncwarp();
     PageTile<T, kDim>* page = &shared.stages[stage_of(step, stages)];
+    fetcher.finish(*page);
+    __syncwarp();
     AccSquare scores[1][1] = {};
     score_pages([&](int /*band*/, int k) { return queries[k / kSquare]; }, page, scores);
     scale_scores(scores[0][0], arguments.scale);

@@ -106,22 +106,53 @@ __device__ bool is_likely_enough(const Entries& entries, const SamplingSettings&
   return block_reduce(above, Sum{}) < settings.top_p * mass;
 }
 
-/// The id of the entry that has the highest score plus noise, among those that pass the filters
-/// if `filtered`.
-template <typename Entries>
-__device__ int32_t draw(SelectWorkspace& shared, const Entries& entries,
-                        const SamplingSettings& settings, bool filtered, int32_t position) {
-  const Filter filter = filtered ? find_filter(shared, entries, settings) : Filter{};
+/// The id of the entry that has the highest score plus noise, among the scores that it `keeps`; or
+/// -1 if there is none.
+template <typename Entries, typename Keeps>
+__device__ int32_t winner_among(const Entries& entries, const SamplingSettings& settings,
+                                int32_t position, Keeps keeps) {
   const uint64_t key = draw_key(settings.seed, position);
   // The value's key above the inverted id, so that the maximum breaks ties towards the lowest id.
   unsigned long long winner = 0;
   for_my_entries(entries, [&](int i, float score) {
-    if (!filter.keeps(score)) return;
+    if (!keeps(score)) return;
     const float noise = settings.greedy() ? 0.0F : gumbel(noise_bits(key, entries.id(i)));
     const unsigned long long value = order_key(score + noise);
     winner = Max{}(winner, value << 32 | ~static_cast<uint32_t>(entries.id(i)));
   });
   return static_cast<int32_t>(~static_cast<uint32_t>(block_reduce(winner, Max{})));
+}
+
+/// The winner among all entries, or among those that pass the filters if `filtered`.
+template <typename Entries>
+__device__ int32_t draw(SelectWorkspace& shared, const Entries& entries,
+                        const SamplingSettings& settings, bool filtered, int32_t position) {
+  const Filter filter = filtered ? find_filter(shared, entries, settings) : Filter{};
+  return winner_among(entries, settings, position,
+                      [&](float score) { return filter.keeps(score); });
+}
+
+/// Calls visit(place, score) for each contender among the candidates, as Backend::propose
+/// defines them, until it returns true. Returns the last one's id.
+template <typename Visit>
+__device__ int32_t for_contenders(const CandidateEntries& entries, const SamplingSettings& settings,
+                                  int32_t position, Visit visit) {
+  int32_t last = -1;
+  float floor = 0;
+#pragma unroll 1
+  for (int place = 0; place < kMaxCandidates; ++place) {
+    const int32_t id = winner_among(entries, settings, position,
+                                    [&](float score) { return place == 0 || score > floor; });
+    if (id < 0) break;
+    last = id;
+    float own = -INFINITY;
+    for_my_entries(entries, [&](int i, float score) {
+      if (entries.id(i) == id) own = score;
+    });
+    floor = block_reduce(own, Max{});
+    if (visit(place, floor)) break;
+  }
+  return last;
 }
 
 }  // namespace tandem::cuda

@@ -15,8 +15,15 @@
 
 namespace tandem::cuda {
 
-cudaError_t route(cudaStream_t stream, const Batch& batch, TensorView logits, const Router& router,
-                  ExpertChoice* choices);
+/// The arguments of Backend::route.
+struct RouteStep {
+  Batch batch;
+  TensorView logits;
+  Router router;
+  ExpertChoice* choices;
+};
+
+cudaError_t route(cudaStream_t stream, const RouteStep& step);
 
 /// A step's choices. A *slot* is one of them: row * chosen + its rank in the row.
 struct Slots {
@@ -42,15 +49,26 @@ struct ExpertStep {
   TensorView partial;
 };
 
+/// What Backend::mix_experts has besides.
+struct MixStep {
+  RouteStep routing;
+  // Of the shared expert. With no columns in `gated` there is none.
+  WeightStack gate_up;
+  WeightStack down;
+  TensorView gated;
+};
+
 /// Sorts the slots by expert and runs grouped GEMMs, on tensor cores if `fast`. It takes four
 /// launches, and two more for each further slab of the hidden columns that `workspace` calls for.
 cudaError_t add_sorted_experts(cudaStream_t stream, const ExpertStep& step,
                                std::span<std::byte> workspace, bool fast, Multiprocessors sms);
 
-bool streamed_experts_serve(const ExpertStep& step);
+bool streamed_experts_serve(const ExpertStep& step, const MixStep* mix = nullptr);
 
-/// Two launches for a step of few slots, which is bound by reading the chosen experts.
+/// Two launches for a step of few slots, which is bound by reading the chosen experts. With `mix`
+/// they are all of Backend::mix_experts, though over two rows a warp are routed by a third.
 cudaError_t add_streamed_experts(cudaStream_t stream, const ExpertStep& step,
-                                 std::span<std::byte> workspace, int sm_count);
+                                 std::span<std::byte> workspace, int sm_count,
+                                 const MixStep* mix = nullptr);
 
 }  // namespace tandem::cuda

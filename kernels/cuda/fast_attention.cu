@@ -70,7 +70,7 @@ cudaError_t attend_all(cudaStream_t stream, const AttentionArguments<T>& argumen
 
 bool fast_attention_serves(TensorView queries, const KvCache& cache, TensorView out) {
   return (cache.head_dim == 64 || cache.head_dim == 128 || cache.head_dim == 256) &&
-         cache.type != DType::kFloat32 && queries.type == cache.type && out.type == cache.type &&
+         suits_activations(cache, out.type) && queries.type == out.type &&
          starts_a_run(cache.data) && is_aligned(queries) && is_aligned(out);
 }
 

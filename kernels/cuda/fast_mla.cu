@@ -89,7 +89,7 @@ cudaError_t attend_all(cudaStream_t stream, const latent::Arguments<T>& argument
 bool fast_mla_serves(TensorView absorbed, TensorView queries, const KvCache& cache,
                      TensorView out) {
   return has_mla_kernels(cache.latent_dim, cache.head_dim - cache.latent_dim) && !out.empty() &&
-         out.type == cache.type && starts_a_run(cache.data) && is_aligned(absorbed) &&
+         suits_activations(cache, out.type) && starts_a_run(cache.data) && is_aligned(absorbed) &&
          is_aligned(queries) && is_aligned(out) &&
          queries.cols / (out.cols / cache.latent_dim) % 2 == 0;
 }
@@ -108,7 +108,8 @@ cudaError_t prepare_fast_mla() {
 
 cudaError_t fast_attend_absorbed(cudaStream_t stream, const Batch& batch, TensorView absorbed,
                                  TensorView queries, const KvCache& cache, float scale,
-                                 TensorView out, void* workspace, Multiprocessors sms) {
+                                 TensorView out, void* workspace, Multiprocessors sms,
+                                 int most_rows) {
   if (out.empty()) return cudaSuccess;
   if (!fast_mla_serves(absorbed, queries, cache, out)) return cudaErrorInvalidValue;
   const auto heads = static_cast<int>(out.cols / cache.latent_dim);
@@ -122,7 +123,8 @@ cudaError_t fast_attend_absorbed(cudaStream_t stream, const Batch& batch, Tensor
                                          static_cast<int>(queries.cols / heads),
                                          MlaPages<T>(cache),
                                          scale_in_log2,
-                                         Rows<T>(out)};
+                                         Rows<T>(out),
+                                         most_rows};
     return attend_all<decltype(cols)::value>(stream, arguments, workspace, sms);
   });
 }

@@ -23,6 +23,17 @@ __device__ inline float widen(Float8 value) {
   return __uint_as_float((value.bits & 0x80U) << 24 | (value.bits & 0x7fU) << 20) * 0x1p120F;
 }
 
+/// Rounds to nearest even. What is too large, or NaN, becomes the largest code.
+__device__ inline void store(float value, Float8& to) {
+  const float magnitude = fminf(fabsf(value), kLargestFloat8);
+  const uint32_t bits = __float_as_uint(magnitude);
+  // Floats near 2^14 are 2^-9 apart, as the subnormal codes are.
+  const uint32_t code = magnitude < 0x1p-6F
+                            ? __float_as_uint(magnitude + 0x1p14F) & 0xf
+                            : (bits - (120U << 23) + 0x7'ffff + (bits >> 20 & 1)) >> 20;
+  to.bits = static_cast<uint8_t>((__float_as_uint(value) >> 24 & 0x80) | code);
+}
+
 /// The first or second `pair` of four codes as two values of T, in four instructions.
 template <typename T>
 __device__ uint32_t dequantize_pair(uint32_t codes, int pair) {

@@ -10,12 +10,6 @@
 namespace tandem::cuda {
 namespace {
 
-constexpr int kMinWarps = 4;
-constexpr int kMaxWarps = 12;
-/// An H100 needs about 20 KiB in flight on each SM to keep its memory busy. This is over twice
-/// that.
-constexpr int kWarpsPerSm = 12;
-
 /// What the first blocks fetch into L2 while earlier kernels run, and memory would otherwise idle.
 struct HeadStart {
   int blocks = 0;
@@ -25,7 +19,7 @@ struct HeadStart {
 /// The grid is [bands of 8 rows × squares, heads]. The bands of a square are neighbours, so all
 /// but one find its weights in L2.
 template <typename T, typename W>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
+__global__ void __launch_bounds__(kMaxGemvWarps* kWarpSize, 1)
     gemv_kernel(Turn turn, Gemm<T, W> p, const float* bias, int rows, int head_stride,
                 HeadStart ahead) {
   const unsigned bands = (rows + kGemvRows - 1) / kGemvRows;
@@ -45,23 +39,8 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
   const float lower_bias = bias != nullptr ? bias[pair.lower] : 0.0F;
 
   const T* input = p.input[min(first_row + this_lane() / kLanesPerRow, rows - 1)];
-  float acc[4] = {};
-  LaneStream<T, W>(p, head, pair, input + head * head_stride)
-      .add_chunks(this_warp(), static_cast<int>(blockDim.x / kWarpSize), acc);
-  merge_warps<kMaxWarps>(acc);
-  if (this_warp() > 0) return;
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-    const int row = first_row + col_of_pair(0) + i;
-    if (row >= rows) return;
-    p.finish(row, head * p.outputs, output, acc[i] + upper_bias, acc[i + 2] + lower_bias);
-  }
-}
-
-/// The fewer the blocks, the more warps share each, so that a short matrix also fills the card.
-int64_t warps_for(int64_t blocks, int64_t chunks, int sm_count) {
-  return even_takers(
-      chunks, std::clamp<int64_t>(ceil_div(sm_count * kWarpsPerSm, blocks), kMinWarps, kMaxWarps));
+  multiply_square(p, head, output, input + head * head_stride, first_row, rows, upper_bias,
+                  lower_bias);
 }
 
 HeadStart head_start_for(int64_t blocks, int64_t row_bytes, int sm_count) {
@@ -87,7 +66,7 @@ cudaError_t gemv(cudaStream_t stream, TensorView activation, const WeightStack& 
     using W = decltype(weight);
     const Gemm<T, W> gemm = make_product<T, W>(activation, weights, gated, out);
     const int64_t blocks = gemm.squares() * ceil_div(out.rows, kGemvRows);
-    const int64_t warps = warps_for(blocks * weights.count, chunks_of(weights), sm_count);
+    const int64_t warps = gemv_warps_for(blocks * weights.count, chunks_of(weights), sm_count);
     const auto kernel = gemv_kernel<T, W>;
     const HeadStart ahead =
         starts_early(reinterpret_cast<const void*>(kernel))

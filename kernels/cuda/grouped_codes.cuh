@@ -128,15 +128,20 @@ cudaError_t with_grouped_type(DType activation, DType weight, Run run) {
   });
 }
 
-/// The same for any weight, which may also be FP8 or of the activation's type.
+/// The same for a weight that is FP8 or of the activation's type.
 template <typename Run>
-cudaError_t with_weight_type(DType activation, DType weight, Run run) {
-  if (weight != activation && weight != DType::kFloat8) {
-    return with_grouped_type(activation, weight, run);
-  }
+cudaError_t with_ungrouped_type(DType activation, DType weight, Run run) {
+  if (weight != activation && weight != DType::kFloat8) return cudaErrorInvalidValue;
   return with_activation_type(activation, [&](auto value) {
     return weight == activation ? run(value, value) : run(value, Float8{});
   });
+}
+
+/// And for any weight.
+template <typename Run>
+cudaError_t with_weight_type(DType activation, DType weight, Run run) {
+  return WeightFormat(weight).grouped() ? with_grouped_type(activation, weight, run)
+                                        : with_ungrouped_type(activation, weight, run);
 }
 
 }  // namespace tandem::cuda

@@ -22,6 +22,7 @@ struct Arguments : Gemm<T, W> {
   int tiles;  // in a weight
   // Of a GEMM by heads.
   int rows;
+  int band_rows;
   int head_stride;
   const float* bias;
 
@@ -44,9 +45,9 @@ struct Share {
     if (p.grouping.bands != nullptr) {
       band = p.grouping.bands[index];
     } else {
-      const int bands = (p.rows + kBandRows - 1) / kBandRows;
-      const int first = index % bands * kBandRows;
-      band = {index / bands, first, min(p.rows - first, kBandRows)};
+      const int bands = (p.rows + p.band_rows - 1) / p.band_rows;
+      const int first = index % bands * p.band_rows;
+      band = {index / bands, first, min(p.rows - first, p.band_rows)};
     }
   }
 
@@ -345,20 +346,6 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
 }
 
-template <typename T, typename W>
-__device__ float value_at(const Gemm<T, W>& p, int weight, int row, int col) {
-  if constexpr (kIsGrouped<W>) {
-    T value;
-    store(grouped_value<W>(p.weights, weight * p.weights.rows + row, col), value);
-    return widen(value);
-  } else {
-    const float value = widen(p.weight_row(weight, row)[col]);
-    if (!kIsFloat8<W>) return value;
-    return value *
-           p.weights.scales[p.weights.first_scale(weight, row) + (col >> p.weights.col_shift)];
-  }
-}
-
 /// For any shape, alignment and size of scale block. A warp takes a square, and four lanes a row.
 template <typename T, typename W>
 __global__ void plain_grouped_kernel(Turn turn, Arguments<T, W> p) {
@@ -371,7 +358,7 @@ __global__ void plain_grouped_kernel(Turn turn, Arguments<T, W> p) {
   const auto dot = [&](const T* input, int weight_row) {
     float sum = 0;
     for (int col = this_lane() % kLanesPerRow; col < p.weights.cols; col += kLanesPerRow) {
-      sum += value_at<T, W>(p, share.band.weight, weight_row, col) * widen(input[col]);
+      sum += weight_value<T, W>(p.weights, share.band.weight, weight_row, col) * widen(input[col]);
     }
     return row_reduce(sum, Sum{});
   };
@@ -413,7 +400,6 @@ cudaError_t grouped_gemm(cudaStream_t stream, const GroupedGemm& gemm, bool fast
   const int heads = by_heads ? weights.count : 1;
   const auto rows = static_cast<int>(gemm.out.rows);
   const auto head_stride = static_cast<int>(gemm.input.cols / heads);
-  const int64_t bands = by_heads ? heads * ceil_div(rows, kBandRows) : gemm.grouping.band_count;
   const bool tiled =
       fast && head_stride % kRunValues == 0 && tensor_cores_serve(gemm.input, weights);
   return with_weight_type(gemm.input.type, weights.type, [&](auto value, auto weight) {
@@ -423,8 +409,13 @@ cudaError_t grouped_gemm(cudaStream_t stream, const GroupedGemm& gemm, bool fast
     slab.outputs = static_cast<int>(gemm.out.cols / heads);
     slab.first_row = gemm.first_row;
     const auto tiles = static_cast<int>(ceil_div(slab.squares(), kTileSquares));
-    const Arguments<T, W> arguments{slab, gemm.grouping, tiles, rows, head_stride, gemm.bias};
-    const dim3 grid(bands * tiles);
+    // A narrow weight has too few tiles to fill a card, and then takes shorter bands.
+    int band_rows = kBandRows;
+    const auto bands = [&] { return heads * ceil_div(rows, band_rows); };
+    while (band_rows > kSquare && 2 * bands() * tiles <= sms.count) band_rows /= 2;
+    const Arguments<T, W> arguments{slab,      gemm.grouping, tiles,    rows,
+                                    band_rows, head_stride,   gemm.bias};
+    const dim3 grid((by_heads ? bands() : gemm.grouping.band_count) * tiles);
     const int stages = std::max(sms.stages_for(sizeof(Stage<T, W>), 0, kStages<W>), 2);
     return tiled ? launch(tiled_kernel<T, W>, {grid, dim3(kThreads), stages * sizeof(Stage<T, W>)},
                           stream, arguments, stages)

@@ -51,15 +51,18 @@ __global__ void __launch_bounds__(kThreads)
   if (i < dim) normed[i] = centred * scale * indexer.norm_weight[i] + indexer.norm_bias[i];
   __syncthreads();
 
-  const auto rotate = [&](int pair, float a, float b, T& first, T& second) {
+  const auto rotate = [&](int pair, float a, float b, auto& first, auto& second) {
     store(indexer.amplitude * (a * cosines[pair] - b * sines[pair]), first);
     store(indexer.amplitude * (b * cosines[pair] + a * sines[pair]), second);
   };
-  T* key =
-      cache.key(batch.pages[sequence_of(batch, row).first_page + position / kPageTokens], position);
-  if (i < half)
-    rotate(i, normed[i], normed[i + half], key[cache.key_index(i)], key[cache.key_index(i + half)]);
-  if (i >= 2 * half && i < dim) store(normed[i], key[cache.key_index(i)]);
+  if (i < half) rotate(i, normed[i], normed[i + half], normed[i], normed[i + half]);
+  __syncthreads();
+  const int32_t page = batch.pages[sequence_of(batch, row).first_page + position / kPageTokens];
+  if (!cache.float8) {
+    if (i < dim) store(normed[i], cache.key(page, position)[cache.key_index(i)]);
+  } else if (this_warp() == 0) {
+    cache.codes(page, position).store(normed, dim, 0, 0);
+  }
   for (int n = i; n < indexer.heads * half; n += kThreads) {
     T* query = queries[row] + n / half * dim + n % half;
     rotate(n % half, widen(query[0]), widen(query[half]), query[0], query[half]);
@@ -100,8 +103,8 @@ __global__ void __launch_bounds__(kThreads)
     for (int n = 0; n < kMaxIndexDim / kSquare * kPairs; ++n) {
       const int col = n / kPairs * kSquare + col_of_pair(n % kPairs);
       if (col >= dim || token_of(n % kPairs) >= visible) continue;
-      keys[n / kPairs].pairs[n % kPairs] = *reinterpret_cast<const uint32_t*>(
-          cache.key(pages[page], token_of(n % kPairs)) + cache.key_index(col));
+      const Packed<T, 2> pair = cache.template load<2>(pages[page], token_of(n % kPairs), col);
+      memcpy(&keys[n / kPairs].pairs[n % kPairs], &pair, sizeof pair);
     }
     float sums[2] = {};
     for (int head = 0; head < padded; head += kSquare) {

@@ -61,8 +61,12 @@ cudaError_t propose(cudaStream_t stream, const Batch& batch, const SamplerState&
                     TensorView logits, int64_t first_id, TensorView scores, Proposal* proposals,
                     void* workspace);
 
+cudaError_t weigh(cudaStream_t stream, const Batch& batch, const Proposal* proposals, int shards,
+                  TensorView scores, Masses* masses);
+
 cudaError_t decide(cudaStream_t stream, const Batch& batch, const SamplerState& state,
-                   const Proposal* proposals, int shards, SampledToken* tokens);
+                   const Proposal* proposals, const Masses* masses, int shards,
+                   SampledToken* tokens);
 
 cudaError_t anchor_sequences(cudaStream_t stream, const Batch& batch, const SamplerState& state);
 

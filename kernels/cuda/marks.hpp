@@ -22,8 +22,8 @@ struct MarkCounts {
 
 /// In pinned host memory. A mark fills each word with one store, so the host reads none torn.
 struct MarkBoard {
-  /// Two steps of the deepest model: four marks a layer.
-  static constexpr uint64_t kStamps = 1 << 16;
+  /// Two steps of the deepest model: up to eight marks a layer.
+  static constexpr uint64_t kStamps = 1 << 17;
 
   uint64_t latest;           // from the top: the count of marks, the peer plus 1, and the activity
   uint64_t steps;            // that have ended

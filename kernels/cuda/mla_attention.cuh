@@ -32,6 +32,7 @@ struct Arguments {
   MlaPages<T> cache;
   float scale;  // times log2(e)
   Rows<T> out;
+  int most_rows;  // a sequence with more is left out
 };
 
 /// One warp's columns of a page: `kCols` of the latent, then a square of the rotary part.
@@ -66,6 +67,17 @@ __device__ void fetch_slice(const MlaPages<T>& cache, int32_t page, int offset, 
                             PageSlice<T, kCols>& slice) {
   const int token = this_lane() % kPageTokens;
   const int run = this_lane() / kPageTokens;
+  if (cache.float8) {  // a lane takes every other square
+    const Float8Token<T> from = cache.codes(page, offset);
+#pragma unroll 1
+    for (int k = run * kSquare; k <= kCols; k += 2 * kSquare) {
+      const bool exists = k < kCols || warp_has_rotary(cache);
+      const int col = k < kCols ? this_warp() * kCols + k : kWarps * kCols + this_warp() * kSquare;
+      ptx::copy_async(&slice.at(token, k / kRunValues), &from.code(exists ? col : 0),
+                      exists && token < tokens);
+    }
+    return ptx::copy_word_async(&slice.at(token, 2 * run + 1), from.scales(), token < tokens);
+  }
   const T* key = cache.key(page, offset) + cache.key_index(run * kRunValues);
   const T* latent = key + this_warp() * kCols * kPageTokens;
 #pragma unroll
@@ -77,6 +89,20 @@ __device__ void fetch_slice(const MlaPages<T>& cache, int32_t page, int offset, 
   const int rotary = has_rotary ? kWarps * kCols + this_warp() * kSquare : 0;
   ptx::copy_async(&slice.at(token, kCols / kRunValues + run), key + rotary * kPageTokens,
                   has_rotary && token < tokens);
+}
+
+/// Follows this lane's wait for a slice of an FP8 cache.
+template <typename T, int kCols>
+__device__ void dequantize_slice(PageSlice<T, kCols>& slice) {
+  const int token = this_lane() % kPageTokens;
+  const int first = this_lane() / kPageTokens * 2;
+  const uint32_t latent = scale_pair_in(slice.at(token, first + 1), 0);
+  const uint32_t rotary = scale_pair_in(slice.at(token, first + 1), 1);
+#pragma unroll 1
+  for (int run = first; run <= kCols / kRunValues; run += 4) {
+    dequantize_in_place(run < kCols / kRunValues ? latent : rotary, slice.at(token, run),
+                        slice.at(token, run + 1));
+  }
 }
 
 /// This warp's columns of the band that begins at query `first`, straight from global memory.
@@ -169,8 +195,9 @@ __device__ void attend_pages(const Arguments<T>& arguments, const QueryTile<kBan
 
   for (int index = first_page; index < end_page; ++index) {
     wait_for_copies(stages - 1);
-    __syncwarp();
     PageSlice<T, kCols>& slice = slice_of(index);
+    if (arguments.cache.float8) dequantize_slice<T, kCols>(slice);
+    __syncwarp();
     AccSquare scores[kBands][1] = {};
 #pragma unroll
     for (int square = 0; square < kSquares; ++square) {
@@ -240,7 +267,7 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ PrefillTile tile;  // as the registers are full
   if (threadIdx.x == 0) {
     tile = PrefillTile::of_prefill(arguments.batch, static_cast<int>(gridDim.x - 1 - blockIdx.x), 0,
-                                   arguments.heads);
+                                   arguments.heads, arguments.most_rows);
   }
   __syncthreads();
   if (tile.count <= 0) return;

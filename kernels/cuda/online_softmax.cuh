@@ -121,6 +121,29 @@ __device__ void store_partial_rows(OnlineSoftmax<kValueDim>& softmax, int count,
   }
 }
 
+/// The reverse, into an empty state.
+template <int kValueDim>
+__device__ void load_partial_rows(const PartialRow<kValueDim>* rows, int count,
+                                  OnlineSoftmax<kValueDim>& softmax) {
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    if (row_of_pair(row) >= count) continue;
+    const PartialRow<kValueDim>& from = rows[row_of_pair(row)];
+    softmax.max_score[row] = from.max_score;
+    if (col_of_pair(0) == 0) softmax.lane_weight[row] = from.weight;
+#pragma unroll
+    for (int square = 0; square < kValueDim / kSquare; ++square) {
+#pragma unroll
+      for (int pair = row; pair < kPairs; pair += 2) {
+        const auto two = reinterpret_cast<const Packed<float, 2>*>(
+            from.acc)[(square * kSquare + col_of_pair(pair)) / 2];
+        softmax.acc[square].at(pair, 0) = two.values[0];
+        softmax.acc[square].at(pair, 1) = two.values[1];
+      }
+    }
+  }
+}
+
 /// One thread's columns of the merger of several PartialRows, of which any may be empty.
 class MergedCols {
  public:

@@ -31,6 +31,9 @@ struct AttentionArguments {
 /// One KV head of one page.
 template <typename T, int kDim>
 struct PageTile {
+  using Value = T;
+  static constexpr int kKeyDim = kDim;
+
   ColumnTile<T, kPageTokens, kDim> keys;
   SwizzledTile<T, kPageTokens, kDim> values;
 };
@@ -49,13 +52,55 @@ class PageFetcher {
   /// Starts to copy the next page. Slots past the context's end are not read and become zeros, as
   /// a weight of zero would not hide a stale NaN.
   __device__ void fetch(PageTile<T, kDim>& tile) {
+    cache_.float8 ? fetch_codes(tile) : fetch_values(tile);
+    index_ += kStep;
+    look_up();
+  }
+
+  /// Follows this thread's wait for a fetch, and precedes the barrier that shows it to others.
+  __device__ void finish(PageTile<T, kDim>& tile) const {
+    if (!cache_.float8) return;
+    const auto token = static_cast<int>(threadIdx.x % kPageTokens);
+    const uint32_t key_scale = scale_pair_in(tile.keys.at(token, first_run() + 1), 0);
+    const uint32_t value_scale = scale_pair_in(tile.keys.at(token, first_run() + 1), 1);
+#pragma unroll 1
+    for (int run = first_run(); run < kDim / kRunValues; run += kRunStep) {
+      dequantize_in_place(key_scale, tile.keys.at(token, run), tile.keys.at(token, run + 1));
+      dequantize_in_place(value_scale, tile.values.at(token, run), tile.values.at(token, run + 1));
+    }
+  }
+
+ private:
+  // A thread takes the codes of one token: those of every kRunStep-th run, and of the run after it.
+  static constexpr int kRunStep = 2 * kTeam / kPageTokens;
+  __device__ static int first_run() {
+    return 2 * static_cast<int>(threadIdx.x % kTeam / kPageTokens);
+  }
+
+  __device__ void fetch_codes(PageTile<T, kDim>& tile) const {
+    const auto token = static_cast<int>(threadIdx.x % kPageTokens);
+    const bool wanted = index_ * kPageTokens + token < length_;
+    const Float8Token<T> from = cache_.codes(page_, kv_head_, token);
+    const Float8* keys = &from.code(first_run() * kRunValues);
+#pragma unroll 1
+    for (int skip = 0; skip < kDim / kRunValues; skip += kRunStep) {
+      const Float8* codes = keys + skip * kRunValues * kPageTokens;
+      ptx::copy_async(&tile.keys.at(token, first_run() + skip), codes, wanted);
+      ptx::copy_async(&tile.values.at(token, first_run() + skip), codes + kDim * kPageTokens,
+                      wanted);
+    }
+    ptx::copy_word_async(&tile.keys.at(token, first_run() + 1), from.scales(), wanted);
+  }
+
+  __device__ void fetch_values(PageTile<T, kDim>& tile) const {
     constexpr int kRowRuns = kDim / kRunValues;
     constexpr int kRuns = kPageTokens * kRowRuns;
     const auto* keys = reinterpret_cast<const ValueRun<T>*>(cache_.keys_of(page_, kv_head_));
     const ValueRun<T>* values = keys + kRuns;
     const int tokens = length_ - index_ * kPageTokens;
     const auto member = static_cast<int>(threadIdx.x % kTeam);
-#pragma unroll
+    // With heads of 256, no registers are left to keep every address in.
+#pragma unroll(kDim > 128 ? 2 : kRuns / kTeam)
     for (int first = 0; first < kRuns; first += kTeam) {
       const int i = first + member;
       const int key_token = member % kPageTokens;
@@ -64,11 +109,8 @@ class PageFetcher {
       ptx::copy_async(&tile.values.at(value_token, member % kRowRuns), values + i,
                       value_token < tokens);
     }
-    index_ += kStep;
-    look_up();
   }
 
- private:
   /// Runs a fetch ahead, so that no copy waits for the page table.
   __device__ void look_up() { page_ = pages_[min(index_, (length_ - 1) / kPageTokens)]; }
 
@@ -82,11 +124,10 @@ class PageFetcher {
 
 /// scores += queries · keys, for `kBands` bands of 16 rows, which share each load of a key.
 /// `query(band, k)` gives the LeftSquare that starts at column k.
-template <typename T, int kDim, int kBands, int kPages, typename Query>
-__device__ void score_pages(Query query, PageTile<T, kDim>* pages,
-                            AccSquare (&scores)[kBands][kPages]) {
+template <typename Page, int kBands, int kPages, typename Query>
+__device__ void score_pages(Query query, Page* pages, AccSquare (&scores)[kBands][kPages]) {
 #pragma unroll
-  for (int k = 0; k < kDim; k += kSquare) {
+  for (int k = 0; k < Page::kKeyDim; k += kSquare) {
     LeftSquare queries[kBands];
 #pragma unroll
     for (int band = 0; band < kBands; ++band) queries[band] = query(band, k);
@@ -95,16 +136,17 @@ __device__ void score_pages(Query query, PageTile<T, kDim>* pages,
       const RightSquare keys = load_right(pages[page].keys, 0, k);
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
-        multiply_add<T>(queries[band], keys, scores[band][page]);
+        multiply_add<typename Page::Value>(queries[band], keys, scores[band][page]);
       }
     }
   }
 }
 
 /// Takes masked scores into each band's softmax, and adds the values that they weigh.
-template <typename T, int kDim, int kBands, int kPages>
-__device__ void absorb_pages(AccSquare (&scores)[kBands][kPages], PageTile<T, kDim>* pages,
+template <typename Page, int kDim, int kBands, int kPages>
+__device__ void absorb_pages(AccSquare (&scores)[kBands][kPages], Page* pages,
                              OnlineSoftmax<kDim> (&softmax)[kBands]) {
+  using T = typename Page::Value;
 #pragma unroll
   for (int band = 0; band < kBands; ++band) softmax[band].weigh(scores[band]);
 #pragma unroll

@@ -73,17 +73,18 @@ __device__ void attend_context(const AttentionArguments<T>& arguments, const Til
   }
 
   for (int step = 0; step * kStageTokens < length; ++step) {
-    if (stages != 1) wait_for_copies(stages - 2);
-    __syncthreads();  // this step's stage is whole, and the last one's is free
-    fetch(step + stages - 1);
+    PageTile<T, kDim>* pages = shared.stages[stage_of(step, stages)];
     if (stages == 1) {  // the SM's other block multiplies meanwhile
-      wait_for_copies(0);
       __syncthreads();
+      fetch(step);
     }
+    wait_for_copies(max(stages - 2, 0));
+    fetcher.finish(pages[team]);
+    __syncthreads();  // this step's stage is whole, and the last one's is free
+    if (stages != 1) fetch(step + stages - 1);
     const int first_token = step * kStageTokens;
     if (first_token >= seen_by_any) continue;
 
-    PageTile<T, kDim>* pages = shared.stages[stage_of(step, stages)];
     AccSquare scores[kBands<kDim>][kPages] = {};
     const auto query = [&](int band, int k) {
       return load_left(shared.queries, first_query + band * kSquare, k);

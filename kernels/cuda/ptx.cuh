@@ -62,6 +62,14 @@ __device__ inline void copy_async(void* to, const void* from, bool wanted) {
                : "memory");
 }
 
+/// The same for 4 bytes.
+__device__ inline void copy_word_async(void* to, const void* from, bool wanted) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;"
+               :
+               : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(wanted ? 4 : 0)
+               : "memory");
+}
+
 /// Makes a group of the copies that this thread started since the last group. It may be empty.
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -40,9 +40,10 @@ struct QueryTile {
             sequence.start, first, min(sequence.rows * group - first, kQueries)};
   }
 
-  /// The batch's tile with that `number`. It is empty if its sequence's context is split.
-  __device__ static QueryTile of_prefill(const Batch& batch, int number, int first_head,
-                                         int group) {
+  /// The batch's tile with that `number`. It is empty if its sequence's context is split, or if
+  /// that has more than `most_rows`.
+  __device__ static QueryTile of_prefill(const Batch& batch, int number, int first_head, int group,
+                                         int most_rows = INT32_MAX) {
     int index = 0;
     for (int end = batch.sequence_count; end - index > 1;) {
       const int middle = (index + end) / 2;
@@ -55,7 +56,7 @@ struct QueryTile {
     const BatchSequence& sequence = batch.sequences[index];
     const int first = (number - first_tile(index, sequence.first_row, group)) * kQueries;
     QueryTile tile = of_sequence(batch, sequence, first, first_head, group);
-    if (splits_context(sequence)) tile.count = 0;
+    if (splits_context(sequence) || sequence.rows > most_rows) tile.count = 0;
     return tile;
   }
 

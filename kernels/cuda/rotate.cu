@@ -25,7 +25,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
   T* x = qkv[row] + head * cache.head_dim;
 
   if (head >= query_heads + cache.kv_heads) {
-    T* value = cache.value(page, head - query_heads - cache.kv_heads, position);
+    const int kv_head = head - query_heads - cache.kv_heads;
+    if (cache.float8) {
+      return cache.codes(page, kv_head, position).store(x, cache.head_dim, cache.head_dim, 1);
+    }
+    T* value = cache.value(page, kv_head, position);
     for (int i = lane; i < cache.head_dim; i += kWarpSize) value[i] = x[i];
     return;
   }
@@ -41,10 +45,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     __syncwarp();
   }
 
-  T* to = is_query ? x : cache.key(page, head - query_heads, position);
+  const bool in_place = is_query || cache.float8;  // a scale needs the whole key
+  T* to = in_place ? x : cache.key(page, head - query_heads, position);
   for (int i = 2 * half + lane; i < cache.head_dim; i += kWarpSize) {
     store(widen(x[i]) * (norm != nullptr ? scale * norm[i] : scale),
-          to[is_query ? i : cache.key_index(i)]);
+          to[in_place ? i : cache.key_index(i)]);
   }
   scale *= rotation.amplitude;
   for (int i = lane; i < half; i += kWarpSize) {
@@ -55,8 +60,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
     float sine = 0;
     float cosine = 0;
     sincosf(static_cast<float>(position) * rotation.frequencies[i], &sine, &cosine);
-    store(a * cosine - b * sine, to[is_query ? i : cache.key_index(i)]);
-    store(b * cosine + a * sine, to[is_query ? j : cache.key_index(j)]);
+    store(a * cosine - b * sine, to[in_place ? i : cache.key_index(i)]);
+    store(b * cosine + a * sine, to[in_place ? j : cache.key_index(j)]);
+  }
+  if (cache.float8 && !is_query) {
+    cache.codes(page, head - query_heads, position).store(x, cache.head_dim, 0, 0);
   }
 }
 
@@ -65,7 +73,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize)
 cudaError_t rotate_and_store(cudaStream_t stream, const Batch& batch, TensorView qkv,
                              const Rotation& rotation, const KvCache& cache) {
   if (qkv.empty()) return cudaSuccess;
-  if (cache.type != qkv.type) return cudaErrorInvalidValue;
+  if (!suits_activations(cache, qkv.type)) return cudaErrorInvalidValue;
   const auto heads = static_cast<int>(qkv.cols / cache.head_dim);
   const LaunchShape shape{dim3(qkv.rows, ceil_div(heads, kWarps)), dim3(kWarps * kWarpSize)};
   return with_activation_type(qkv.type, [&](auto value) {

@@ -24,11 +24,6 @@ struct Shard {
   int count;
 };
 
-/// Whether the best kMaxCandidates of each part of a row hold all that the filters can keep.
-__device__ bool keeps_few(const SamplingSettings& settings) {
-  return settings.filtered() && !settings.needs_whole_row();
-}
-
 /// The grid is [logit rows, slices], and `reports` is [slices, logit rows]. The candidates are the
 /// slice's top-k if the row keeps few, and else the winner of a draw without filters.
 __global__ void __launch_bounds__(kMaxSelectThreads, 1)
@@ -100,7 +95,7 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
       proposal.scores[place] = scores[i];
     };
     const ShardEntries entries{scores, first_id, count};
-    if (keeps_few(settings)) {
+    if (settings.keeps_few()) {
       candidate_count = select_best(shared, entries, settings.top_k, kMaxCandidates, nominate);
     } else {
       const int32_t id = draw(shared, entries, settings, false, batch.token_position(row));
@@ -181,11 +176,11 @@ __device__ bool may_lack_ties(const CandidateEntries& slices, int top_k) {
 __device__ int32_t draw_from_slices(SelectWorkspace& shared, const CandidateEntries& slices,
                                     const ShardEntries& tokens, const SamplingSettings& settings,
                                     int32_t position) {
-  const int32_t id = draw(shared, slices, settings, keeps_few(settings), position);
+  const int32_t id = draw(shared, slices, settings, settings.keeps_few(), position);
   if (!settings.filtered()) return id;
   // The winner among all tokens is also the winner among those that pass, if it is one of them.
   const bool stands =
-      keeps_few(settings)
+      settings.keeps_few()
           ? !may_lack_ties(slices, settings.top_k)
           : settings.top_k == 0 &&
                 is_likely_enough(tokens, settings, tokens.score(id - tokens.first_id));
@@ -217,9 +212,17 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
   if (softmax.finite && shard.count > 0) {
     top_count = merge_tops(slices, min(settings.top_logprobs, kMaxTopLogprobs),
                            [&](int place, RankedToken token) { proposal.top[place] = token; });
-    if (keeps_few(settings) && shard.count < vocab_size) {
+    if (settings.keeps_few() && shard.count < vocab_size) {
       candidate_count = select_best(shared, slices, settings.top_k, kMaxCandidates,
                                     [&](int place, int i) { nominate(place, slices.id(i)); });
+    } else if (settings.needs_masses() && shard.count < vocab_size) {
+      const int32_t position = batch.token_position(row);
+      int32_t id = draw(shared, slices, settings, false, position);
+      for (; id >= 0 && candidate_count < kMaxCandidates; ++candidate_count) {
+        if (threadIdx.x == 0) nominate(candidate_count, id);
+        const float floor = tokens.score(id - shard.first_id);
+        id = winner_among(tokens, settings, position, [&](float score) { return score > floor; });
+      }
     } else {
       const int32_t id =
           draw_from_slices(shared, slices, tokens, settings, batch.token_position(row));
@@ -237,9 +240,54 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
   }
 }
 
+/// A block per logit row.
 __global__ void __launch_bounds__(kMaxSelectThreads, 1)
-    decide_kernel(Turn turn, Batch batch, SamplerState state, const Proposal* proposals, int shards,
-                  SampledToken* tokens) {
+    weigh_kernel(Turn turn, Batch batch, const Proposal* proposals, int shards,
+                 Rows<const float> scores, int count, Masses* all) {
+  turn.take();
+  const int row = batch.logit_rows[blockIdx.x];
+  const SamplingSettings settings = sequence_of(batch, row).sampling;
+  const CandidateEntries entries{proposals + blockIdx.x, batch.logit_count,
+                                 shards * kMaxCandidates};
+  if (!settings.needs_masses() || settings.top_p >= 1 || !Softmax(entries).finite) return;
+  const ShardEntries tokens{scores[blockIdx.x], 0, count};
+  const Filter filter{.best = best_score(entries)};
+  const auto weigh_above = [&](float floor, float& to) {
+    float mass = 0;
+    // With no floor, every score counts: a tiny temperature may have made them all -infinity.
+    for_my_entries(tokens, [&](int, float score) {
+      if (!(score <= floor)) mass += filter.likelihood(score);
+    });
+    mass = block_reduce(mass, Sum{});
+    if (threadIdx.x == 0) to = mass;
+  };
+  Masses& masses = all[blockIdx.x];
+  weigh_above(NAN, masses.total);
+  for_contenders(entries, settings, batch.token_position(row), [&](int place, float score) {
+    weigh_above(score, masses.above[place]);
+    return false;
+  });
+}
+
+/// The first contender that top-p and min-p keep. Shard s has `masses[s * entries.shard_stride]`.
+__device__ int32_t first_kept(const CandidateEntries& entries, const Masses* masses,
+                              const SamplingSettings& settings, int32_t position) {
+  const Filter filter{.best = best_score(entries), .min_p = settings.min_p};
+  return for_contenders(entries, settings, position, [&](int place, float score) {
+    if (!filter.keeps(score) || settings.top_p >= 1) return filter.keeps(score);
+    float total = 0;
+    float above = 0;
+    for (int s = 0; s < entries.shards(); ++s) {
+      total += masses[s * entries.shard_stride].total;
+      above += masses[s * entries.shard_stride].above[place];
+    }
+    return above < settings.top_p * total;
+  });
+}
+
+__global__ void __launch_bounds__(kMaxSelectThreads, 1)
+    decide_kernel(Turn turn, Batch batch, SamplerState state, const Proposal* proposals,
+                  const Masses* masses, int shards, SampledToken* tokens) {
   turn.take();
   SelectWorkspace& shared = *dynamic_shared<SelectWorkspace>();
   const int row = batch.logit_rows[blockIdx.x];
@@ -255,9 +303,10 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
   int top_count = 0;
   if (finite) {
     const bool drawn_already = shards == 1 && entries.shard(0).candidate_count == 1;
-    id = drawn_already
-             ? entries.id(0)
-             : draw(shared, entries, settings, settings.filtered(), batch.token_position(row));
+    const int32_t position = batch.token_position(row);
+    id = drawn_already             ? entries.id(0)
+         : settings.needs_masses() ? first_kept(entries, masses + blockIdx.x, settings, position)
+                                   : draw(shared, entries, settings, settings.filtered(), position);
     for_my_entries(entries, [&](int i, float) {
       if (entries.id(i) == id) token.logprob = softmax.logprob(entries.logit(i));
     });
@@ -302,11 +351,21 @@ cudaError_t propose(cudaStream_t stream, const Batch& batch, const SamplerState&
                 state.vocab_size, shard, reports, slices, proposals);
 }
 
+cudaError_t weigh(cudaStream_t stream, const Batch& batch, const Proposal* proposals, int shards,
+                  TensorView scores, Masses* masses) {
+  if (batch.logit_count == 0) return cudaSuccess;
+  return launch(weigh_kernel,
+                {dim3(batch.logit_count), dim3(block_size_for(scores.cols, 8, kMaxSelectThreads))},
+                stream, batch, proposals, shards, Rows<const float>(scores),
+                static_cast<int>(scores.cols), masses);
+}
+
 cudaError_t decide(cudaStream_t stream, const Batch& batch, const SamplerState& state,
-                   const Proposal* proposals, int shards, SampledToken* tokens) {
+                   const Proposal* proposals, const Masses* masses, int shards,
+                   SampledToken* tokens) {
   if (batch.logit_count == 0) return cudaSuccess;
   return launch(decide_kernel, shape_for(dim3(batch.logit_count), int64_t{shards} * kMaxCandidates),
-                stream, batch, state, proposals, shards, tokens);
+                stream, batch, state, proposals, masses, shards, tokens);
 }
 
 }  // namespace tandem::cuda

@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kSortThreads)
 
 /// The grid is [rows, pieces of the columns].
 template <typename T>
-__global__ void combine_kernel(Turn turn, Slots slots, Rows<const float> results, int cols,
+__global__ void combine_kernel(Turn turn, Slots slots, Rows<const T> results, int cols,
                                AccRows<T> partial) {
   turn.take();
   const auto row = static_cast<int>(blockIdx.x);
@@ -81,7 +81,7 @@ __global__ void combine_kernel(Turn turn, Slots slots, Rows<const float> results
     const float weight = slots.choices[slot].weight;
 #pragma unroll
     for (int i = 0; i < kColumnsPerThread; ++i) {
-      totals[i] += weight * results[slot][min(col_of(i), cols - 1)];
+      totals[i] += weight * widen(results[slot][min(col_of(i), cols - 1)]);
     }
   }
 #pragma unroll
@@ -97,7 +97,7 @@ cudaError_t combine(cudaStream_t stream, const ExpertStep& step, TensorView resu
   return with_activation_type(step.activation.type, [&](auto value) {
     using T = decltype(value);
     return launch(combine_kernel<T>, {grid, dim3(threads)}, stream, step.slots,
-                  Rows<const float>(results), static_cast<int>(partial.cols), AccRows<T>(partial));
+                  Rows<const T>(results), static_cast<int>(partial.cols), AccRows<T>(partial));
   });
 }
 
@@ -126,7 +126,7 @@ cudaError_t add_sorted_experts(cudaStream_t stream, const ExpertStep& step,
   for (int64_t first = 0; first < hidden && status == cudaSuccess; first += slab) {
     const TensorView partial = step.partial.slice_cols({first, std::min(first + slab, hidden)});
     const auto results =
-        TensorView::dense(work.results, DType::kFloat32, slots.count, partial.cols);
+        TensorView::dense(work.results, step.activation.type, slots.count, partial.cols);
     status = grouped_gemm(
         stream, {work.gated, step.down, results, from_slots, false, static_cast<int32_t>(first)},
         fast, sms);

@@ -27,6 +27,21 @@ inline bool suits_tensor_cores(const WeightStack& weights) {
          1 << weights.col_shift >= kScaledColumns;
 }
 
+/// One value of any weight, for kernels that need not be fast.
+template <typename T, typename W>
+__device__ float weight_value(const WeightStack& weights, int weight, int row, int col) {
+  if constexpr (kIsGrouped<W>) {
+    T value;
+    store(grouped_value<W>(weights, weight * weights.rows + row, col), value);
+    return widen(value);
+  } else {
+    const float value =
+        widen(static_cast<const W*>(weights.data)[weights.offset_of(weight, row) + col]);
+    if (!kIsFloat8<W>) return value;
+    return value * weights.scales[weights.first_scale(weight, row) + (col >> weights.col_shift)];
+  }
+}
+
 /// A view of T or fp32. A kernel touches it too seldom to be compiled for each.
 template <typename T>
 class AccRows {

@@ -178,4 +178,35 @@ __device__ void merge_warps(float (&acc)[4]) {
   }
 }
 
+inline constexpr int kMaxGemvWarps = 12;
+
+/// The fewer the blocks, the more warps share each, so that a short matrix also fills the card.
+inline int64_t gemv_warps_for(int64_t blocks, int64_t chunks, int sm_count) {
+  constexpr int kMinWarps = 4;
+  // An H100 needs about 20 KiB in flight on each SM to keep its memory busy. This is over twice
+  // that.
+  constexpr int kWarpsPerSm = 12;
+  return even_takers(chunks, std::clamp<int64_t>(ceil_div(sm_count * kWarpsPerSm, blocks),
+                                                 kMinWarps, kMaxGemvWarps));
+}
+
+/// By the whole block: a square of one head's outputs, for up to 8 of the `rows`. `input` is this
+/// lane's row.
+template <typename T, typename W>
+__device__ void multiply_square(const Gemm<T, W>& p, int head, int output, const T* input,
+                                int first_row, int rows, float upper_bias = 0,
+                                float lower_bias = 0) {
+  float acc[4] = {};
+  LaneStream<T, W>(p, head, p.rows_of(output), input)
+      .add_chunks(this_warp(), static_cast<int>(blockDim.x / kWarpSize), acc);
+  merge_warps<kMaxGemvWarps>(acc);
+  if (this_warp() > 0) return;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int row = first_row + col_of_pair(0) + i;
+    if (row >= rows) return;
+    p.finish(row, head * p.outputs, output, acc[i] + upper_bias, acc[i + 2] + lower_bias);
+  }
+}
+
 }  // namespace tandem::cuda

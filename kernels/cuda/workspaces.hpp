@@ -63,6 +63,31 @@ struct IndexWorkspace {
   int32_t* sequence_of_row;
 };
 
+/// For MLA in the expanded form, which has kernels at the sizes of every published model.
+struct ExpandedMlaWorkspace {
+  static constexpr int kLatent = 512;
+  static constexpr int kRotary = 64;
+  static constexpr int kHead = 128;  // a key's plain part, and a value
+  /// A head spends 2 * kHead + kRotary multiplications on a pair of tokens, and not 2 * kLatent +
+  /// kRotary, but 2 * kHead * kLatent on expanding each token. From here on that takes fewer.
+  static constexpr int kFewestRows = ceil_div(2 * kHead * kLatent, 2 * kLatent - 2 * kHead);
+  /// That it has room for with a whole window and a whole step. With less, more heads fit.
+  static constexpr int64_t kHeadsAtOnce = 16;
+
+  ExpandedMlaWorkspace(Arena& arena, DType type, int64_t max_rows, int64_t heads)
+      : weights(arena.take(type, heads * 2 * kHead, kLatent)),
+        latents(arena.take(type, std::min<int64_t>(4 * max_rows, 8192), kLatent + kRotary)),
+        expanded(arena.take(type, latents.rows * std::min(heads, kHeadsAtOnce), 2 * kHead)),
+        partial_rows(max_rows * kHeadsAtOnce),
+        partials(arena.take<std::byte>(partial_rows * partial_row_bytes(kHead))) {}
+
+  TensorView weights;   // each head's keys' rows, and then its values'
+  TensorView latents;   // of a window of the context
+  TensorView expanded;  // [the window's tokens × heads in hand, key and value]
+  int64_t partial_rows;
+  void* partials;
+};
+
 inline constexpr int kBandRows = 64;
 /// The weight rows of a block.
 inline constexpr int kGroupedTileRows = 128;
@@ -81,7 +106,7 @@ struct ExpertWorkspace {
     gated = arena.take(type, slots, width);
     order = arena.take<int32_t>(slots);
     bands = arena.take<Band>(band_count);
-    results = arena.take<float>(0);
+    results = arena.take<uint16_t>(0);
     bytes_before_results = arena.used();
   }
 
@@ -89,13 +114,13 @@ struct ExpertWorkspace {
   TensorView gated;
   int32_t* order;
   Band* bands;
-  float* results;  // [slots, a slab of the hidden columns]
+  uint16_t* results;  // activations, [slots, a slab of the hidden columns]
   size_t bytes_before_results;
 };
 
 /// The widest slab of results that `bytes` hold: all columns, or whole tiles.
 inline int64_t widest_slab(size_t bytes, int64_t slots, int64_t hidden) {
-  const auto cols = static_cast<int64_t>(bytes / sizeof(float) / slots);
+  const auto cols = static_cast<int64_t>(bytes / sizeof(uint16_t) / slots);
   return cols >= hidden ? hidden : cols / kGroupedTileRows * kGroupedTileRows;
 }
 
@@ -107,7 +132,7 @@ inline size_t experts_workspace_bytes(int64_t slots, int64_t experts, int64_t wi
   const int64_t slab =
       std::max(widest_slab(slab_bytes, slots, hidden), std::min<int64_t>(hidden, kGroupedTileRows));
   return ExpertWorkspace(nullptr, DType::kBFloat16, slots, experts, width).bytes_before_results +
-         slots * slab * sizeof(float);
+         slots * slab * sizeof(uint16_t);
 }
 
 }  // namespace tandem::cuda

@@ -13,6 +13,7 @@ namespace tandem::cli {
 namespace {
 
 constexpr size_t kMostRows = 16;
+constexpr size_t kColumns = 100;
 
 /// The choice, and then the others by how well they serve the goal.
 std::vector<const Candidate*> ranked(const PlanReport& report, Goal goal) {
@@ -73,6 +74,7 @@ Json candidate_json(const Candidate& one) {
                                   .dp_attention = ways.dp_attention})},
           {"equal_shares", fit.ratios.empty()},
           {"max_model_len", fit.context},
+          {"kv_cache_tokens", fit.all_cache_tokens()},
           {"ttft_s", speed.first_token.total()},
           {"decode_tok_s", 1 / speed.next_token.total()},
           {"output_tok_s", 1 / speed.batch_token.total()},
@@ -105,9 +107,22 @@ Json report_json(const PlanReport& report, Goal goal) {
           {"output_len", load.output_len},
           {"batch_size", load.batch_size ? Json(*load.batch_size) : Json()},
           {"choice", report.candidates[report.chosen].parallelism().flags()},
+          {"choice_for_latency", report.candidates[report.for_latency].parallelism().flags()},
+          {"choice_for_throughput", report.candidates[report.for_throughput].parallelism().flags()},
           {"reason", report.reason},
           {"suggestions", suggestions},
           {"layouts", layouts}};
+}
+
+/// Breaks lines at spaces, and indents all but the first.
+void print_wrapped(std::string text) {
+  for (size_t line = 0; text.size() - line > kColumns;) {
+    const size_t space = text.rfind(' ', line + kColumns);
+    if (space == std::string::npos || space < line + 4) break;
+    text.replace(space, 1, "\n  ");
+    line = space + 1;
+  }
+  emit(text + "\n");
 }
 
 /// Such as "24.0 GiB", or "12.0 GiB to 24.0 GiB" where the ranks differ.
@@ -125,8 +140,8 @@ void print_cluster(const PlanReport& report, const std::optional<std::string>& f
   const std::string device = file ? (cluster.gpu ? "GPU" : "CPU") : report.device;
   emit(fmt::format("{} on {}, on {}\n", report.family, counted(cluster.size(), device + " rank"),
                    counted(hosts, "host")));
-  emit(file ? fmt::format("A prediction from {}; nothing was measured\n", *file)
-            : fmt::format("Measured in {:.2f} s\n", report.survey_seconds));
+  print_wrapped(file ? fmt::format("A prediction, as nothing was measured, from {}", *file)
+                     : fmt::format("Measured in {:.2f} s", report.survey_seconds));
   const auto giga = [](double rate) { return format_figure(rate * 1e-9); };
   const auto tera = [](double rate) { return format_figure(rate * 1e-12); };
   emit(fmt::format(
@@ -141,44 +156,64 @@ void print_cluster(const PlanReport& report, const std::optional<std::string>& f
   if (hosts > 1) emit(fmt::format("  between hosts:  {}\n", describe(cluster.between_hosts)));
 }
 
-Row row_for(const Candidate& one, bool chosen) {
+Row row_for(const Candidate& one, char mark) {
   const auto split = [](double figure, const Cost& cost) {
-    return fmt::format("{} {:>3.0f}%", format_figure(figure), 100 * cost.network / cost.total());
+    return fmt::format("{} {:>2.0f}%", format_estimate(figure), 100 * cost.network / cost.total());
   };
+  const Parallelism& ways = one.parallelism();
   const Prediction& speed = one.prediction;
-  const RankMemory& fullest = one.fit.fullest();
-  return {(chosen ? "* " : "  ") + one.parallelism().flags(),
-          std::to_string(one.parallelism().ranks()),
-          format_bytes(fullest.need.weights),
-          format_bytes(fullest.need.total()),
-          format_bytes(fullest.free_memory),
-          std::to_string(one.fit.context),
-          split(speed.first_token.total() * 1e3, speed.first_token),
-          split(1 / speed.next_token.total(), speed.next_token),
-          split(1 / speed.batch_token.total(), speed.batch_token),
-          std::to_string(speed.concurrency)};
+  const auto tokens = static_cast<double>(one.fit.all_cache_tokens());
+  return {
+      fmt::format("{} {}{}{}", mark, Parallelism{ways.tensor, ways.pipeline, ways.data}.flags(),
+                  ways.dp_attention ? " DPA" : "", ways.expert ? " EP" : ""),
+      format_bytes(one.fit.fullest().need.weights),
+      std::to_string(one.fit.context),
+      tokens < 999'500 ? format_estimate(tokens / 1e3) + "k" : format_estimate(tokens / 1e6) + "M",
+      split(speed.first_token.total() * 1e3, speed.first_token),
+      split(1 / speed.next_token.total(), speed.next_token),
+      split(1 / speed.batch_token.total(), speed.batch_token),
+      std::to_string(speed.concurrency)};
 }
 
 void print_table(const PlanReport& report, Goal goal) {
-  emit(fmt::format(
-      "\nPredicted for {} tokens in and {} out. Memory is the fullest rank's, with one context.\n"
-      "A percentage is the network's part of the time; the rest is compute.\n\n",
-      report.workload.input_len, report.workload.output_len));
+  emit(
+      fmt::format("\nPredicted for {} tokens in and {} out. Weights are the fullest rank's.\n"
+                  "A percentage is the network's part of the time; the rest is compute.\n\n",
+                  report.workload.input_len, report.workload.output_len));
   std::vector<Row> rows = {
-      {"", "", "", "", "", "longest", "first token", "one stream", "throughput", "requests"},
-      {"  layout", "ranks", "weights", "need", "free", "context", "ms", "tokens/s", "tokens/s",
-       "at once"}};
+      {"", "", "longest", "KV cache", "TTFT", "one stream", "throughput", "at"},
+      {"  layout", "weights", "context", "tokens", "ms", "tokens/s", "tokens/s", "once"}};
+  const Candidate& chosen = report.candidates[report.chosen];
+  const Candidate& for_generate = report.candidates[report.for_latency];
+  const Candidate& for_serve = report.candidates[report.for_throughput];
+  const auto mark_of = [&](const Candidate& one) {
+    return &one == &chosen ? '*' : &one == &for_serve ? 's' : &one == &for_generate ? 'g' : ' ';
+  };
   const std::vector<const Candidate*> all = ranked(report, goal);
-  for (size_t i = 0; i < std::min(all.size(), kMostRows); ++i) {
-    rows.push_back(row_for(*all[i], i == 0));
+  size_t shown = 0;
+  bool abbreviated = false;
+  for (const Candidate* one : all) {
+    if (shown >= kMostRows && mark_of(*one) == ' ') continue;
+    rows.push_back(row_for(*one, mark_of(*one)));
+    abbreviated |= one->parallelism().dp_attention || one->parallelism().expert;
+    ++shown;
   }
   print_rows(rows, 1);
-  if (all.size() > kMostRows) {
-    emit(fmt::format("  and {} slower ones, which --json lists\n", all.size() - kMostRows));
-  }
-  emit(fmt::format("\n* {}\n", report.reason));
+  if (all.size() > shown)
+    emit(fmt::format("  and {} slower ones, which --json lists\n", all.size() - shown));
+  if (abbreviated) emit("  DPA is --enable-dp-attention, and EP --enable-expert-parallel\n");
+
+  emit("\n");
+  print_wrapped("* " + report.reason);
+  const RankMemory& fullest = chosen.fit.fullest();
+  emit(fmt::format("  with one context, its fullest rank needs {} and has {}\n",
+                   format_bytes(fullest.need.total()), format_bytes(fullest.free_memory)));
+  print_wrapped(fmt::format("{} generate would choose {}", mark_of(for_generate),
+                            for_generate.parallelism().flags()));
+  print_wrapped(
+      fmt::format("{} serve would choose {}", mark_of(for_serve), for_serve.parallelism().flags()));
   if (!report.suggestions.empty()) emit("\nWhat would help:\n");
-  for (const Suggestion& one : report.suggestions) emit(fmt::format("  {}\n", one.text()));
+  for (const Suggestion& one : report.suggestions) print_wrapped("- " + one.text());
 }
 
 }  // namespace

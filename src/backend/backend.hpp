@@ -46,6 +46,22 @@ struct Experts {
   int32_t first;          // the number that the router gives the first of them
 };
 
+/// This rank's columns of an expert that every row takes, with a weight of 1.
+struct SharedExpert {
+  const Matrix& gate_up;
+  const Matrix& down;
+  // Activations, as `gated_linear` takes them.
+  TensorView scratch;
+  TensorView gated;
+};
+
+/// The arguments of Backend::route.
+struct Routing {
+  TensorView logits;
+  Router router;
+  ExpertChoice* choices;
+};
+
 /// The halves of MLA's up projection, for this rank's heads.
 struct MlaWeights {
   const Matrix& keys;    // [heads, latent, plain]: transposed, to take a query into the latent
@@ -98,6 +114,10 @@ struct OpLimits {
   int64_t index_top = 0;
   int64_t index_context = 0;
   uint32_t grouped_types = 0;  // the `bit_of` each grouped Matrix's type
+  // Of a head of attend_mla.
+  int64_t plain_dim = 0;
+  int64_t value_dim = 0;
+  bool float8_cache = false;
 
   static constexpr uint32_t bit_of(DType type) { return 1U << static_cast<int>(type); }
   bool operator==(const OpLimits&) const = default;
@@ -105,13 +125,15 @@ struct OpLimits {
   /// Limits whose scratch memory serves two models.
   OpLimits covering(OpLimits other) const {
     using L = OpLimits;
-    for (const auto most : {&L::rows, &L::linear_inputs, &L::head_dim, &L::vocab_size,
-                            &L::query_heads, &L::latent_dim, &L::quantized_values, &L::experts,
-                            &L::chosen_experts, &L::expert_width, &L::hidden, &L::delta_key_dim,
-                            &L::delta_value_dim, &L::index_dim, &L::index_top, &L::index_context}) {
+    for (const auto most :
+         {&L::rows, &L::linear_inputs, &L::head_dim, &L::vocab_size, &L::query_heads,
+          &L::latent_dim, &L::quantized_values, &L::experts, &L::chosen_experts, &L::expert_width,
+          &L::hidden, &L::delta_key_dim, &L::delta_value_dim, &L::index_dim, &L::index_top,
+          &L::index_context, &L::plain_dim, &L::value_dim}) {
       other.*most = std::max(other.*most, this->*most);
     }
     other.grouped_types |= grouped_types;
+    other.float8_cache |= float8_cache;
     return other;
   }
 };
@@ -209,7 +231,8 @@ class Backend {
                             const float* weight, float epsilon, TensorView activation) = 0;
 
   /// Each row of the activation `qkv` holds query heads, then `cache.kv_heads` keys, then as many
-  /// values. Turns the queries in place, and stores the turned keys and the values in `cache`.
+  /// values. Turns the queries in place, and stores the turned keys and the values in `cache`. The
+  /// keys may be overwritten.
   virtual void rotate_and_store(const Batch& batch, TensorView qkv, const Rotation& rotation,
                                 const KvCache& cache) = 0;
 
@@ -219,6 +242,13 @@ class Backend {
 
   /// Replaces each row of an activation with RMSNorm(row) * weight.
   virtual void norm(TensorView activation, const float* weight, float epsilon) = 0;
+
+  /// `norm` and then `linear`, but `activation` may or may not change.
+  virtual void normed_linear(TensorView activation, const float* norm_weight, float epsilon,
+                             const Matrix& weight, TensorView out) {
+    norm(activation, norm_weight, epsilon);
+    linear(activation, weight, nullptr, out);
+  }
 
   /// Both activations are cut into `weights.count` equal heads. Each head of `out` is the first
   /// `weights.cols` elements of that head of `input`, times that weightᵀ.
@@ -247,6 +277,16 @@ class Backend {
     per_head_linear(queries, weights.keys, absorbed);
     attend_absorbed(batch, absorbed, queries, cache, scale, mixed);
     per_head_linear(mixed, weights.values, out);
+  }
+
+  /// `rotate_and_store_latent` and then `attend_mla`.
+  virtual void store_and_attend_mla(const Batch& batch, TensorView queries, TensorView keys,
+                                    const MlaRotation& rotation, const MlaWeights& weights,
+                                    const KvCache& cache, float scale, TensorView scratch,
+                                    TensorView out) {
+    rotate_and_store_latent(batch, queries, static_cast<int32_t>(weights.keys.count), keys,
+                            rotation, cache);
+    attend_mla(batch, queries, weights, cache, scale, scratch, out);
   }
 
   /// Turns the activation `queries` in place, and stores each row of `keys` in the indexer's cache;
@@ -287,6 +327,19 @@ class Backend {
   virtual void add_experts(TensorView activation, const ExpertChoice* choices, int32_t chosen,
                            const Experts& experts, TensorView partial) = 0;
 
+  /// `route`, and then partial = the `shared` expert, if there is one, plus `add_experts`.
+  virtual void mix_experts(const Batch& batch, TensorView activation, const Routing& routing,
+                           const Experts& experts, const SharedExpert* shared, TensorView partial) {
+    route(batch, routing.logits, routing.router, routing.choices);
+    if (shared != nullptr) {
+      gated_linear(activation, shared->gate_up, nullptr, shared->scratch, shared->gated);
+      linear(shared->gated, shared->down, nullptr, partial);
+    } else {
+      zero(partial);
+    }
+    add_experts(activation, routing.choices, routing.router.chosen, experts, partial);
+  }
+
   /// out = silu(gate) * up, all activations.
   virtual void swiglu(TensorView gate, TensorView up, TensorView out) = 0;
 
@@ -297,17 +350,27 @@ class Backend {
   /// penalised sequence. A stale history is cleared first.
   virtual void record_history(const Batch& batch, const SamplerState& state) = 0;
 
-  /// Reports on fp32 `logits` [logit_count, n], which begin at `first_id`; n may be 0. The
-  /// candidates are the shard's top-k by score if the row is filtered and n < vocab_size, and else
-  /// the one token that wins the draw within the shard, of those that `batch.targets` allows.
-  /// `scores` is scratch of the same shape. A row that `needs_whole_row` must be given whole.
+  /// Reports on fp32 `logits` [logit_count, n], which begin at `first_id`; n may be 0. `scores` is
+  /// scratch of the same shape. A row that `needs_whole_row` must be given whole.
+  ///
+  /// The candidate is the token that wins the draw within the shard, of those that `batch.targets`
+  /// allows. But if n < vocab_size, a row that `keeps_few` gets the shard's top-k by score, and one
+  /// that `needs_masses` its *contenders*: the winner without filters, the winner among the tokens
+  /// likelier than that, and so on up to the likeliest. Wherever the filters cut, the first
+  /// contender that they keep wins. There are at most ln(n) + 1 on average.
   virtual void propose(const Batch& batch, const SamplerState& state, TensorView logits,
                        int64_t first_id, TensorView scores, Proposal* proposals) = 0;
 
-  /// Filters and draws among the candidates of `proposals` [shards, logit_count]. Writes
-  /// `tokens` [logit_count], and `last_output` for each sequence whose last row is a logit row.
+  /// For each row that `needs_masses`: finds the contenders among `proposals` [shards,
+  /// logit_count], and weighs against them the `scores` that `propose` left.
+  virtual void weigh(const Batch& batch, const Proposal* proposals, int shards, TensorView scores,
+                     Masses* masses) = 0;
+
+  /// Filters and draws among the candidates of `proposals` [shards, logit_count]. `masses` has that
+  /// shape too, unless there is one shard or no row needs them. Writes `tokens` [logit_count], and
+  /// `last_output` for each sequence whose last row is a logit row.
   virtual void decide(const Batch& batch, const SamplerState& state, const Proposal* proposals,
-                      int shards, SampledToken* tokens) = 0;
+                      const Masses* masses, int shards, SampledToken* tokens) = 0;
 
   // Speculation. With these a step can follow one with drafts before the host has read its result.
 

@@ -56,6 +56,11 @@ class Communicator {
   /// `all` [members, bytes] receives each member's `mine`, in rank order. The two do not overlap,
   /// and `bytes` is a multiple of 4.
   virtual void all_gather(const void* mine, void* all, size_t bytes) = 0;
+  /// `shares` are consecutive rows of a dense view of `reduce_type`, some for each member. This
+  /// gives a member's own their sum over all members, and may change the others.
+  virtual void reduce_scatter(TensorView partial, std::span<const Range> shares) = 0;
+  /// This gives every member each one's own. They may be rounded as an all-reduce's terms are.
+  virtual void all_gather_rows(TensorView rows, std::span<const Range> shares) = 0;
   /// Between two members only, and outside a graph. A send may wait for its receive.
   virtual void send(const void* data, size_t bytes, int member) = 0;
   virtual void receive(void* data, size_t bytes, int member) = 0;

@@ -7,40 +7,14 @@
 #include <tuple>
 #include <vector>
 
+#include "comm/wire_format.hpp"
+
 namespace tandem {
 namespace {
 
 void grow(std::vector<std::byte>& buffer, size_t bytes) {
   if (buffer.size() < bytes) buffer.resize(bytes);
 }
-
-/// The form in which fp32 values travel. Its units are values, or for kInt8 groups of them.
-struct WireFormat {
-  DType type;
-
-  bool grouped() const { return type == DType::kInt8; }
-  size_t unit_bytes() const { return grouped() ? sizeof(Int8Group) : size_of(type); }
-  int64_t units_in(TensorView view) const {
-    return view.rows * (grouped() ? Int8Group::in_row(view.cols) : view.cols);
-  }
-
-  void pack(TensorView view, Range units, std::byte* to) const {
-    if (grouped()) return pack_int8(view, units, reinterpret_cast<Int8Group*>(to));
-    convert(view.row<float>(0) + units.begin, DType::kFloat32, to, type, units.size());
-  }
-
-  void unpack(const std::byte* from, Range units, bool add, TensorView view) const {
-    if (grouped()) return unpack_int8(reinterpret_cast<const Int8Group*>(from), units, add, view);
-    float* total = view.row<float>(0) + units.begin;
-    if (!add) return convert(from, type, total, DType::kFloat32, units.size());
-    float widened[1024];
-    for (size_t done = 0, count = units.size(); done < count; done += std::size(widened)) {
-      const size_t run = std::min(std::size(widened), count - done);
-      convert(from + done * size_of(type), type, widened, DType::kFloat32, run);
-      for (size_t i = 0; i < run; ++i) total[done + i] += widened[i];
-    }
-  }
-};
 
 /// One all-reduce as it travels. Each rank adds up a share of its units: in one round, all of them.
 struct AllReduce {
@@ -131,6 +105,31 @@ class HostCommunicator final : public Communicator {
     durations_.erase(durations_.begin(), durations_.end() - 1);
   }
 
+  void reduce_scatter(TensorView partial, std::span<const Range> shares) override {
+    const Range all{shares.front().begin, shares.back().end};
+    if (all.empty()) return;
+    const auto part_for = lay_out_rows(partial, shares);
+    wire_.pack_rows(partial.slice_rows(all), packed_rows_.data());
+    const std::span<std::byte> own = part_for(self_);
+    grow(gathered_, own.size() * size());
+    const auto term_from = [&](int rank) {
+      return rank == self_ ? own : std::span(gathered_).subspan(rank * own.size(), own.size());
+    };
+    finish_swap(begin_swap(part_for, term_from));
+    for (int rank = 0; rank < size(); ++rank) {
+      wire_.unpack_rows(term_from(rank).data(), rank > 0, partial.slice_rows(shares[self_]));
+    }
+  }
+
+  void all_gather_rows(TensorView rows, std::span<const Range> shares) override {
+    const Range all{shares.front().begin, shares.back().end};
+    if (all.empty()) return;
+    const auto part_of = lay_out_rows(rows, shares);
+    wire_.pack_rows(rows.slice_rows(shares[self_]), part_of(self_).data());
+    finish_swap(begin_swap([&](int) { return part_of(self_); }, part_of));
+    wire_.unpack_rows(packed_rows_.data(), false, rows.slice_rows(all));
+  }
+
   void send(const void* data, size_t bytes, int member) override {
     const Clock::time_point began = Clock::now();
     control_.hand_over({{Outgoing{members_[member], {static_cast<const std::byte*>(data), bytes}}}},
@@ -152,14 +151,26 @@ class HostCommunicator final : public Communicator {
  private:
   int size() const { return static_cast<int>(members_.size()); }
 
+  /// Gives each member's place in `packed_rows_`.
+  std::function<std::span<std::byte>(int)> lay_out_rows(TensorView view,
+                                                        std::span<const Range> shares) {
+    const size_t row_bytes = wire_.row_bytes(view.cols);
+    grow(packed_rows_, (shares.back().end - shares.front().begin) * row_bytes);
+    return [this, shares, row_bytes](int rank) {
+      return std::span(packed_rows_)
+          .subspan((shares[rank].begin - shares.front().begin) * row_bytes,
+                   shares[rank].size() * row_bytes);
+    };
+  }
+
   Ticket begin_swap(const auto& send_to, const auto& receive_from) {
     sends_.clear();
     receives_.clear();
     // Each rank starts with its neighbour, so that no one link is hit by all at once.
     for (int step = 1; step < size(); ++step) {
       const int peer = (self_ + step) % size();
-      sends_.push_back({members_[peer], send_to(peer)});
-      receives_.push_back({members_[peer], receive_from(peer)});
+      if (!send_to(peer).empty()) sends_.push_back({members_[peer], send_to(peer)});
+      if (!receive_from(peer).empty()) receives_.push_back({members_[peer], receive_from(peer)});
     }
     const Clock::time_point began = Clock::now();
     const Ticket ticket = control_.begin(sends_, receives_);
@@ -227,6 +238,7 @@ class HostCommunicator final : public Communicator {
   uint64_t finished_ = 0;
   std::vector<float> unrounded_;
   std::vector<std::byte> gathered_;
+  std::vector<std::byte> packed_rows_;
   std::vector<Outgoing> sends_;
   std::vector<Incoming> receives_;
 

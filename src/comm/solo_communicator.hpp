@@ -14,6 +14,8 @@ class SoloCommunicator final : public Communicator {
 
   DType reduce_type() const override { return DType::kFloat32; }
   void all_reduce(TensorView /*partial*/) override {}
+  void reduce_scatter(TensorView /*partial*/, std::span<const Range> /*shares*/) override {}
+  void all_gather_rows(TensorView /*rows*/, std::span<const Range> /*shares*/) override {}
 
   void all_gather(const void* mine, void* all, size_t bytes) override {
     const auto words = static_cast<int64_t>(bytes / sizeof(float));

@@ -105,6 +105,8 @@ struct Batch {
   BatchRole role;
   /// For sparse attention: `pages` has an entry for each token, page * kPageTokens + offset.
   bool lists_tokens;
+  /// A copy of `sequences` in host memory, or null. It is not anchored.
+  const BatchSequence* host_sequences;
 
   /// The position of a row's token, which keys its draw. An MTP layer's row has the next one.
   constexpr int32_t token_position(int32_t row) const {

@@ -31,10 +31,10 @@ struct SamplingSettings {
     return repetition_penalty != 1 || presence_penalty != 0 || frequency_penalty != 0;
   }
   constexpr bool filtered() const { return !greedy() && (top_k > 0 || top_p < 1 || min_p > 0); }
-  /// Whether the filters may keep more than kMaxCandidates tokens.
-  constexpr bool needs_whole_row() const {
-    return filtered() && (top_k == 0 || top_k > kMaxCandidates);
-  }
+  // A filtered row is exactly one of these three.
+  constexpr bool keeps_few() const { return filtered() && top_k > 0 && top_k <= kMaxCandidates; }
+  constexpr bool needs_masses() const { return filtered() && top_k == 0; }
+  constexpr bool needs_whole_row() const { return filtered() && top_k > kMaxCandidates; }
 };
 
 struct RankedToken {

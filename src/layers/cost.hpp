@@ -27,6 +27,8 @@ struct ShardCost {
   double sequence_bytes = 0;   // of recurrent state
   double attention_flops = 0;  // for a row and a token of its context
   double index_flops = 0;      // likewise
+  double expanded_flops = 0;   // likewise, of MLA in the expanded form
+  double expansion_flops = 0;  // for each token that it expands
   double launches = 0;         // of a GPU's kernels, in a decode step
   int64_t scratch_cols = 0;
   OpLimits op_limits;  // with no rows
@@ -48,8 +50,9 @@ inline void ShardCost::add(const ShardCost& other, double times) {
     (this->*size).values += times * (other.*size).values;
     (this->*size).bytes += times * (other.*size).bytes;
   }
-  for (const auto total : {&C::lookup_bytes, &C::vector_bytes, &C::page_bytes, &C::sequence_bytes,
-                           &C::attention_flops, &C::index_flops, &C::launches}) {
+  for (const auto total :
+       {&C::lookup_bytes, &C::vector_bytes, &C::page_bytes, &C::sequence_bytes, &C::attention_flops,
+        &C::index_flops, &C::expanded_flops, &C::expansion_flops, &C::launches}) {
     this->*total += times * other.*total;
   }
   scratch_cols = std::max(scratch_cols, other.scratch_cols);

@@ -7,8 +7,8 @@
 
 namespace tandem {
 
-/// Runs attention on the rows of this rank's DP group, whose cache it holds. Its term of the other
-/// rows is zero, so the all-reduce that follows also joins the DP groups.
+/// Runs attention on the rows of this rank's DP group, whose cache it holds. The other rows are
+/// neither read nor written.
 class DpAttention final : public Sublayer {
  public:
   explicit DpAttention(std::unique_ptr<Sublayer> attention) : attention_(std::move(attention)) {}
@@ -16,6 +16,7 @@ class DpAttention final : public Sublayer {
   PartialOutput operator()(const Pass& pass, TensorView input) const override {
     const Range rows = pass.dp_group.rows;
     if (rows.size() == input.rows) return (*attention_)(pass, input);
+    if (rows.empty()) return {pass.partial};
     const Pass own{.backend = pass.backend,
                    .group = pass.group,
                    .batch = pass.dp_group.batch,
@@ -23,7 +24,6 @@ class DpAttention final : public Sublayer {
                    .sampler = pass.sampler,
                    .partial = pass.partial.slice_rows(rows),
                    .scratch = pass.scratch.first_rows(rows.size())};
-    pass.backend.zero(pass.partial);
     return {pass.partial, (*attention_)(own, input.slice_rows(rows)).bias};
   }
 

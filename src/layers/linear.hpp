@@ -19,6 +19,9 @@ class Linear {
   /// For a weight split by columns: this rank's term of every output.
   PartialOutput contribute(const Pass& pass, TensorView input) const;
 
+  /// For an op that does more than multiply. It has no bias.
+  const Matrix& weight() const { return *weight_; }
+
  private:
   const Weights::MatrixSlot& weight_;
   const Buffer& bias_;

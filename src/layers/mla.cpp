@@ -57,11 +57,12 @@ Mla::Mla(Weights& weights, const std::string& module, const Rope& rope, bool nei
       amplitude_(rope.amplitude),
       neighbours_(neighbours),
       scale_(softmax_scale(weights.shape().latent, rope)) {
-  weights.declare_work(scratch_.cols(), 10);
+  weights.declare_work(scratch_.cols(), 7);
   if (weights.shape().latent.query_rank == 0) return;
   expansion_.emplace(QueryExpansion{
       weights.vector({{module + ".q_a_layernorm.weight", Axis::kQueryRank}}),
       Linear(weights, {{module + ".q_b_proj", Axis::kQueries}}, Axis::kQueryRank, false)});
+  weights.declare_work(0, 1);
   if (weights.shape().indexer.heads == 0) return;
   const std::string indexer = module + ".indexer.";
   index_.emplace(IndexWeights{
@@ -71,7 +72,7 @@ Mla::Mla(Weights& weights, const std::string& module, const Rope& rope, bool nei
       weights.vector({{indexer + "k_norm.weight", Axis::kIndexDim}}),
       weights.vector({{indexer + "k_norm.bias", Axis::kIndexDim}}),
       Linear(weights, {{indexer + "weights_proj", Axis::kIndexHeads}}, Axis::kHidden, false)});
-  weights.declare_work(0, 6);
+  weights.declare_work(0, 8);
 }
 
 /// The scores' constant factors are left out, as they change no choice.
@@ -104,8 +105,13 @@ void Mla::attend_sparse(const Pass& pass, TensorView input, TensorView query_lat
 TensorView Mla::queries_from(const Pass& pass, TensorView down) const {
   if (!expansion_) return down;
   const TensorView queries = scratch_.view(pass, kQueries);
-  pass.backend.norm(down, data_of(expansion_->norm), kInnerEpsilon);
-  expansion_->up.project(pass, down, queries);
+  if (index_) {  // which reads the normalised `down` too
+    pass.backend.norm(down, data_of(expansion_->norm), kInnerEpsilon);
+    expansion_->up.project(pass, down, queries);
+  } else {
+    pass.backend.normed_linear(down, data_of(expansion_->norm), kInnerEpsilon,
+                               expansion_->up.weight(), queries);
+  }
   return queries;
 }
 
@@ -119,13 +125,13 @@ PartialOutput Mla::operator()(const Pass& pass, TensorView input) const {
   const TensorView queries = queries_from(pass, down.slice_cols({0, key_begin}));
   const MlaRotation rotation{data_of(frequencies_), amplitude_, neighbours_, data_of(latent_norm_),
                              kInnerEpsilon};
-  pass.backend.rotate_and_store_latent(pass.batch, queries, heads_,
-                                       down.slice_cols({key_begin, down.cols}), rotation, cache_);
+  const TensorView keys = down.slice_cols({key_begin, down.cols});
   if (index_) {
+    pass.backend.rotate_and_store_latent(pass.batch, queries, heads_, keys, rotation, cache_);
     attend_sparse(pass, input, down.slice_cols({0, key_begin}), queries, heads);
   } else {
-    pass.backend.attend_mla(pass.batch, queries, {*keys_, *values_}, cache_, scale_,
-                            scratch_.view(pass, kAbsorbed), heads);
+    pass.backend.store_and_attend_mla(pass.batch, queries, keys, rotation, {*keys_, *values_},
+                                      cache_, scale_, scratch_.view(pass, kAbsorbed), heads);
   }
   return output_.contribute(pass, heads);
 }

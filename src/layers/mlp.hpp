@@ -35,6 +35,12 @@ class Mlp final : public Sublayer {
     return down_.contribute(pass, gated);
   }
 
+  /// Unless it has biases or an output gate.
+  SharedExpert as_shared_expert(const Pass& pass) const {
+    return {gate_up_.weight(), down_.weight(), scratch_.view(pass, kGateAndUp),
+            scratch_.view(pass, kGated)};
+  }
+
  private:
   enum Cut { kGateAndUp, kGated, kOutputGate };
 

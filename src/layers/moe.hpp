@@ -28,6 +28,7 @@ class Moe final : public Sublayer {
   const Weights::MatrixSlot& gate_up_;
   const Weights::MatrixSlot& down_;
   int32_t first_expert_;
+  bool shared_gate_;
   std::optional<Mlp> shared_;
 };
 

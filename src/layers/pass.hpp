@@ -5,6 +5,7 @@
 
 #include "backend/backend.hpp"
 #include "comm/communicator.hpp"
+#include "layers/row_shares.hpp"
 
 namespace tandem {
 
@@ -21,6 +22,7 @@ struct Pass {
   TensorView scratch;        // [ShardCost::scratch_cols], activations
   TensorView router_logits;  // [experts], fp32
   ExpertChoice* choices;     // [chosen experts]
+  RowShares shares;
 };
 
 /// This rank's term of a sublayer's output.

@@ -133,6 +133,12 @@ const Buffer& Weights::constant(std::span<const std::byte> bytes) {
 const KvCache& Weights::kv_cache(int64_t kv_heads, int64_t head_dim, int64_t latent_dim) {
   declared_.attention_flops +=
       2.0 * shard_.query_heads.size() * (head_dim + (latent_dim > 0 ? latent_dim : head_dim));
+  if (const MlaShape& mla = shape_.latent; latent_dim > 0 && shape_.indexer.heads == 0) {
+    declared_.expanded_flops +=
+        2.0 * shard_.query_heads.size() * (mla.plain + mla.rotary + mla.value);
+    declared_.expansion_flops +=
+        2.0 * shard_.query_heads.size() * latent_dim * (mla.plain + mla.value);
+  }
   return state_.paged({.kv_heads = static_cast<int32_t>(kv_heads),
                        .head_dim = static_cast<int32_t>(head_dim),
                        .latent_dim = static_cast<int32_t>(latent_dim)});
@@ -174,7 +180,10 @@ ShardCost Weights::cost(const ElementTypes& types) const {
                                        .delta_value_dim = shape_.delta.value_dim,
                                        .index_dim = shape_.indexer.head_dim,
                                        .index_top = shape_.indexer.top,
-                                       .index_context = shape_.indexer.context};
+                                       .index_context = shape_.indexer.context,
+                                       .plain_dim = shape_.latent.plain,
+                                       .value_dim = shape_.latent.value,
+                                       .float8_cache = types.cache == DType::kFloat8};
   for (const DeclaredMatrix& matrix : matrices_) {
     const auto& [rows, cols, weight, count] = matrix.recipe.format();
     const double bytes = count * weight.held_as(types.dense_weights).bytes(rows, cols);

@@ -39,16 +39,19 @@ MtpNames mtp_names(const ModelShape& shape) {
 class LayerStack {
  public:
   LayerStack(Weights& weights, const Plan& plan, Range layers, const std::string& final_norm)
-      : final_norm_(weights, final_norm, plan.epsilon) {
+      : final_norm_(weights, final_norm, plan.epsilon,
+                    layers.end < weights.shape().layers ? Place::kEndOfStage : Place::kElsewhere) {
     for (int64_t index = layers.begin; index < layers.end; ++index) {
       const ModelShape& shape = weights.shape();
       const std::string layer = index < shape.layers ? layer_name(index) : mtp_names(shape).layer;
       weights.in_attention(true);
-      blocks_.push_back({Boundary(weights, layer + "input_layernorm", plan.epsilon),
-                         std::make_unique<DpAttention>(plan.attention(weights, layer, index)),
-                         layer + "self_attn"});
+      blocks_.push_back(
+          {Boundary(weights, layer + "input_layernorm", plan.epsilon, Place::kBeforeAttention),
+           std::make_unique<DpAttention>(plan.attention(weights, layer, index)),
+           layer + "self_attn"});
       weights.in_attention(false);
-      blocks_.push_back({Boundary(weights, layer + "post_attention_layernorm", plan.epsilon),
+      blocks_.push_back({Boundary(weights, layer + "post_attention_layernorm", plan.epsilon,
+                                  Place::kAfterAttention),
                          plan.feed_forward(weights, layer, index), layer + "mlp"});
     }
   }
@@ -73,6 +76,8 @@ class LayerStack {
   }
 
  private:
+  using Place = Boundary::Place;
+
   struct Block {
     Boundary boundary;
     std::unique_ptr<Sublayer> sublayer;

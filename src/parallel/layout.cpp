@@ -167,6 +167,12 @@ std::vector<int> Layout::group_of(int rank) const {
   return ranks;
 }
 
+std::vector<int> Layout::dp_group_of(int rank) const {
+  std::vector<int> ranks = group_of(rank);
+  std::erase_if(ranks, [&](int other) { return coords[other].dp_group != coords[rank].dp_group; });
+  return ranks;
+}
+
 std::vector<int> Layout::pipeline_of(int rank) const {
   const RankCoords& own = coords[rank];
   if (own.idle()) return {rank};

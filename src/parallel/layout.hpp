@@ -50,6 +50,8 @@ struct Layout {
   }
   /// The ranks that share each layer with `rank`, by member. An idle rank is alone.
   std::vector<int> group_of(int rank) const;
+  /// Those of them that share its attention.
+  std::vector<int> dp_group_of(int rank) const;
   /// The ranks that are the same member as `rank` of their stages, by stage.
   std::vector<int> pipeline_of(int rank) const;
   /// Whether `rank` would run a draft model: one does for each DP group, on the last stage.

@@ -47,9 +47,9 @@ std::vector<Parallelism> parallelisms_for(const ModelShape& shape, int ranks) {
       if (ranks % (tensor * pipeline) != 0 || pipeline > shape.layers) continue;
       const int replicas = ranks / tensor / pipeline;
       all.push_back({tensor, pipeline, replicas});
-      if (shape.experts.count == 0 || tensor == 1) continue;
-      all.push_back({tensor, pipeline, replicas, true});
-      for (int dp_groups = 2; replicas == 1 && dp_groups <= tensor; ++dp_groups) {
+      if (shape.experts.count == 0 || tensor == 1 || replicas > 1) continue;
+      all.push_back({tensor, pipeline, 1, true});
+      for (int dp_groups = 2; dp_groups <= tensor; ++dp_groups) {
         if (tensor % dp_groups != 0) continue;
         for (const bool expert : {false, true})
           all.push_back({tensor, pipeline, dp_groups, expert, true});
@@ -63,7 +63,13 @@ Parallelism complete(const ParallelismRequest& request, const ModelShape& shape,
   Parallelism asked{1, request.pipeline.value_or(1), request.data.value_or(1), request.expert,
                     request.dp_attention};
   asked.tensor = request.tensor.value_or(std::max(ranks / asked.pipeline / asked.replicas(), 1));
-  if (asked.dp_attention) asked.data = request.data.value_or(asked.tensor);
+  if (asked.expert && !asked.dp_attention && asked.data > 1) {
+    // As in vLLM, where -tp counts one DP group's ranks and the experts lie on all.
+    asked.tensor *= asked.data;
+    asked.dp_attention = true;
+  } else if (asked.dp_attention) {
+    asked.data = request.data.value_or(asked.tensor);
+  }
   asked.dp_attention &= asked.data > 1;
   const std::string objection = objection_to(asked, shape, ranks);
   if (objection.empty()) return asked;

@@ -23,8 +23,8 @@ class Reasoner {
 
   std::string figure(const Candidate& one) const {
     const double seconds = one.cost(goal_).total();
-    return goal_ == Goal::kLatency ? format_figure(seconds) + " s"
-                                   : format_figure(1 / seconds) + " tokens/s";
+    return goal_ == Goal::kLatency ? format_estimate(seconds) + " s"
+                                   : format_estimate(1 / seconds) + " tokens/s";
   }
 
   std::string why_not_more_hosts() const {

@@ -107,6 +107,14 @@ std::string describe(Link link) {
                      format_figure(fast ? megabits / 1000 : megabits), fast ? 'G' : 'M');
 }
 
+std::string format_estimate(double value) {
+  if (!(value > 0) || std::isinf(value)) return fmt::format("{}", value);
+  const double unit = std::pow(10.0, std::floor(std::log10(value)) - 1);
+  const double rounded = std::round(value / unit) * unit;
+  return fmt::format("{:.{}f}", rounded,
+                     std::max(1 - static_cast<int>(std::floor(std::log10(rounded))), 0));
+}
+
 std::string format_figure(double value) {
   const int decimals = value > 0 ? 2 - static_cast<int>(std::floor(std::log10(value))) : 0;
   return fmt::format("{:.{}f}", value, std::clamp(decimals, 0, 4));

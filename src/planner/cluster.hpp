@@ -72,5 +72,7 @@ Cluster coarsened(Cluster measured);
 std::string describe(Link link);
 /// With about three digits, and no exponent.
 std::string format_figure(double value);
+/// With the two significant digits that a prediction deserves.
+std::string format_estimate(double value);
 
 }  // namespace tandem

@@ -20,7 +20,7 @@ Fit fit_with(const Cluster& cluster, const Deployment& deployment, const Paralle
   }
   fit.fits = fit.context >= deployment.least_context;
   fit.sequences = deployment.sequences;
-  fit.cache_tokens = fit.context * deployment.sequences;
+  fit.cache_tokens = fit.context * limits_of(deployment, parallelism).sequences;
   for (const int rank : fit.layout.active) {
     RankMemory& memory = fit.memory[rank];
     memory.need = footprints[rank].need_for(std::max(fit.context, deployment.least_context));

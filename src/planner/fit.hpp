@@ -26,6 +26,8 @@ struct Fit {
   bool fits = false;
 
   const RankMemory& fullest() const;
+  /// Of all replicas and DP groups.
+  int64_t all_cache_tokens() const { return cache_tokens * layout.parallelism.data; }
 };
 
 /// The context for whose sake shard sizes are made unequal, and a slower layout is taken.

@@ -45,6 +45,7 @@ Deployment deployment_of(const EngineOptions& options, const ModelSpec& spec, bo
   const int64_t context = options.max_model_len.value_or(spec.context);
   ElementTypes types = ElementTypes::on(gpu, type);
   types.int8_wire = options.wire_dtype == WireDtype::kInt8;
+  if (options.kv_cache_dtype == KvCacheDtype::kFp8) types.cache = DType::kFloat8;
   const auto model = std::make_shared<DryRun>(spec, stored, types);
   Deployment deployment{
       .model = model,
@@ -67,6 +68,12 @@ Deployment deployment_of(const EngineOptions& options, const ModelSpec& spec, bo
       return deployment_of(asked, with_mtp(spec), gpu, stored, type);
     };
   }
+  if (types.cache != DType::kFloat8) {
+    deployment.with_float8_cache = [=, asked = options]() mutable {
+      asked.kv_cache_dtype = KvCacheDtype::kFp8;
+      return deployment_of(asked, spec, gpu, stored, type);
+    };
+  }
   if (spec.shape.scheme->formats.empty() && bits_of(spec.shape.quantization.type) > 4) {
     deployment.in_four_bits = [=] {
       return deployment_of(options, quantized_as(spec, in_four_bits()), gpu, stored, type);
@@ -79,7 +86,7 @@ SchedulerLimits limits_of(const Deployment& deployment, const Parallelism& paral
   const auto for_dp_group = [&](int64_t total) {
     return static_cast<int32_t>(ceil_div(total, parallelism.dp_groups()));
   };
-  const int32_t step_tokens = for_dp_group(deployment.step_tokens);
+  const int32_t step_tokens = for_dp_group(deployment.step_tokens) * parallelism.dp_groups();
   return {.sequences = for_dp_group(deployment.sequences),
           .step_tokens = step_tokens,
           .stages = parallelism.pipeline,

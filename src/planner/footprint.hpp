@@ -36,6 +36,8 @@ struct Deployment {
   std::function<Deployment()> with_mtp;
   /// The same with --quantization int4, unless it is quantised already.
   std::function<Deployment()> in_four_bits;
+  /// The same with --kv-cache-dtype fp8, unless it has that.
+  std::function<Deployment()> with_float8_cache;
 
   /// Null unless `rank` runs it.
   const DraftModelCost* draft_model_on(const Layout& layout, int rank) const {

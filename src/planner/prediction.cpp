@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <numeric>
 
-#include "parallel/stages.hpp"
 #include "planner/step_cost.hpp"
 #include "scheduler/step.hpp"
 
@@ -27,9 +26,8 @@ class Schedule {
       : cost_(cluster, deployment, layout, replica, network),
         stages_(layout.parallelism.pipeline),
         dp_groups_(layout.parallelism.dp_groups()),
-        dp_step_tokens_(static_cast<double>(ceil_div(deployment.step_tokens, dp_groups_))),
-        least_chunk_(least_chunk_of(deployment.shape, deployment.gpu,
-                                    ceil_div(deployment.step_tokens, dp_groups_))),
+        step_tokens_(limits_of(deployment, layout.parallelism).step_tokens),
+        least_chunk_(limits_of(deployment, layout.parallelism).least_chunk),
         drafts_(deployment.drafts),
         input_(static_cast<double>(workload.input_len)),
         output_(static_cast<double>(workload.output_len)) {}
@@ -37,6 +35,7 @@ class Schedule {
   /// Until all have their first token. Chunks follow each other through the stages.
   double prompts(int64_t requests) const {
     const double dp_groups = static_cast<double>(std::min(requests, dp_groups_));
+    const double share = step_tokens_ / dp_groups;
     const auto legs_of = [&](double dp_rows) {
       const double rows = dp_rows * dp_groups;
       return cost_.legs({.rows = rows,
@@ -47,16 +46,16 @@ class Schedule {
                          .alone = requests == 1 && dp_rows == input_});
     };
     double left = static_cast<double>(ceil_div(requests, dp_groups_)) * input_;
-    const std::vector<double> full = legs_of(dp_step_tokens_);
+    const std::vector<double> full = legs_of(share);
     const double followed = kFollowedSteps + static_cast<double>(kChunksPerStage * stages_);
-    const double skipped = std::max(std::floor(left / dp_step_tokens_) - followed, 0.0);
-    left -= skipped * dp_step_tokens_;
+    const double skipped = std::max(std::floor(left / share) - followed, 0.0);
+    left -= skipped * share;
 
     std::vector<double> free_at(full.size());
     std::vector<double> ended;
     while (left > 0) {
-      const double rows = std::min(chunk_of(left), left);
-      const std::vector<double> legs = rows == dp_step_tokens_ ? full : legs_of(rows);
+      const double rows = std::min(chunk_of(left, share), left);
+      const std::vector<double> legs = rows == share ? full : legs_of(rows);
       // As many steps are in flight as there are stages.
       double now = std::ssize(ended) < stages_ ? 0 : ended[ended.size() - stages_];
       for (size_t leg = 0; leg < legs.size(); ++leg) {
@@ -84,7 +83,7 @@ class Schedule {
     double tokens = 0;
     for (int drafts = 0; drafts <= (acceptance > 0 ? drafts_.most : 0); ++drafts) {
       const double rows = sequences * (1 + drafts);
-      if (drafts > 0 && rows > dp_groups * dp_step_tokens_) break;
+      if (drafts > 0 && rows > step_tokens_) break;
       tokens += std::pow(acceptance, drafts);
       const double seconds = round_of(cost_.legs({.rows = rows,
                                                   .logit_rows = rows,
@@ -118,10 +117,10 @@ class Schedule {
   }
 
  private:
-  double chunk_of(double left) const {
-    if (stages_ == 1) return dp_step_tokens_;
+  double chunk_of(double left, double share) const {
+    if (stages_ == 1) return share;
     const int64_t chunk = prompt_chunk(static_cast<int64_t>(left), stages_, least_chunk_);
-    return std::min(static_cast<double>(chunk), dp_step_tokens_);
+    return std::min(static_cast<double>(chunk), share);
   }
 
   /// When `steps` circle through the legs, each waits for its own lap or for the slowest leg.
@@ -132,7 +131,7 @@ class Schedule {
   StepCost cost_;
   int64_t stages_;
   int64_t dp_groups_;
-  double dp_step_tokens_;
+  double step_tokens_;
   int64_t least_chunk_;
   DraftSettings drafts_;
   double input_;

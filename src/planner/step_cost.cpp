@@ -14,8 +14,7 @@ constexpr double kGpuLaunchSeconds = 40e-6 / 9;
 constexpr double kCpuLaunchSeconds = 5e-6 / 9;
 /// Attention's share of the FLOP/s.
 constexpr double kAttentionEfficiency = 0.5;
-/// Moved by a layer's norms and residual additions, for each value of a row. No rank is spared
-/// them.
+/// Moved by a layer's norms and residual additions, for each value of a row.
 constexpr double kResidualBytes = 24;
 constexpr double kFlopsPerLogit = 20;
 /// A token decays a recurrent state, multiplies by it twice, and adds to it.
@@ -118,17 +117,23 @@ double StepCost::compute(const Stage& stage, const Member& member, const StepSiz
       indexer.heads > 0 ? std::min<double>(step.context, indexer.top) : step.context;
   const double index_share = 1.0 * indexer.head_dim / (indexer.head_dim + shape.head_dim);
   const double tokens_read = index_share * step.context + (1 - index_share) * attended;
+  const double expanded =
+      weights.expanded_flops + weights.expansion_flops * step.sequences / step.rows;
+  const double pair_flops =
+      expanded > 0 ? std::min(expanded, weights.attention_flops) : weights.attention_flops;
   const double attention =
       overlapped(step.sequences / step.dp_groups *
                      (tokens_read * weights.page_bytes / kPageTokens + 2 * weights.sequence_bytes),
                  dp_rows *
-                     (attended * weights.attention_flops + step.context * weights.index_flops +
+                     (attended * pair_flops + step.context * weights.index_flops +
                       weights.sequence_bytes * kFlopsPerStateByte) /
                      kAttentionEfficiency,
                  speed);
+  const double residual_rows =
+      parallelism_.dp_attention ? dp_rows * parallelism_.data / parallelism_.tensor : step.rows;
   const double fixed =
       weights.launches * (deployment_.gpu ? kGpuLaunchSeconds : kCpuLaunchSeconds) +
-      stage.layers * step.rows * shape.hidden * kResidualBytes / speed.bandwidth;
+      stage.layers * residual_rows * shape.hidden * kResidualBytes / speed.bandwidth;
   const double logits = step.logit_rows * weights.head.values / shape.hidden;
   const double head =
       gemm(weights.head, step.logit_rows, speed) + logits * kFlopsPerLogit / speed.flop_rate;
@@ -170,9 +175,19 @@ double StepCost::collectives(const Stage& stage, const StepSize& step, double co
   const double pause = computing / reduces;
   // A gather moves half as much as an all-reduce of its result.
   const auto gather = [&](double bytes) { return all_reduce(stage, bytes / 2, pause); };
-  // The first stage waits for the plan to reach its members, and a later one gathers its input.
-  return gather(&stage == &stages_.front() ? 0 : values * sizeof(float)) +
-         reduces * all_reduce(stage, wire_bytes(stage, step.rows), pause) +
+  double layers = reduces * all_reduce(stage, wire_bytes(stage, step.rows), pause);
+  if (parallelism_.dp_attention) {
+    // Each becomes a reduce-scatter or an all-gather among all, and the other within a DP group.
+    const int sharers = parallelism_.tensor / parallelism_.data;
+    const double own_bytes = values / step.dp_groups * size_of(deployment_.types.wire);
+    const Link link =
+        sharers <= stage.most_on_a_host ? cluster_.within_host : cluster_.between_hosts;
+    layers = reduces * (gather(wire_bytes(stage, step.rows)) +
+                        all_reduce_over(link, sharers, own_bytes / 2, pause));
+  }
+  // The first stage waits for the plan to reach its members, and a later one may gather its input.
+  const bool gathers_input = &stage != &stages_.front() && !parallelism_.dp_attention;
+  return gather(gathers_input ? values * sizeof(float) : 0) + layers +
          gather(&stage == &stages_.back() ? step.logit_rows * sizeof(Proposal) * parallelism_.tensor
                                           : 0);
 }

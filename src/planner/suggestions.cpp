@@ -60,6 +60,10 @@ std::vector<Suggestion> what_would_help(const Candidate& chosen, bool keep_layou
     small.draft_model = deployment.draft_model;
     consider("--quantization int4", "answers change", std::move(small));
   }
+  // The CPU's attention is bound by arithmetic, and a draft model's cost would have to be redone.
+  if (deployment.with_float8_cache && deployment.gpu && !deployment.draft_model) {
+    consider("--kv-cache-dtype fp8", "answers change slightly", deployment.with_float8_cache());
+  }
   const std::vector<std::string> hosts = cluster.hosts();
   if (!deployment.types.int8_wire && std::ranges::count(hosts, hosts[0]) < std::ssize(hosts)) {
     Deployment narrow = deployment;

@@ -70,9 +70,14 @@ void choose(const EngineOptions& options, const Deployment& deployment, PlanRepo
   const Parallelism asked = complete(request, deployment.shape, cluster.size());
   std::vector<Candidate>& all = report.candidates;
   all = candidates_for(cluster, deployment, report.workload);
+  const auto note_best = [&] {
+    report.for_latency = &best_of(all, deployment, Goal::kLatency) - all.data();
+    report.for_throughput = &best_of(all, deployment, Goal::kThroughput) - all.data();
+    return options.optimize_for == Goal::kLatency ? report.for_latency : report.for_throughput;
+  };
   if (request.empty()) {
     if (all.empty()) refuse_unfit(nearest_fit(cluster, deployment));
-    report.chosen = &best_of(all, deployment, options.optimize_for) - all.data();
+    report.chosen = note_best();
     report.reason =
         reason_for(all[report.chosen], all, cluster, report.workload, options.optimize_for);
     return;
@@ -85,9 +90,8 @@ void choose(const EngineOptions& options, const Deployment& deployment, PlanRepo
     const Prediction prediction = predict(cluster, deployment, fit, report.workload);
     all.push_back({std::move(fit), prediction});
   }
-  report.reason =
-      fmt::format("{} was asked for; without layout flags Tandem would choose {}", asked.flags(),
-                  best_of(all, deployment, options.optimize_for).parallelism().flags());
+  report.reason = fmt::format("{} was asked for; without layout flags Tandem would choose {}",
+                              asked.flags(), all[note_best()].parallelism().flags());
 }
 
 }  // namespace

@@ -25,6 +25,9 @@ struct PlanReport {
   Workload workload;
   std::vector<Candidate> candidates;
   size_t chosen = 0;
+  // What `generate` and `serve` would choose with no layout flags.
+  size_t for_latency = 0;
+  size_t for_throughput = 0;
   std::string reason;
   std::vector<Suggestion> suggestions;
 };

@@ -155,10 +155,10 @@ std::string Rank::settle_layout(const EngineOptions& options, const Reporter& re
   const DeviceInfo device = backend_->info();
   const WeightFormat& weights = spec().shape.quantization;
   reporter.log(
-      LogLevel::kInfo, "{} in {}{} on {} ({}){}", spec().family, name_of(type_),
+      LogLevel::kInfo, "{} in {}{}{} on {} ({}){}", spec().family, name_of(type_),
       weights.quantized() ? fmt::format(" with {}-bit weights", bits_of(weights.type)) : "",
-      device.kind, device.description,
-      control_.size() == 1 ? "" : ", " + describe(layout_, control_));
+      deployment_.types.cache == DType::kFloat8 ? " and an FP8 KV cache" : "", device.kind,
+      device.description, control_.size() == 1 ? "" : ", " + describe(layout_, control_));
   if (!chosen.reason.empty()) reporter.log(LogLevel::kInfo, "{}", chosen.reason);
   if (!chosen.suggestion.empty()) reporter.log(LogLevel::kInfo, "{}", chosen.suggestion);
   if (!choice.cuda && !choice.reason.empty()) {
@@ -197,6 +197,9 @@ void Rank::join_groups(const Reporter& reporter) {
   }
   group_ = join(layout_.parallelism.tensor, members,
                 int8 ? CommunicatorUse::kInt8Collectives : CommunicatorUse::kCollectives);
+  const Parallelism& ways = layout_.parallelism;
+  dp_group_ = join(ways.dp_attention ? ways.tensor / ways.data : 1,
+                   layout_.dp_group_of(control_.rank()), CommunicatorUse::kCollectives);
   pipeline_ = join(layout_.parallelism.pipeline, layout_.pipeline_of(control_.rank()),
                    CommunicatorUse::kPipeline);
 }
@@ -241,8 +244,9 @@ void Rank::load(const EngineOptions& options, const Reporter& reporter) {
     shape.draft_model = &draft_weights_->shape();
     shape.draft_scratch_cols = deployment_.draft_model->cost.scratch_cols;
   }
-  worker_.emplace(RankParts{*backend_, *group_, *pipeline_, control_, *model_, draft_model_.get()},
-                  shape, limits_, options.enforce_eager, reporter);
+  worker_.emplace(
+      RankParts{*backend_, *group_, *dp_group_, *pipeline_, control_, *model_, draft_model_.get()},
+      shape, limits_, options.enforce_eager, reporter);
   reporter.log(LogLevel::kDebug, "{} of weights; {} pages of cache, of {} each",
                format_bytes(static_cast<uint64_t>(cost.weight_bytes())), limits_.pages,
                format_bytes(static_cast<uint64_t>(cost.page_bytes)));
@@ -250,7 +254,8 @@ void Rank::load(const EngineOptions& options, const Reporter& reporter) {
 
 CollectiveTimes Rank::collective_times() const {
   CollectiveTimes times = group_->times();
-  times.network += pipeline_->times().network;
+  times.network += dp_group_->times().network + pipeline_->times().network;
+  times.waiting += dp_group_->times().waiting;
   return times;
 }
 
@@ -262,6 +267,7 @@ RankStats Rank::stats() const {
 
 void Rank::abandon() {
   group_->abandon();
+  dp_group_->abandon();
   pipeline_->abandon();
 }
 

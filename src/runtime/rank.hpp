@@ -64,6 +64,7 @@ class Rank {
   RankStats stats_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Communicator> group_;
+  std::unique_ptr<Communicator> dp_group_;
   std::unique_ptr<Communicator> pipeline_;
   std::optional<Weights> weights_;
   std::unique_ptr<Model> model_;

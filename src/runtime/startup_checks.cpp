@@ -86,6 +86,7 @@ void check_ranks_agree(const EngineOptions& options, const ModelShape& shape, in
       {"--load-format", options.load_format == LoadFormat::kDummy ? "dummy" : "safetensors"},
       {"--enforce-eager", options.enforce_eager ? "set" : "unset"},
       {"--wire-dtype", options.wire_dtype == WireDtype::kInt8 ? "int8" : "auto"},
+      {"--kv-cache-dtype", options.kv_cache_dtype == KvCacheDtype::kFp8 ? "fp8" : "auto"},
       {"--enable-prefix-caching", options.enable_prefix_caching ? "set" : "unset"},
       {"--stall-timeout", fmt::format("{:g}", options.stall_timeout_seconds)},
       {"--max-model-len", number(options.max_model_len)},

@@ -1,18 +1,41 @@
 #include "scheduler/dp_schedulers.hpp"
 
 #include <algorithm>
+#include <utility>
 
 namespace tandem {
 
-DpSchedulers::DpSchedulers(const SchedulerLimits& limits) : dp_slots_(limits.sequences) {
+DpSchedulers::DpSchedulers(const SchedulerLimits& limits)
+    : dp_slots_(limits.sequences), step_tokens_(limits.step_tokens) {
   for (int dp_group = 0; dp_group < limits.dp_groups; ++dp_group) dp_groups_.emplace_back(limits);
 }
 
+/// Those that want least go first, and each is offered an equal share of what is left. So no prompt
+/// holds up another DP group's streams, and a lone one gets the whole step.
+std::vector<std::optional<StepPlan>> DpSchedulers::plan_each() {
+  std::vector<std::pair<int32_t, size_t>> turns;
+  for (size_t index = 0; index < dp_groups_.size(); ++index) {
+    turns.emplace_back(dp_groups_[index].demand(), index);
+  }
+  std::ranges::sort(turns);
+  std::vector<std::optional<StepPlan>> plans(dp_groups_.size());
+  int32_t rows = step_tokens_;
+  auto rivals = static_cast<int32_t>(turns.size());
+  for (const auto& [demand, index] : turns) {
+    std::optional<StepPlan>& plan = plans[index] = dp_groups_[index].plan(rows / rivals--);
+    if (!plan) continue;
+    for (const SequenceStep& step : plan->sequences)
+      rows -= static_cast<int32_t>(step.tokens.size());
+  }
+  return plans;
+}
+
 std::optional<StepPlan> DpSchedulers::plan() {
+  std::vector<std::optional<StepPlan>> plans = plan_each();
   StepPlan joined;
   std::vector<Part> parts;
   for (int dp_group = 0; dp_group < std::ssize(dp_groups_); ++dp_group) {
-    std::optional<StepPlan> plan = dp_groups_[dp_group].plan();
+    std::optional<StepPlan>& plan = plans[dp_group];
     if (!plan) continue;
     parts.push_back({dp_group, plan->step, plan->sequences.size()});
     for (SequenceStep& sequence : plan->sequences) {

@@ -8,7 +8,7 @@
 namespace tandem {
 
 /// A replica's schedulers, one for each DP group, whose plans run together as one step. Each DP
-/// group has pages of its own. Without DP attention there is one.
+/// group has pages of its own, and they share the step's rows. Without DP attention there is one.
 class DpSchedulers {
  public:
   explicit DpSchedulers(const SchedulerLimits& limits);
@@ -35,7 +35,10 @@ class DpSchedulers {
     size_t sequences;
   };
 
+  std::vector<std::optional<StepPlan>> plan_each();
+
   int32_t dp_slots_;
+  int32_t step_tokens_;
   std::deque<Scheduler> dp_groups_;
   std::deque<std::vector<Part>> in_flight_;
   int64_t next_step_ = 0;

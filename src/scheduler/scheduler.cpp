@@ -74,8 +74,17 @@ std::optional<SequenceEvent> Scheduler::cancel(RequestId id) {
   return std::nullopt;
 }
 
-Scheduler::Budget Scheduler::next_budget() const {
-  const int32_t most = limits_.step_tokens;
+int32_t Scheduler::demand() const {
+  int64_t rows = 0;
+  for (const Sequence& sequence : running_) rows += sequence.unscheduled();
+  auto next = waiting_.begin();
+  for (int64_t free = slots_.available(); free > 0 && next != waiting_.end(); --free) {
+    rows += next++->length();
+  }
+  return static_cast<int32_t>(std::min<int64_t>(rows, limits_.step_tokens));
+}
+
+Scheduler::Budget Scheduler::next_budget(int32_t most) const {
   if (limits_.stages == 1) return {most, most};
   int64_t decodes = 0;
   int64_t prompt_tokens = 0;
@@ -93,10 +102,10 @@ Scheduler::Budget Scheduler::next_budget() const {
           static_cast<int32_t>(decodes)};
 }
 
-std::optional<StepPlan> Scheduler::plan() {
+std::optional<StepPlan> Scheduler::plan(int32_t rows) {
   StepPlan plan;
   std::vector<Flight> flights;
-  auto [budget, decodes] = next_budget();
+  auto [budget, decodes] = next_budget(rows);
   bool starved = false;
   // A prompt still being read is the youngest, so it gets what the decodes leave of the budget.
   for (auto sequence = running_.begin(); sequence != running_.end() && !starved; ++sequence) {
@@ -123,7 +132,7 @@ std::optional<StepPlan> Scheduler::plan() {
   if (flights.empty()) return std::nullopt;
   plan.step = next_step_++;
   in_flight_.push_back({std::move(flights)});
-  if (limits_.drafts.on()) speculate(plan, in_flight_.back());
+  if (limits_.drafts.on()) speculate(plan, in_flight_.back(), rows);
   return plan;
 }
 
@@ -227,13 +236,13 @@ void Scheduler::schedule(Queue::iterator sequence, int32_t tokens, StepPlan& pla
   plan.sequences.push_back(std::move(step));
 }
 
-void Scheduler::speculate(StepPlan& plan, StepInFlight& step) {
+void Scheduler::speculate(StepPlan& plan, StepInFlight& step, int32_t most_rows) {
   std::vector<Speculator::Part> parts;
   for (size_t i = 0; i < step.flights.size(); ++i) {
     parts.push_back({*step.flights[i].sequence, plan.sequences[i]});
     step.rows += static_cast<int32_t>(plan.sequences[i].tokens.size());
   }
-  step.passes = speculator_.plan(parts, limits_.step_tokens - step.rows, pages_);
+  step.passes = speculator_.plan(parts, step.rows, most_rows - step.rows, pages_);
   for (size_t i = 0; i < step.flights.size(); ++i) {
     Flight& flight = step.flights[i];
     flight.drafts = plan.sequences[i].drafts;

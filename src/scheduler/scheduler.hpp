@@ -80,7 +80,11 @@ class Scheduler {
   /// The next step, which may be planned before earlier ones are committed. Nothing, if no work
   /// can start before a commit or a submission. In a pipeline it holds one stage's share of the
   /// work, and no sequence whose last token is still on its way.
-  std::optional<StepPlan> plan();
+  std::optional<StepPlan> plan() { return plan(limits_.step_tokens); }
+  /// The same, with at most `rows`.
+  std::optional<StepPlan> plan(int32_t rows);
+  /// About the rows that it could plan now, up to those of a whole step.
+  int32_t demand() const;
   /// Takes the result of the oldest plan in flight.
   std::vector<SequenceEvent> commit(const StepResult& result);
   /// Of the newest plan, in its order. Earlier plans that sample its sequences must be committed.
@@ -115,14 +119,14 @@ class Scheduler {
     int32_t decodes;
   };
 
-  Budget next_budget() const;
+  Budget next_budget(int32_t most) const;
   bool needs_skipped(const Sequence& sequence) const;
   bool admit(Queue::iterator sequence, int32_t& skip_budget);
   void publish_pages(Sequence& sequence);
   bool make_room(Queue::iterator sequence, int32_t tokens);
   void schedule(Queue::iterator sequence, int32_t tokens, StepPlan& plan,
                 std::vector<Flight>& flights);
-  void speculate(StepPlan& plan, StepInFlight& step);
+  void speculate(StepPlan& plan, StepInFlight& step, int32_t most_rows);
   void land(const Flight& flight, std::span<const SampledToken> tokens,
             std::vector<SequenceEvent>& events);
   SequenceEvent accept(Queue::iterator sequence, const SampledToken& token, bool scored);

@@ -47,12 +47,11 @@ DraftOffer Speculator::offer_to_verify(const Sequence& sequence) const {
   return offer;
 }
 
-void Speculator::add_drafts(std::span<const Part> decodes, int32_t spare_rows,
+void Speculator::add_drafts(std::span<const Part> decodes, int32_t rows, int32_t spare_rows,
                             PagePool& pages) const {
   std::vector<DraftOffer> offers;
   for (const Part& part : decodes) offers.push_back(offer_to_verify(part.sequence));
-  const std::vector<int32_t> counts =
-      policy_.to_verify(offers, step_tokens_ - spare_rows, spare_rows);
+  const std::vector<int32_t> counts = policy_.to_verify(offers, rows, spare_rows);
   for (size_t i = 0; i < decodes.size(); ++i) {
     const auto& [sequence, step] = decodes[i];
     step.drafts = within_pages(sequence, counts[i], pages);
@@ -118,7 +117,7 @@ DraftPolicy::Passes Speculator::passes_of(std::span<const Part> parts) const {
   return passes;
 }
 
-DraftPolicy::Passes Speculator::plan(std::span<const Part> parts, int32_t spare_rows,
+DraftPolicy::Passes Speculator::plan(std::span<const Part> parts, int32_t rows, int32_t spare_rows,
                                      PagePool& pages) {
   std::vector<Part> sampled;
   std::vector<Part> decodes;
@@ -128,7 +127,7 @@ DraftPolicy::Passes Speculator::plan(std::span<const Part> parts, int32_t spare_
     if (step.draws()) sampled.push_back(part);
     if (step.draws() && step.tokens.size() == 1) decodes.push_back(part);
   }
-  add_drafts(decodes, spare_rows, pages);
+  add_drafts(decodes, rows, spare_rows, pages);
   if (settings_.source == Speculation::kNgram) {  // they cost next to nothing to make
     for (const Part& part : sampled) part.step.next_drafts.count = settings_.most;
   } else {

@@ -18,9 +18,10 @@ class Speculator {
 
   explicit Speculator(const SchedulerLimits& limits);
 
-  /// Adds drafts to a plan, in the `spare_rows` that it has left and the pages that are available.
-  /// Returns the drafter's work.
-  DraftPolicy::Passes plan(std::span<const Part> parts, int32_t spare_rows, PagePool& pages);
+  /// Adds drafts to a plan of `rows`, in the `spare_rows` that it has left and the pages that are
+  /// available. Returns the drafter's work.
+  DraftPolicy::Passes plan(std::span<const Part> parts, int32_t rows, int32_t spare_rows,
+                           PagePool& pages);
 
   /// With each sequence's result, once its `tokens` are committed. `offered` is whether drafts had
   /// been made for that step, and `drafted` whether it made any.
@@ -31,7 +32,8 @@ class Speculator {
  private:
   double usual_chance(const Sequence& sequence) const;
   DraftOffer offer_to_verify(const Sequence& sequence) const;
-  void add_drafts(std::span<const Part> decodes, int32_t spare_rows, PagePool& pages) const;
+  void add_drafts(std::span<const Part> decodes, int32_t rows, int32_t spare_rows,
+                  PagePool& pages) const;
   void request_drafts(std::span<const Part> decodes, PagePool& pages) const;
   DraftPolicy::Passes passes_of(std::span<const Part> parts) const;
 

@@ -24,7 +24,7 @@ struct DraftSettings {
 /// Of each DP group.
 struct SchedulerLimits {
   int32_t sequences = 0;    // running at once
-  int32_t step_tokens = 0;  // computed in one step
+  int32_t step_tokens = 0;  // that all DP groups share in a step; a multiple of their number
   int32_t context = 0;      // prompt and answer together; the pages must hold this many
   int32_t pages = 0;
   int32_t idle_pages = 0;   // kept only for their prefix; 0 turns the prefix cache off

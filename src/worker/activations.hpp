@@ -22,7 +22,7 @@ struct Activations {
 
   /// Over the rows from `first_row` on. What lasts only for a sublayer shares its memory with
   /// another micro-batch.
-  Pass pass(Backend& backend, Communicator& group, const PlacedBatch& placed,
+  Pass pass(Backend& backend, Communicator& group, const DpMember& self, const PlacedBatch& placed,
             const SamplerState& sampler, TensorView residual, int64_t first_row = 0) const {
     const Range rows{first_row, first_row + placed.batch.row_count};
     return {.backend = backend,
@@ -35,7 +35,8 @@ struct Activations {
             .normed = normed.slice_rows(rows),
             .scratch = scratch.first_rows(rows.size()),
             .router_logits = router_logits.first_rows(rows.size()),
-            .choices = choices};
+            .choices = choices,
+            .shares = {group, self, placed.dp_rows}};
   }
 
   TensorView partial;

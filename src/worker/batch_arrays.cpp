@@ -124,6 +124,7 @@ DpBatch fill_dp_batch(const Lineup& lineup, Range own, const Batch& whole, const
   }
   dp_group.tokens += first_row;
   dp_group.sequences = device.dp_sequences;
+  dp_group.host_sequences = host.dp_sequences;
   dp_group.sequence_of_row = device.dp_sequence_of_row;
   return {{first_row, first_row + dp_group.row_count}, dp_group};
 }
@@ -191,15 +192,18 @@ std::pair<PlacedBatch, size_t> BatchWriter::write(std::span<const BatchEntry> en
       role == BatchRole::kDraftModel ? Range{dp_group_, dp_group_ + 1} : Range{0, dp_groups_};
   Lineup lineup;
   Range own;
+  std::vector<Range> dp_rows;
   auto next = entries.begin();
   for (int64_t dp_group = dp_groups.begin; dp_group < dp_groups.end; ++dp_group) {
     const int64_t first = std::ssize(lineup);
     while (next != entries.end() && next->dp_group == dp_group) lineup.push_back(&*next++);
     if (bucket.rows > 0) pad(lineup, first, bucket);
     if (dp_group == dp_group_) own = {first, std::ssize(lineup)};
+    const int64_t first_row = dp_rows.empty() ? 0 : dp_rows.back().end;
+    dp_rows.push_back({first_row, first_row + count(std::span(lineup).subspan(first)).row_count});
   }
 
-  PlacedBatch placed{count(lineup)};
+  PlacedBatch placed{.batch = count(lineup), .dp_rows = std::move(dp_rows)};
   Batch& batch = placed.batch;
   batch.role = role;
   const bool whole = own.size() == batch.sequence_count;
@@ -213,6 +217,7 @@ std::pair<PlacedBatch, size_t> BatchWriter::write(std::span<const BatchEntry> en
   batch.logit_rows = device.logit_rows;
   batch.targets = device.targets;
   batch.sequences = device.sequences;
+  batch.host_sequences = host.sequences;
   batch.pages = batch.skipped = reinterpret_cast<const int32_t*>(lists_);
   batch.biases = reinterpret_cast<const RankedToken*>(lists_);
   placed.sources = device.sources;

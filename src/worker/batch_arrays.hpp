@@ -36,7 +36,8 @@ struct Bucket {
 struct PlacedBatch {
   Batch batch;
   DpBatch dp_group;
-  const int32_t* sources;  // [rows], for an MTP layer
+  std::vector<Range> dp_rows;  // of each DP group in it
+  const int32_t* sources;      // [rows], for an MTP layer
   // By entry.
   std::vector<int32_t> first_rows;
   std::vector<int32_t> first_logit_rows;
@@ -88,16 +89,17 @@ class BatchWriter {
 };
 
 /// The most rows in a step, sequences, and logit rows at a time, in all DP groups together.
-inline int32_t max_rows(const SchedulerLimits& limits) {
-  return limits.dp_groups * limits.step_tokens;
-}
+inline int32_t max_rows(const SchedulerLimits& limits) { return limits.step_tokens; }
 inline int32_t max_slots(const SchedulerLimits& limits) {
   return limits.dp_groups * limits.sequences;
 }
 inline int32_t max_logit_rows(const SchedulerLimits& limits) {
   // Drafts fill no more than that before they lose, and further rows go in chunks.
   const int32_t drafted = std::min(limits.sequences * (1 + limits.drafts.most), 256);
-  return limits.dp_groups * std::min(std::max(limits.sequences, drafted), limits.step_tokens);
+  return std::min(limits.dp_groups * std::max(limits.sequences, drafted), limits.step_tokens);
+}
+inline int32_t max_masks(const SchedulerLimits& limits) {
+  return std::min(max_slots(limits) * (1 + limits.drafts.most), limits.step_tokens);
 }
 
 }  // namespace tandem

@@ -5,8 +5,9 @@ namespace tandem {
 BatchEntry Drafter::first_entry(const BatchEntry& verified, const DraftRequest& request) const {
   BatchEntry entry{.sequence = verified.sequence, .dp_group = verified.dp_group};
   BatchSequence& sequence = entry.sequence;
-  // A draft need not be exact, and so never needs ranks to exchange whole rows.
-  if (sequence.sampling.needs_whole_row()) sequence.sampling.top_k = kMaxCandidates;
+  // A draft need not be exact, and so ranks exchange only their candidates.
+  if (sequence.sampling.filtered() && !sequence.sampling.keeps_few())
+    sequence.sampling.top_k = kMaxCandidates;
   sequence.sampling.top_logprobs = sequence.skipped_count = sequence.drafts = 0;
   if (request.count > 0) entry.targets = {kSampled};
   entry.tokens.assign(mtp() ? verified.tokens.size() : request.rows, kLastOutput);
@@ -67,8 +68,8 @@ void Drafter::run_pass(const PlacedBatch& placed, bool first) const {
   const ProfilerRange range(backend, "draft");
   const Batch& batch = placed.batch;
   complete_batch(backend, placed, parts_.state);
-  const Pass pass =
-      parts_.activations.pass(backend, parts_.group, placed, parts_.state, parts_.residual);
+  const Pass pass = parts_.activations.pass(backend, parts_.group, parts_.self, placed,
+                                            parts_.state, parts_.residual);
   if (mtp()) {
     parts_.model.forward_mtp(pass, first ? parts_.activations.normed : parts_.head_input,
                              placed.sources);
@@ -80,7 +81,7 @@ void Drafter::run_pass(const PlacedBatch& placed, bool first) const {
   const TensorView input = parts_.head_input.first_rows(batch.logit_count);
   backend.gather_rows(pass.normed, batch.logit_rows, input);
   parts_.model.compute_logits(backend, input, parts_.sampler.logits(batch.logit_count));
-  parts_.sampler.sample(backend, parts_.group, batch, parts_.state, 0, false);
+  parts_.sampler.sample(backend, parts_.group, batch, parts_.state, 0, SampledFrom::kCandidates);
   backend.keep_tokens(batch, parts_.state, parts_.sampler.tokens());
 }
 

@@ -18,6 +18,7 @@ class Drafter {
     BatchRole role;
     Backend& backend;
     Communicator& group;
+    DpMember self;
     const Model& model;
     const Activations& activations;
     TensorView residual;

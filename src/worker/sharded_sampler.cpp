@@ -26,7 +26,7 @@ std::vector<Range> vocab_shards(const Layout& layout, int rank) {
 }
 
 ShardedSampler::ShardedSampler(Arena& arena, std::vector<Range> shards, int member,
-                               size_t logit_rows, size_t token_rows)
+                               size_t logit_rows, size_t token_rows, size_t masks)
     : shards_(std::move(shards)), mine_(shards_[member]) {
   for (const Range ids : shards_) stride_ = std::max(stride_, round_up(ids.size(), 8));
   const size_t rows = logit_rows;
@@ -34,7 +34,9 @@ ShardedSampler::ShardedSampler(Arena& arena, std::vector<Range> shards, int memb
   scratch_ = arena.take<float>(rows * shards_.size() * stride_);
   proposals_ = arena.take<Proposal>(rows);
   all_proposals_ = arena.take<Proposal>(rows * shards_.size());
-  masks_ = arena.take<uint32_t>(rows * mask_words(shards_.back().end));
+  masses_ = arena.take<Masses>(rows);
+  all_masses_ = arena.take<Masses>(rows * shards_.size());
+  masks_ = arena.take<uint32_t>(masks * mask_words(shards_.back().end));
   tokens_ = arena.take<SampledToken>(token_rows);
 }
 
@@ -55,23 +57,23 @@ TensorView ShardedSampler::gather_whole_rows(Backend& backend, Communicator& gro
 }
 
 void ShardedSampler::sample(Backend& backend, Communicator& group, const Batch& batch,
-                            const SamplerState& state, int64_t first, bool whole_rows) const {
-  const auto propose = [&](TensorView logits, int64_t first_id) {
-    TensorView scores = logits;
-    scores.data = scratch_;
-    backend.propose(batch, state, logits, first_id, scores, proposals_);
-  };
+                            const SamplerState& state, int64_t first, SampledFrom from) const {
+  const int64_t rows = batch.logit_count;
   const auto shards = static_cast<int>(shards_.size());
-  if (shards == 1 || whole_rows) {
-    propose(shards == 1 ? logits(batch.logit_count)
-                        : gather_whole_rows(backend, group, batch.logit_count),
-            0);
-    backend.decide(batch, state, proposals_, 1, tokens_ + first);
-  } else {
-    propose(logits(batch.logit_count), mine_.begin);
-    group.all_gather(proposals_, all_proposals_, batch.logit_count * sizeof(Proposal));
-    backend.decide(batch, state, all_proposals_, shards, tokens_ + first);
+  const bool whole = shards == 1 || from == SampledFrom::kWholeRows;
+  const TensorView own =
+      whole && shards > 1 ? gather_whole_rows(backend, group, rows) : logits(rows);
+  TensorView scores = own;
+  scores.data = scratch_;
+  backend.propose(batch, state, own, whole ? 0 : mine_.begin, scores, proposals_);
+  if (whole) return backend.decide(batch, state, proposals_, nullptr, 1, tokens_ + first);
+
+  group.all_gather(proposals_, all_proposals_, rows * sizeof(Proposal));
+  if (from == SampledFrom::kMasses) {
+    backend.weigh(batch, all_proposals_, shards, scores, masses_);
+    group.all_gather(masses_, all_masses_, rows * sizeof(Masses));
   }
+  backend.decide(batch, state, all_proposals_, all_masses_, shards, tokens_ + first);
 }
 
 }  // namespace tandem

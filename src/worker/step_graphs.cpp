@@ -35,13 +35,14 @@ Bucket bucket_of(std::span<const BatchEntry> entries, BatchRole role,
     counts[entry.dp_group].rows += rows;
     counts[entry.dp_group].logit_rows += logit_rows;
   }
-  const int32_t sequences = std::min(limits.sequences, limits.step_tokens);
-  const int32_t most = std::min(sequences * (1 + limits.drafts.most), limits.step_tokens);
+  const int32_t share = limits.step_tokens / limits.dp_groups;  // as every DP group is padded
+  const int32_t sequences = std::min(limits.sequences, share);
+  const int32_t most = std::min(sequences * (1 + limits.drafts.most), share);
   const int32_t logit_rows = padded(std::ranges::max(counts, {}, &Bucket::logit_rows).logit_rows,
                                     target ? most : sequences);
   int32_t rows = 0;
   for (const Bucket own : counts) rows = std::max(rows, own.rows + logit_rows - own.logit_rows);
-  if (rows > std::min(kMaxGraphRows, limits.step_tokens)) return {};
+  if (rows > std::min(kMaxGraphRows, share)) return {};
   return {padded(rows, most), logit_rows};
 }
 

@@ -8,6 +8,7 @@
 #include "comm/control.hpp"
 #include "core/reporter.hpp"
 #include "worker/batch_arrays.hpp"
+#include "worker/sharded_sampler.hpp"
 
 namespace tandem {
 
@@ -16,7 +17,7 @@ struct StepKind {
   enum class Part : uint8_t { kWhole, kForward, kSample, kFirstDraft, kNextDraft };
 
   Bucket bucket;  // with no rows if no graph is to serve it
-  bool whole_rows = false;
+  SampledFrom sampled_from = SampledFrom::kCandidates;
   Part part = Part::kWhole;
 
   auto operator<=>(const StepKind&) const = default;  // NOLINT(modernize-use-nullptr)

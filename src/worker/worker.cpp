@@ -30,6 +30,8 @@ Worker::Worker(const RankParts& parts, const WorkerShape& shape, const Scheduler
                bool eager, const Reporter& reporter)
     : parts_(parts),
       shape_(shape),
+      self_{&parts.dp_group, shape.layout.coords[shape.rank].member,
+            shape.layout.parallelism.tensor},
       limits_(limits),
       pads_(parts.backend.info().graphs),
       asynchronous_(parts.backend.info().asynchronous),
@@ -52,7 +54,7 @@ Worker::Worker(const RankParts& parts, const WorkerShape& shape, const Scheduler
   // A second one lets the next step be queued while the device still runs this one.
   for (int i = 0; i < (asynchronous_ ? 2 : 1); ++i) {
     stagings_.push_back({backend.allocate_staging(BatchWriter::staging_bytes(limits)),
-                         backend.allocate_staging(max_logit_rows(limits) * mask_bytes),
+                         backend.allocate_staging(max_masks(limits) * mask_bytes),
                          backend.allocate_staging(max_rows(limits) * sizeof(SampledToken)),
                          backend.allocate_staging(max_slots(limits) * sizeof(DraftSlot))});
   }
@@ -66,16 +68,24 @@ void Worker::make_drafter() {
   const Workspace& own = workspace_;
   const int32_t dp_group = shape_.layout.coords[shape_.rank].dp_group;
   if (const auto& draft = own.draft_model) {
-    drafter_.emplace(
-        Drafter::Parts{BatchRole::kDraftModel, parts_.backend, alone_, *parts_.draft_model,
-                       draft->activations, draft->residual, own.draft_head_input, draft->sampler,
-                       own.state, draft_model_graphs_},
-        limits_, dp_group);
-  } else if (limits_.drafts.source == Speculation::kMtp) {
-    drafter_.emplace(Drafter::Parts{BatchRole::kMtp, parts_.backend, parts_.group, parts_.model,
-                                    own.activations, own.link.residual(max_rows(limits_)),
-                                    own.draft_head_input, own.sampler, own.state, graphs_},
+    drafter_.emplace(Drafter::Parts{BatchRole::kDraftModel,
+                                    parts_.backend,
+                                    alone_,
+                                    {},
+                                    *parts_.draft_model,
+                                    draft->activations,
+                                    draft->residual,
+                                    own.draft_head_input,
+                                    draft->sampler,
+                                    own.state,
+                                    draft_model_graphs_},
                      limits_, dp_group);
+  } else if (limits_.drafts.source == Speculation::kMtp) {
+    drafter_.emplace(
+        Drafter::Parts{BatchRole::kMtp, parts_.backend, parts_.group, self_, parts_.model,
+                       own.activations, own.link.residual(max_rows(limits_)), own.draft_head_input,
+                       own.sampler, own.state, graphs_},
+        limits_, dp_group);
   }
 }
 
@@ -93,9 +103,10 @@ void Worker::start(const StepPlan& plan) {
     table.resize(sequence.kept_pages);
     table.insert(table.end(), sequence.pages.begin(), sequence.pages.end());
     flight.requests.push_back(sequence.next_drafts);
-    // A lone rank has them, and needs one graph.
-    flight.kind.whole_rows |= workspace_.link.last() && shape_.layout.parallelism.tensor > 1 &&
-                              sequence.logit_rows > 0 && sequence.sampling.needs_whole_row();
+    // A lone rank has whole rows, and needs one graph.
+    if (workspace_.link.last() && self_.members > 1 && sequence.logit_rows > 0) {
+      flight.kind.sampled_from = std::max(flight.kind.sampled_from, needs_of(sequence.sampling));
+    }
   }
   flight.masks = flight.writer.read(plan, page_tables_, flight.entries);
   if (pads_) flight.kind.bucket = bucket_of(flight.entries, BatchRole::kTarget, limits_);
@@ -105,7 +116,8 @@ void Worker::start(const StepPlan& plan) {
   // The copies stay outside the graph, as their sizes and staging memory change with each step.
   flight.placed = flight.writer.upload(flight.entries, flight.kind.bucket);
   flight.placed.batch.masks = workspace_.sampler.masks();
-  workspace_.link.receive(parts_.pipeline, parts_.group, flight.placed.batch.row_count);
+  workspace_.link.receive(parts_.pipeline, parts_.group, flight.placed.batch.row_count,
+                          shares_of(flight));
   const bool waits = flight.masks > 0 && workspace_.link.last();
   enqueue(flight, waits ? StepKind::Part::kForward : StepKind::Part::kWhole);
   in_flight_.push_back(std::move(flight));
@@ -114,7 +126,7 @@ void Worker::start(const StepPlan& plan) {
 void Worker::sample(const SampleCommand& command) {
   if (!workspace_.link.last()) return;
   Flight& flight = in_flight_.at(in_flight_.size() - 1);
-  if (flight.done || flight.masks > max_logit_rows(limits_) ||
+  if (flight.done || flight.masks > max_masks(limits_) ||
       std::ssize(command.masks) != flight.masks * mask_words(shape_.model.vocab)) {
     throw std::logic_error("these masks are not those that the latest step waits for");
   }
@@ -129,11 +141,11 @@ void Worker::enqueue(Flight& flight, StepKind::Part part) {
   flight.kind.part = part;
   flight.settled &= graphs_.run(flight.kind, [&] {
     if (part != StepKind::Part::kSample) run_forward(flight);
-    if (part != StepKind::Part::kForward) run_sampling(batch, flight.kind.whole_rows);
+    if (part != StepKind::Part::kForward) run_sampling(batch, flight.kind.sampled_from);
   });
   if (part == StepKind::Part::kForward) return;
 
-  workspace_.link.send(parts_.pipeline, batch.row_count);
+  workspace_.link.send(parts_.pipeline, batch.row_count, shares_of(flight));
   if (workspace_.link.last()) {
     const int64_t logit_rows =
         flight.placed.first_logit_rows.back() + std::ssize(flight.entries.back().targets);
@@ -189,7 +201,8 @@ void Worker::run_forward(Flight& flight) {
   const SamplerState& state = workspace_.state;
   const TensorView residual = workspace_.link.residual(batch.row_count);
   const auto pass_of = [&](const PlacedBatch& placed, int64_t first_row) {
-    return workspace_.activations.pass(backend, parts_.group, placed, state, residual, first_row);
+    return workspace_.activations.pass(backend, parts_.group, self_, placed, state, residual,
+                                       first_row);
   };
   if (workspace_.link.first()) backend.zero(residual);
   if (flight.kind.bucket.rows == 0 &&
@@ -220,7 +233,8 @@ void Worker::compute_logits(const Batch& batch, int32_t first) {
                               workspace_.sampler.logits(rows.size()));
 }
 
-void Worker::run_sampling(const Batch& batch, bool whole_rows) {
+void Worker::run_sampling(const Batch& batch, SampledFrom from) {
+  if (limits_.dp_groups > 1) parts_.dp_group.settle_times();
   if (!workspace_.link.last()) return parts_.group.settle_times();
   const ProfilerRange range(parts_.backend, "LM head and sampling");
   for (int32_t first = 0; first < batch.logit_count; first += max_logit_rows(limits_)) {
@@ -229,8 +243,7 @@ void Worker::run_sampling(const Batch& batch, bool whole_rows) {
     chunk.logit_count = std::min(max_logit_rows(limits_), batch.logit_count - first);
     chunk.logit_rows += first;
     chunk.targets += first;
-    workspace_.sampler.sample(parts_.backend, parts_.group, chunk, workspace_.state, first,
-                              whole_rows);
+    workspace_.sampler.sample(parts_.backend, parts_.group, chunk, workspace_.state, first, from);
   }
   if (!limits_.drafts.on()) return;
   parts_.backend.keep_tokens(batch, workspace_.state, workspace_.sampler.tokens());
@@ -246,6 +259,7 @@ bool Worker::finished() {
   // Afterwards, as a step also ends, with wrong values, when its collectives are aborted.
   parts_.control.check();
   parts_.group.check();
+  parts_.dp_group.check();
   parts_.pipeline.check();
   return reached;
 }

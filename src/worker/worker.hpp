@@ -15,6 +15,7 @@ namespace tandem {
 struct RankParts {
   Backend& backend;
   Communicator& group;
+  Communicator& dp_group;  // alone, unless attention is both DP and split
   Communicator& pipeline;
   Control& control;
   const Model& model;
@@ -72,16 +73,20 @@ class Worker {
     StepSpans spans;  // by the host's clock
   };
 
+  RowShares shares_of(const Flight& flight) const {
+    return {parts_.group, self_, flight.placed.dp_rows};
+  }
   void make_drafter();
   void enqueue(Flight& flight, StepKind::Part part);
   void enqueue_drafts(Flight& flight);
   void share_drafts(const Flight& flight);
   void run_forward(Flight& flight);
-  void run_sampling(const Batch& batch, bool whole_rows);
+  void run_sampling(const Batch& batch, SampledFrom from);
   void compute_logits(const Batch& batch, int32_t first);
 
   RankParts parts_;
   WorkerShape shape_;
+  DpMember self_;
   SchedulerLimits limits_;
   bool pads_;
   bool asynchronous_;

@@ -7,7 +7,7 @@ Workspace::Workspace(Arena& arena, const WorkerShape& shape, const SchedulerLimi
       activations(arena, shape.model, max_rows(limits), shape.scratch_cols, shape.types.activation,
                   shape.layout.parallelism.tensor > 1 ? shape.types.activation : DType::kFloat32),
       sampler(arena, vocab_shards(shape.layout, shape.rank), shape.layout.coords[shape.rank].member,
-              max_logit_rows(limits), max_rows(limits)),
+              max_logit_rows(limits), max_rows(limits), max_masks(limits)),
       state(take_sampler_state(arena, limits, shape.model.vocab)) {
   const DType activation = shape.types.activation;
   const int members = shape.layout.parallelism.tensor;

@@ -4,7 +4,7 @@ tandem_library(op_harness SOURCES attention_layer.cpp device.cpp expert_layer.cp
 
 # Compiled once, and linked whole into a program for each set of backends.
 add_library(tandem_op_suite OBJECT attention_test.cpp delta_rule_test.cpp dense_test.cpp
-            drafting_test.cpp sparse_attention_test.cpp
+            drafting_test.cpp float8_cache_test.cpp mix_experts_test.cpp sparse_attention_test.cpp
             experts_test.cpp float8_test.cpp fused_test.cpp grouped_test.cpp latent_test.cpp
             ops.cpp sampling_test.cpp)
 target_link_libraries(tandem_op_suite PUBLIC tandem_op_harness)

@@ -21,6 +21,17 @@ std::vector<AttentionStorage> attention_storages(DType activation) {
   return {{DType::kFloat32}, {DType::kBFloat16}, {DType::kFloat16}};
 }
 
+Grid float8_grid(std::mt19937& random, int64_t rows, int64_t cols, int64_t part) {
+  Grid grid = rounded_to(DType::kFloat8, random_grid(random, rows, cols, DType::kFloat32, 100));
+  for (auto first = grid.values.begin(); first != grid.values.end(); first += part) {
+    first[static_cast<int64_t>(random() % part)] =
+        random() % 2 == 0 ? kLargestFloat8 : -kLargestFloat8;
+    const double scale = std::ldexp(1, -6 - static_cast<int>(random() % 3));
+    std::for_each(first, first + part, [&](double& value) { value *= scale; });
+  }
+  return grid;
+}
+
 std::string describe(const AttentionShape& shape) {
   return fmt::format("{} heads of size {}, {} cache, aligned {}", shape.first_query.back(),
                      shape.head_dim, name_of(shape.storage.kv_type), shape.storage.aligned);
@@ -128,21 +139,23 @@ Bounded AttentionLayer::turned(const Grid& heads, int start, const Grid& norm) c
 testing::AssertionResult AttentionLayer::step_matches(const std::vector<Part>& parts) {
   const std::vector<Result> results = step(parts);
   const DType activation = device_.activation_type();
+  // An FP8 cache is given only values that it holds.
+  const DType stored =
+      shape_.storage.kv_type == DType::kFloat8 ? activation : shape_.storage.kv_type;
   const Range key_cols{shape_.query_cols(), shape_.query_cols() + shape_.kv_cols()};
   for (size_t i = 0; i < parts.size(); ++i) {
     const Grid& sequence = sequences_[parts[i].sequence];
     const Range context{0, parts[i].positions.end};
     const auto start = static_cast<int>(parts[i].positions.begin);
-    const Grid values =
-        rounded_to(shape_.storage.kv_type, sequence.slice(context, {key_cols.end, sequence.cols}));
+    const Grid values = rounded_to(stored, sequence.slice(context, {key_cols.end, sequence.cols}));
     Bounded queries = exactly(sequence.slice(parts[i].positions, {0, key_cols.begin}));
     Bounded keys = exactly(sequence.slice(context, key_cols));
     // With no turn the cache's contents are known exactly, which makes the bounds tight.
     if (turning_.frequencies.cols > 0) {
       queries = stored_as(activation, turned(queries.value, start, turning_.query_norm));
-      keys = stored_as(shape_.storage.kv_type, turned(keys.value, 0, turning_.key_norm));
+      keys = stored_as(stored, turned(keys.value, 0, turning_.key_norm));
     } else {
-      keys.value = rounded_to(shape_.storage.kv_type, keys.value);
+      keys.value = rounded_to(stored, keys.value);
     }
 
     if (auto match = within(results[i].queries, queries); !match) {

@@ -19,6 +19,10 @@ struct AttentionStorage {
 /// kernels.
 std::vector<AttentionStorage> attention_storages(DType activation);
 
+/// Values that an FP8 cache holds exactly: in each `part` of a row's columns, codes of which the
+/// largest is 448, times a power of two.
+Grid float8_grid(std::mt19937& random, int64_t rows, int64_t cols, int64_t part);
+
 struct AttentionShape {
   int32_t head_dim;
   std::vector<int32_t> first_query;  // as in HeadGroups

@@ -202,7 +202,8 @@ Batch Device::batch(const std::vector<Chunk>& chunks) {
           .sequences = put(sequences),
           .pages = put(pages),
           .biases = put(biases),
-          .skipped = put(skipped)};
+          .skipped = put(skipped),
+          .host_sequences = host_sequences_.emplace_back(sequences).data()};
 }
 
 void Device::wait() {

@@ -101,6 +101,7 @@ class Device {
   std::vector<Buffer> buffers_;
   std::vector<std::unique_ptr<Matrix>> matrices_;
   std::vector<Framed> framed_;
+  std::vector<std::vector<BatchSequence>> host_sequences_;
   bool far_ = false;
 };
 

@@ -43,7 +43,7 @@ class Books {
     auto* tokens = device_.put(std::vector<SampledToken>(batch.logit_count));
     device_->propose(batch, state_, device_.put(logits, DType::kFloat32), 0,
                      device_.blank(logits.rows, kVocab, DType::kFloat32), proposals);
-    device_->decide(batch, state_, proposals, 1, tokens);
+    device_->decide(batch, state_, proposals, nullptr, 1, tokens);
     device_->keep_tokens(batch, state_, tokens);
     return batch;
   }

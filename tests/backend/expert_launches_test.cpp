@@ -58,7 +58,7 @@ TEST_F(ExpertLaunches, DequantizeAWeightInSlabsThatFitTheWorkspace) {
 
 TEST_F(ExpertLaunches, ReserveWhatTheyAnnounce) {
   const auto backend = make_cuda_backend(0, kType);
-  const OpLimits limits = ExpertShape{7168, 128, {0, 256}, 256, 8, DType::kFloat8}.limits(512);
+  const OpLimits limits = ExpertShape{7168, 128, {0, 256}, 256, 8, DType::kFloat8}.limits(1024);
   const size_t before = backend->memory().free;
   backend->reserve(limits);
   const size_t announced = backend->reserved_bytes(limits);

@@ -59,11 +59,8 @@ void ExpertLayer::spoil(int32_t expert) {
 
 Grid ExpertLayer::run(Device& device, const ExpertInput& input, DType out_type, int margin) const {
   const TensorView sum = device.put(input.sum, out_type, margin);
-  device->add_experts(
-      device.put(input.activation, device.activation_type(), margin), device.put(input.choices),
-      shape_.chosen,
-      {device.matrix(gate_up_), device.matrix(down_), static_cast<int32_t>(shape_.held.begin)},
-      sum);
+  device->add_experts(device.put(input.activation, device.activation_type(), margin),
+                      device.put(input.choices), shape_.chosen, on(device), sum);
   return device.get(sum);
 }
 

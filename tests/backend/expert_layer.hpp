@@ -57,9 +57,12 @@ class ExpertLayer {
   testing::AssertionResult matches(Device& device, const ExpertInput& input, DType out_type,
                                    int margin = Device::kAlignedMargin) const;
 
- private:
+  Experts on(Device& device) const {
+    return {device.matrix(gate_up_), device.matrix(down_), static_cast<int32_t>(shape_.held.begin)};
+  }
   Bounded expected(const ExpertInput& input, DType activation) const;
 
+ private:
   ExpertShape shape_;
   Stack gate_up_;
   Stack down_;

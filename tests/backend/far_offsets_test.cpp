@@ -131,7 +131,7 @@ TEST_P(FarOffsets, InThePenaltyHistory) {
   device()->record_history(batch, state);
   device()->propose(batch, state, device().put(logits, DType::kFloat32), 0,
                     device().blank(1, kVocab, DType::kFloat32), proposal);
-  device()->decide(batch, state, proposal, 1, token);
+  device()->decide(batch, state, proposal, nullptr, 1, token);
   EXPECT_EQ(device().get(token, 1)[0].id, 9);
 }
 

@@ -125,7 +125,7 @@ TEST_P(Ops, PaddingTouchesNoState) {
   device()->record_history(batch, state);
   device()->propose(batch, state, device().put(logits, DType::kFloat32), 0,
                     device().blank(2, 3, DType::kFloat32), proposals);
-  device()->decide(batch, state, proposals, 1, device().put(std::vector<SampledToken>(2)));
+  device()->decide(batch, state, proposals, nullptr, 1, device().put(std::vector<SampledToken>(2)));
   EXPECT_THAT(device().get(outputs, 2), testing::ElementsAre(-7, 2));
 }
 

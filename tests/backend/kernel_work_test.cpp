@@ -97,6 +97,41 @@ TEST_F(Work, ADecodeFetchesEachKeyAndValueOnce) {
   }
 }
 
+TEST_F(Work, ALongPromptsMlaTakesTheMultiplicationsOfTheExpandedForm) {
+  constexpr int64_t kRows = 384;
+  constexpr int64_t kContext = 1024;
+  const MlaShape shape{1, 512, 64, 128, 128, {kType, true}};
+  device_->reserve(shape.limits(kRows));
+  MlaLayer layer(device_, shape, {kContext}, random_);
+  layer.step(MlaLayer::Op::kNone, {{0, {0, kContext - kRows}}});
+  emulator::take_tally();
+  const KernelWork work = work_of([&] {
+    layer.step(MlaLayer::Op::kAttendLatent, {{0, {kContext - kRows, kContext}}});
+  });
+  EXPECT_EQ(emulator::take_tally().cublas_multiply_adds, kContext * 512 * (128 + 128));
+  constexpr int64_t kPairs = kRows * (kContext - (kRows - 1) / 2);
+  EXPECT_GE(work.multiply_adds, kPairs * (128 + 64 + 128));  // absorbed, they would be 1,088
+  EXPECT_LE(work.multiply_adds, (kPairs + kRows * 16) * (128 + 64 + 128))
+      << "masked on the diagonal";
+}
+
+TEST_F(Work, AnFp8LinearOfUpTo256RowsGoesThroughNoWorkspace) {
+  const Stack stack = random_stack(random_, {128, 256, {DType::kFloat8, 128, 128}});
+  device_->reserve(limits_for(257, {stack.format}));
+  const Matrix& weight = device_.matrix(stack);
+  for (const int rows : {33, 128, 256, 257}) {
+    const cuda::GroupedGemm gemm = product(rows, 128, 256);
+    emulator::take_tally();
+    const KernelWork work =
+        work_of([&] { device_->linear(gemm.input, weight, nullptr, gemm.out); });
+    const emulator::Tally tally = emulator::take_tally();
+    // Only cuBLAS reads dequantised weights, and only a second launch could write them.
+    EXPECT_EQ(tally.launches, rows <= 256 ? 1 : 2) << rows;
+    EXPECT_EQ(tally.cublas_multiply_adds == 0, rows <= 256) << rows;
+    EXPECT_EQ(work.multiply_adds > 0, rows <= 256) << rows;
+  }
+}
+
 TEST_F(Work, FewRowsAfterALongContextSpreadOverAsManyBlocksAsOneDoes) {
   constexpr int kLength = 2048;
   const KernelWork one = attention({kLength - 1, kLength}, true);

@@ -30,6 +30,22 @@ TEST(EmulatedMla, SoundKernelsPassTheStartUpCheck) {
   }
 }
 
+TEST(EmulatedMla, TheStartUpCheckCoversFusedAndExpandedKernelsOverAnFp8Cache) {
+  OpLimits limits = MlaShape{1, 512, 64, 128, 128, {DType::kFloat8, true}}.limits(171);
+  limits.float8_cache = true;
+  const auto warnings = [&] {
+    return Device(make_cuda_backend(0, DType::kFloat16), limits)->check_kernels();
+  };
+  EXPECT_THAT(warnings(), testing::IsEmpty());
+  for (const auto& [kernel, named] : {std::pair{"expanded_kernel", "fast expanded MLA"},
+                                      {"normed_kernel", "fast fused"},
+                                      {"absorb_kernel", "fast fused"}}) {
+    const ScopedVariable broken("TANDEM_EMULATOR_BROKEN", kernel);
+    EXPECT_THAT(warnings(), testing::ElementsAre(HasSubstr(named))) << kernel;
+    limits.rows = 1;  // which spares the rest the expanded form
+  }
+}
+
 TEST(EmulatedMla, ThePlainKernelStandsInForABrokenOne) {
   const MlaShape shape{3, 64, 32, 16, 16, {DType::kBFloat16, true}};
   for (const char* kernel : {"latent::prefill", "latent::split", "decode::merge"}) {

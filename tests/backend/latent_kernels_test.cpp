@@ -67,9 +67,11 @@ class TensorCoreMla : public Ops {
     const MlaRotation rotation{.frequencies = device().put_floats(Grid(1, 16)),
                                .amplitude = 1,
                                .latent_norm = device().put_floats(Grid(1, 64, 0.125))};
-    EXPECT_EQ(cuda::rotate_and_store_latent(stream(), batch_of({0, keys.rows}), {}, 0,
-                                            device().put(keys, activation()), rotation, cache),
-              cudaSuccess);
+    EXPECT_EQ(
+        cuda::rotate_and_store_latent(
+            stream(),
+            {batch_of({0, keys.rows}), {}, 0, device().put(keys, activation()), rotation, cache}),
+        cudaSuccess);
     const TensorView out = device().blank(rows.size(), 64, activation(), kMargin);
     as_on(4)(batch_of(rows), zeros(64), zeros(32), cache, 1, out);
     return device().get(out);

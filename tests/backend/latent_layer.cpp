@@ -6,6 +6,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "kernels/cuda/workspaces.hpp"
 #include "tests/backend/reference.hpp"
 
 namespace tandem::test {
@@ -36,6 +37,8 @@ OpLimits MlaShape::limits(int64_t rows) const {
   limits.head_dim = latent + rotary;
   limits.latent_dim = latent;
   limits.query_heads = heads;
+  limits.plain_dim = plain;
+  limits.value_dim = value;
   return limits;
 }
 
@@ -56,7 +59,9 @@ MlaLayer::MlaLayer(Device& device, const MlaShape& shape, const std::vector<int>
       // Scores of spread 2 keep moving the running maximum, and leave several tokens in play.
       scale_(2 / std::sqrt(static_cast<float>(shape.latent + shape.rotary))),
       frequencies_(1, shape.rotary / 2),
-      norm_(1, shape.latent, 1),
+      // An FP8 cache holds the unit rows exactly if their largest value is 448 times a power of
+      // two.
+      norm_(1, shape.latent, shape.storage.kv_type == DType::kFloat8 ? 0.875 : 1),
       rotation_{.frequencies = device.put_floats(frequencies_),
                 .amplitude = 1,
                 .latent_norm = device.put_floats(norm_)},
@@ -79,6 +84,10 @@ MlaLayer::MlaLayer(Device& device, const MlaShape& shape, const std::vector<int>
     sequence.absorbed = random_grid(random_, length, shape.heads * shape.latent, type);
     sequence.keys = random_grid(random_, length, cache_.head_dim, cache_.type);
     sequence.keys.paste(0, 0, unit_rows(random_, length, shape.latent));
+    if (cache_.type == DType::kFloat8) {
+      sequence.keys.paste(0, shape.latent,
+                          float8_grid(random_, length, shape.rotary, shape.rotary));
+    }
     sequence.pages.assign(next, next + ceil_div(length, kPageTokens));
     next += std::ssize(sequence.pages);
   }
@@ -133,15 +142,18 @@ std::vector<MlaLayer::Result> MlaLayer::step(Op op, const std::vector<Part>& par
                          margin());
   };
   const TensorView queries = put(&Sequence::queries, parts, batch.row_count);
-  device_->rotate_and_store_latent(batch, queries, shape_.heads,
-                                   put(&Sequence::keys, parts, batch.row_count), rotation_, cache_);
+  const TensorView keys = put(&Sequence::keys, parts, batch.row_count);
+  if (op != Op::kAttendLatent) {
+    device_->rotate_and_store_latent(batch, queries, shape_.heads, keys, rotation_, cache_);
+  }
   if (op == Op::kNone) return {};
 
   const TensorView out = blank(op == Op::kAttendAbsorbed ? shape_.latent : shape_.value);
   if (op == Op::kAttendAbsorbed) {
     attend_(batch, put(&Sequence::absorbed, parts, batch.row_count), queries, cache_, scale_, out);
   } else {
-    device_->attend_mla(batch, queries, weights_, cache_, scale_, blank(2 * shape_.latent), out);
+    device_->store_and_attend_mla(batch, queries, keys, rotation_, weights_, cache_, scale_,
+                                  blank(2 * shape_.latent), out);
   }
 
   const Result all{device_.get(queries), device_.get(out)};
@@ -174,7 +186,12 @@ Bounded MlaLayer::expected_queries(const Part& part) const {
 
 Bounded MlaLayer::expected_keys(const Part& part) const {
   Bounded keys = exactly(sequences_[part.sequence].keys.slice_rows({0, part.positions.end}));
-  if (!turns_) return keys;
+  if (!turns_) {
+    for (int64_t row = 0; row < keys.value.rows; ++row) {
+      for (int64_t col = 0; col < shape_.latent; ++col) keys.value.at(row, col) *= norm_.at(0, col);
+    }
+    return keys;
+  }
   keys.paste_cols(0, reference::rms_norm(keys.value.slice_cols({0, shape_.latent}), norm_,
                                          rotation_.norm_epsilon));
   keys.paste_cols(shape_.latent,
@@ -191,6 +208,28 @@ Bounded MlaLayer::expected_out(Op op, const Part& part, const Grid& queries) con
   for (int head = 0; head < shape_.heads; ++head) {
     const Bounded given =
         exactly(queries.slice_cols(head_cols(head, shape_.plain + shape_.rotary)));
+    if (expands_ && part.positions.size() >= cuda::ExpandedMlaWorkspace::kFewestRows) {
+      const Grid absorbing = keys_.weight(head);
+      Grid expanding(absorbing.cols, absorbing.rows);
+      for (int64_t row = 0; row < expanding.rows; ++row) {
+        for (int64_t col = 0; col < expanding.cols; ++col)
+          expanding.at(row, col) = absorbing.at(col, row);
+      }
+      // A dequantised weight is rounded too.
+      const auto expand = [&](const Grid& weight) {
+        return stored_as(activation, reference::linear(keys.slice_cols({0, shape_.latent}),
+                                                       rounded_to(activation, weight)));
+      };
+      Bounded own_keys = exactly(Grid(keys.value.rows, given.value.cols));
+      Bounded own_values = own_keys;
+      own_keys.paste_cols(0, expand(expanding));
+      own_keys.paste_cols(shape_.plain, keys.slice_cols({shape_.latent, cache_.head_dim}));
+      own_values.paste_cols(0, expand(values_.weight(head)));
+      const Bounded mixed = reference::attend(given, part.positions.begin, own_keys, own_values,
+                                              {0, 1}, scale_, activation);
+      out.paste_cols(head * width, stored_as(activation, mixed.slice_cols({0, width})));
+      continue;
+    }
     Bounded query = exactly(Grid(queries.rows, cache_.head_dim));
     query.paste_cols(shape_.latent, given.slice_cols({shape_.plain, given.value.cols}));
     if (whole) {

@@ -53,8 +53,11 @@ class MlaLayer {
   /// Calls `attend` from now on, in place of the backend's attend_absorbed.
   void attend_with(Attend attend) { attend_ = std::move(attend); }
 
-  /// Runs rotate_and_store_latent and then `op`, and returns the rows of each part.
+  /// Stores the keys and runs `op`, and returns the rows of each part.
   std::vector<Result> step(Op op, const std::vector<Part>& parts);
+
+  /// For a backend that expands the cache, and so rounds each head's keys and values.
+  void expect_expansion() { expands_ = true; }
 
   /// Runs one step, and compares both ops with the reference. Padding must give zeros.
   testing::AssertionResult step_matches(Op op, const std::vector<Part>& parts);
@@ -83,6 +86,7 @@ class MlaLayer {
   MlaWeights weights_;
   float scale_;
   bool turns_ = false;
+  bool expands_ = false;
   Grid frequencies_;
   Grid norm_;
   MlaRotation rotation_;

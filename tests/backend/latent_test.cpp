@@ -32,6 +32,25 @@ TEST_P(Ops, NormalisesInPlace) {
   }
 }
 
+TEST_P(Ops, NormalisesBeforeALinear) {
+  constexpr float kEpsilon = 0.1F;
+  for (const WeightFormat format : {WeightFormat(DType::kBFloat16), {DType::kFloat8, 128, 128}}) {
+    for (const auto& [rows, cols] : {std::pair{1, 1536}, {8, 48}, {11, 272}, {33, 64}, {1, 2064}}) {
+      const Stack stack = random_stack(random_, {40, cols, format}, 8.0 / cols);
+      Device& on = renew_device(limits_for(rows, {stack.format}));
+      const Grid x = random(rows, cols, activation(), 0.4);
+      const Grid gain = random(1, cols, DType::kFloat32);
+      const TensorView out = on.blank(rows, 40, activation(), kAligned);
+      on->normed_linear(on.put(x, activation(), kAligned), on.put_floats(gain), kEpsilon,
+                        on.matrix(stack), out);
+      const Bounded normed = stored_as(activation(), reference::rms_norm(x, gain, kEpsilon));
+      EXPECT_TRUE(
+          within(on.get(out), stored_as(activation(), reference::linear(normed, stack.values))))
+          << rows << " rows; " << describe(stack.format);
+    }
+  }
+}
+
 TEST_P(Ops, MultipliesEachHeadByItsWeight) {
   struct Case {
     int64_t rows, unread;
@@ -121,6 +140,25 @@ TEST_P(Ops, AttendsFromChunksLongEnoughToExpand) {
   }
 }
 
+// On a GPU, 190 rows make windows of 760 tokens.
+TEST_P(Ops, ExpandsLongChunksInWindowsBesideShortOnes) {
+  if (GetParam().name == "plain") GTEST_SKIP() << "the plain kernels have only the absorbed form";
+  const MlaShape shape = published(2, attention_storages(activation()).back());
+  MlaLayer layer(renew_device(shape.limits(190)), shape, {821, 12, 90}, random_);
+  layer.expect_expansion();
+  for (int first = 0; first < 650; first += 130) layer.step(Op::kNone, {{0, {first, first + 130}}});
+  layer.step(Op::kNone, {{2, {0, 89}}});
+  EXPECT_TRUE(
+      layer.step_matches(Op::kAttendLatent, {{1, {0, 12}}, {0, {650, 821}}, {2, {89, 90}}}));
+}
+
+TEST_P(Ops, ExpandsFp8WeightsOverAnFp8Cache) {
+  const MlaShape shape{1, 512, 64, 128, 128, {DType::kFloat8, true}, DType::kFloat8, 128, 128};
+  MlaLayer layer(renew_device(shape.limits(193)), shape, {193}, random_);
+  layer.expect_expansion();
+  EXPECT_TRUE(layer.step_matches(Op::kAttendLatent, {{0, {0, 193}}}));
+}
+
 TEST_P(Ops, AttendsAtThePublishedLatentShape) {
   const MlaShape shape = published(16, attention_storages(activation()).back());
   MlaLayer layer(renew_device(shape.limits(66)), shape, {71}, random_);
@@ -134,10 +172,11 @@ TEST_P(Ops, TurnsAndNormalisesLatents) {
   for (const AttentionStorage storage : attention_storages(activation())) {
     for (const bool neighbours : {true, false}) {
       for (const MlaShape& shape : {narrow(3, storage), published(1, storage)}) {
-        MlaLayer layer(renew_device(shape.limits(11)), shape, {18}, random_);
+        MlaLayer layer(renew_device(shape.limits(11)), shape, {27}, random_);
         layer.turn(neighbours);
         EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {0, 7}}})) << neighbours;
         EXPECT_TRUE(layer.step_matches(Op::kAttendAbsorbed, {{0, {7, 18}}})) << neighbours;
+        EXPECT_TRUE(layer.step_matches(Op::kAttendLatent, {{0, {18, 27}}})) << neighbours;
       }
     }
   }

@@ -69,6 +69,34 @@ class Nccl : public testing::Test {
   std::vector<std::string> warnings_;
 };
 
+TEST_F(Nccl, ScattersAndGathersSharesOfAnySize) {
+  constexpr int64_t kCols = 8200;  // so that six rows are enough for int8
+  const std::vector<Range> cuts[] = {{{1, 3}, {3, 5}, {5, 7}}, {{1, 6}, {6, 6}, {6, 7}}};
+  for (const auto use : {CommunicatorUse::kCollectives, CommunicatorUse::kInt8Collectives}) {
+    Device device(make_cuda_backend(rank_, DType::kBFloat16));
+    const std::unique_ptr<Communicator> group = join(device, use);
+    const size_t bytes = exchange_bytes(8, kCols, size_);
+    group->use_scratch({static_cast<std::byte*>(device.poisoned(bytes)), bytes});
+    for (const std::vector<Range>& shares : cuts) {
+      Grid mine(8, kCols);
+      Bounded total{Grid(6, kCols), Grid(6, kCols)};
+      for (int64_t i = 0; i < 6 * kCols; ++i) {
+        mine.values[kCols + i] = static_cast<double>(i % 11) * (rank_ + 1);
+        total.value.values[i] = static_cast<double>(i % 11) * 6;
+        // Half a step of 60 / 127 in each of four hops, and two roundings to bfloat16.
+        if (use == CommunicatorUse::kInt8Collectives) total.error.values[i] = 1.25;
+      }
+      const TensorView rows = device.put(mine, group->reduce_type(), 0);
+      group->reduce_scatter(rows, shares);
+      group->all_gather_rows(rows, shares);
+      const Grid sums = device.get(rows.slice_rows({1, 7}));
+      EXPECT_TRUE(within(sums, total));
+      EXPECT_EQ(bool(identical(sums, total.value)), use == CommunicatorUse::kCollectives);
+      EXPECT_TRUE(identical(device.get(rows.first_rows(1)), Grid(1, kCols)));
+    }
+  }
+}
+
 TEST_F(Nccl, AllReducesInTheActivationType) {
   for (const DType type : {DType::kBFloat16, DType::kFloat16}) {
     Device device(make_cuda_backend(rank_, type));

@@ -20,15 +20,21 @@ std::vector<SampledToken> Sampler::step(const std::vector<Chunk>& chunks, const 
   const size_t shards = cuts.size() + 1;
   const size_t rows = batch.logit_count;
   auto* proposals = static_cast<Proposal*>(device_.poisoned(shards * rows * sizeof(Proposal)));
+  std::vector<TensorView> scores;
   for (size_t shard = 0; shard < shards; ++shard) {
     const Range ids{shard == 0 ? 0 : cuts[shard - 1],
                     shard < cuts.size() ? cuts[shard] : state_.vocab_size};
+    scores.push_back(device_.blank(logits.rows, ids.size(), DType::kFloat32, 1));
     device_->propose(batch, state_, device_.put(logits.slice_cols(ids), DType::kFloat32), ids.begin,
-                     device_.blank(logits.rows, ids.size(), DType::kFloat32, 1),
-                     proposals + shard * rows);
+                     scores.back(), proposals + shard * rows);
+  }
+  auto* masses = static_cast<Masses*>(device_.poisoned(shards * rows * sizeof(Masses)));
+  for (size_t shard = 0; shards > 1 && shard < shards; ++shard) {
+    device_->weigh(batch, proposals, static_cast<int>(shards), scores[shard],
+                   masses + shard * rows);
   }
   auto* tokens = static_cast<SampledToken*>(device_.poisoned(rows * sizeof(SampledToken)));
-  device_->decide(batch, state_, proposals, static_cast<int>(shards), tokens);
+  device_->decide(batch, state_, proposals, masses, static_cast<int>(shards), tokens);
   proposals_ = device_.get(proposals, shards * rows);
   return device_.get(tokens, rows);
 }

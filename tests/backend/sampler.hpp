@@ -6,7 +6,7 @@
 
 namespace tandem::test {
 
-/// Drives the three sampling ops as several ranks would, on one device.
+/// Drives the sampling ops as several ranks would, on one device.
 class Sampler {
  public:
   static constexpr int kSlots = 4;

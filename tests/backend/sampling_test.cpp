@@ -121,6 +121,21 @@ TEST_P(Ops, FiltersKeepExactlyTheirTokens) {
   }
 }
 
+// The nucleus holds hundreds of tokens, far more than a proposal does.
+TEST_P(Ops, TopPIsExactOverShardsFromAFewContenders) {
+  constexpr int kDraws = 24;
+  const Grid logits = random(1, 2000, DType::kFloat32, 0.5);
+  Sampler sampler(device(), 2000);
+  for (const float top_p : {0.02F, 0.5F, 0.95F}) {
+    const SamplingSettings settings{.seed = 5, .temperature = 1, .top_p = top_p};
+    const std::vector<SampledToken> tokens = sampler.draw(logits, settings, kDraws, {1, 1, 1300});
+    for (int position = 0; position < kDraws; ++position) {
+      EXPECT_EQ(tokens[position].id, reference::sample(logits, settings, position)) << top_p;
+    }
+    for (const Proposal& proposal : sampler.proposals()) EXPECT_LT(proposal.candidate_count, 20);
+  }
+}
+
 TEST_P(Ops, DrawsInProportionToProbability) {
   const std::vector probabilities{0.05, 0.3, 0.02, 0.2, 0.08, 0.1, 0.15, 0.1};
   constexpr int kSeeds = 4;
@@ -358,7 +373,8 @@ TEST_P(Ops, FlagsOnlyTheRowThatIsNotFinite) {
   Sampler sampler(device(), 1031);
   const SamplingSettings filtered{.temperature = 1, .top_p = 0.5F, .top_k = 4, .top_logprobs = 2};
   for (const double bad : {NAN, INFINITY, -INFINITY}) {
-    for (const SamplingSettings& settings : {SamplingSettings{}, filtered}) {
+    for (const SamplingSettings& settings :
+         {SamplingSettings{}, filtered, {.temperature = 1, .top_p = 0.5F}}) {
       for (const Cuts& cuts : splits(settings, {5, 700})) {
         Grid logits = random(3, 1031, DType::kFloat32);
         logits.at(0, 1030) = bad;

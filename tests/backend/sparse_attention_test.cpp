@@ -10,6 +10,7 @@ namespace {
 
 struct SparseCase {
   int32_t index_heads, index_dim, top, context;
+  bool float8 = false;
 };
 
 /// Index keys that a LayerNorm with no epsilon leaves as they are: as many 1s as -1s. With small
@@ -53,7 +54,8 @@ TEST_P(Ops, AttendsToTheTokensThatTheIndexerChooses) {
   constexpr int32_t kRotary = 32;
   constexpr int32_t kHeads = 3;
   constexpr int32_t kRows = 19;
-  for (const auto [heads, dim, top, context] : {SparseCase{64, 128, 21, 30}, {3, 48, 100, 700}}) {
+  for (const auto [heads, dim, top, context, float8] :
+       {SparseCase{64, 128, 21, 30}, {3, 48, 100, 700}, {3, 48, 21, 70, true}}) {
     // The long `index_context` makes a GPU take the rows in several slabs.
     Device& on = renew_device({.rows = context,
                                .head_dim = kLatent + kRotary,
@@ -66,10 +68,12 @@ TEST_P(Ops, AttendsToTheTokensThatTheIndexerChooses) {
     const DType type = activation();
     std::vector<int32_t> pages(ceil_div(context, kPageTokens));
     std::iota(pages.rbegin(), pages.rend(), 0);
-    KvCache cache{nullptr, type, 1, kLatent + kRotary, kLatent};
+    const DType held = float8 ? DType::kFloat8 : type;
+    constexpr double kGain = 1.75;  // which FP8 holds exactly, as 448 / 256
+    KvCache cache{nullptr, held, 1, kLatent + kRotary, kLatent};
     const float* zeros = on.put_floats(Grid(1, dim));
-    const float* ones = on.put_floats(Grid(1, std::max(dim, kLatent), 1));
-    Indexer indexer{{nullptr, type, 1, dim, dim}, heads, top, ones, zeros, 0, kRotary, zeros, 1};
+    const float* gains = on.put_floats(Grid(1, std::max(dim, kLatent), kGain));
+    Indexer indexer{{nullptr, held, 1, dim, dim}, heads, top, gains, zeros, 0, kRotary, zeros, 1};
     on.place_pages(cache, std::ssize(pages));
     on.place_pages(indexer.keys, std::ssize(pages));
 
@@ -79,7 +83,7 @@ TEST_P(Ops, AttendsToTheTokensThatTheIndexerChooses) {
     stored.paste(0, 0, latents);
     const Batch all = on.batch({{.tokens = std::vector<int32_t>(context), .pages = pages}});
     on->rotate_and_store_latent(all, on.put(Grid(context, kRotary), type), 1, on.put(stored, type),
-                                {zeros, 1, false, ones, 0}, cache);
+                                {zeros, 1, false, gains, 0}, cache);
     on->rotate_and_store_index(all, on.put(Grid(context, int64_t{heads} * dim), type),
                                on.put(keys, type), indexer);
 
@@ -93,7 +97,7 @@ TEST_P(Ops, AttendsToTheTokensThatTheIndexerChooses) {
                         keys.slice_rows({0, context - kRows + row + 1}), top);
       for (int64_t col = 0; col < expected.value.cols; ++col) {
         for (const int64_t token : chosen)
-          expected.value.at(row, col) += latents.at(token, col % kLatent) / chosen.size();
+          expected.value.at(row, col) += kGain * latents.at(token, col % kLatent) / chosen.size();
       }
     }
     for (const int margin : kMargins) {

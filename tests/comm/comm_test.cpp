@@ -157,6 +157,33 @@ TEST(HostCommunicator, WhatOverflowsFloat16IsExactAndMovesNoOtherValue) {
   }
 }
 
+TEST(HostCommunicator, ScattersAndGathersSharesOfAnySizeAndMagnitude) {
+  constexpr int64_t kCols = 70;
+  const std::pair<DType, double> roundings[] = {{DType::kFloat32, 0x1p-22},
+                                                {DType::kBFloat16, 0x1p-8},
+                                                {DType::kFloat16, 0x1p-11},
+                                                {DType::kInt8, 1.01 / 254}};
+  with_control(3, [&](Control& control) {
+    const std::vector<Range> shares{{1, 4}, {4, 4}, {4, 5}};
+    const auto size_at = [](size_t i) { return i / kCols == 2 ? 1e6F : 1; };
+    for (const auto& [wire, rounding] : roundings) {
+      std::vector<float> values = terms(control, 5 * kCols);
+      for (size_t i = 0; i < values.size(); ++i) values[i] *= size_at(i);
+      const TensorView rows = TensorView::dense(values.data(), DType::kFloat32, 5, kCols);
+      const std::unique_ptr<Communicator> group = group_of_all(control, wire);
+      group->reduce_scatter(rows, shares);
+      group->all_gather_rows(rows, shares);
+      EXPECT_EQ(values[kCols - 1], term(control.rank(), kCols - 1));
+      for (size_t i = kCols; i < values.size(); ++i) {
+        ASSERT_NEAR(values[i] / size_at(i), term(0, i) + term(1, i) + term(2, i), 6 * rounding)
+            << i;
+      }
+      const std::string bits(rows.row<char>(1), 4 * rows.row_bytes());
+      EXPECT_TRUE(control.all_gather(bits) == std::vector(3, bits));
+    }
+  });
+}
+
 TEST(HostCommunicator, TwoOpenAllReducesGiveWhatEachGivesAlone) {
   for (const int ranks : {2, 3}) {
     with_control(ranks, [](Control& control) {

@@ -116,6 +116,16 @@ def test_v3_2_within_rounding_on_emulated_cuda(model_of, emulator):
     assert answer["graph_replays"] >= 2
 
 
+def test_the_expanded_form_within_rounding_on_emulated_cuda(model_of, emulator):
+    sizes = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    config = V3 | {key: V3_FP8[key] for key in sizes} | {"num_hidden_layers": 2}
+    model = model_of(config | {"num_attention_heads": 1, "num_key_value_heads": 1})
+    options = (*GREEDY, "--dtype", "float16", "--max-num-batched-tokens", 176)
+    answer = continue_ids(model.published, random_prompt(360), 3, *options, device="emulated")
+    tolerance = rounding_tolerance(model.reference, answer, torch.float16)
+    assert_greedy_parity(answer, reference_logits(model.reference, answer), tolerance)
+
+
 # With few experts, most tokens are far from a tie.
 FEW = {"n_routed_experts": 12, "num_experts_per_tok": 3}
 FEW |= {"first_k_dense_replace": 1, "num_hidden_layers": 3}

@@ -54,6 +54,7 @@ def flags_of(layout):
     [
         (16, "-tp 16"),
         (16, "-tp 8 -pp 2"),
+        (16, f"-tp 16 -dp 8 {DP_ATTENTION}"),
         (8, f"-tp 8 -dp 8 {DP_ATTENTION}"),
         (8, f"-tp 4 -pp 2 -dp 2 {DP_ATTENTION} {EXPERTS}"),
         (3, f"-tp 3 {EXPERTS}"),
@@ -63,6 +64,12 @@ def flags_of(layout):
 def test_deepseek_v3(v3, ranks, layout):
     answer = continue_ids(v3, PROMPT, 6, *EXACT, ranks=ranks, layout=layout)
     assert flags_of(answer["layout"]) == layout
+    assert_same(answer, continue_ids(v3, PROMPT, 6, *EXACT))
+
+
+def test_vllms_dp_with_expert_parallel_shares_the_experts(v3):
+    answer = continue_ids(v3, PROMPT, 6, *EXACT, ranks=16, layout=f"-tp 1 -dp 16 {EXPERTS}")
+    assert flags_of(answer["layout"]) == f"-tp 16 -dp 16 {DP_ATTENTION} {EXPERTS}"
     assert_same(answer, continue_ids(v3, PROMPT, 6, *EXACT))
 
 
@@ -103,6 +110,8 @@ SMALL_QWEN = QWEN3_MOE | {"num_experts": 12, "num_experts_per_tok": 3}
         pytest.param(SMALL_V3, 4, "-tp 2 -pp 2", id="stages"),
         pytest.param(SMALL_V3, 3, f"-tp 3 {EXPERTS}", id="experts"),
         pytest.param(SMALL_V3, 2, f"-tp 2 {DP_ATTENTION}", id="mla-dp-attention"),
+        pytest.param(SMALL_V3, 4, f"-tp 4 -dp 2 {DP_ATTENTION}", id="dp-attention-in-pairs"),
+        pytest.param(SMALL_V3, 4, f"-pp 2 -dp 2 {EXPERTS}", id="dp-attention-in-stages"),
         pytest.param(SMALL_QWEN, 2, f"-tp 2 {DP_ATTENTION} {EXPERTS}", id="dp-attention"),
         pytest.param(SMALL_QWEN, 4, "-tp 2 -dp 2", id="replicas"),
     ],

@@ -79,7 +79,37 @@ def test_the_shipped_clusters(model, cluster, goal, choice):
         assert 0 < need <= rank["room_bytes"]
     table = plan(*words).output()
     assert "nothing was measured" in table and f"\n* {choice}  " in table
-    assert report["reason"] in table
+    assert report["reason"] in " ".join(table.split())
+    assert max(map(len, table.splitlines())) <= 100
+
+
+def test_both_goals_are_marked_beside_the_kv_capacity():
+    report = plan(QWEN_7B, ETHERNET, "--json").json()
+    assert report["choice_for_latency"] == report["choice"]
+    assert report["choice_for_throughput"] == "-tp 1 -dp 2"
+    tokens = {one["flags"]: one["kv_cache_tokens"] for one in report["layouts"]}
+    assert tokens["-tp 1 -dp 2"] == 2 * tokens["-tp 1"]
+    table = plan(QWEN_7B, ETHERNET).output()
+    assert re.search(rf"\ns -tp 1 -dp 2 .* {round(tokens['-tp 1 -dp 2'], -4) // 1000}k ", table)
+    assert "\ns serve would choose -tp 1 -dp 2\n" in table
+
+
+@pytest.mark.parametrize(
+    ("model", "cluster", "layout"),
+    [("qwen2.5-7b", "2x1-ethernet", "-tp 1"), ("deepseek-v3", "8xh200", "-tp 8")],
+)
+def test_an_fp8_cache_holds_nearly_twice_the_tokens(model, cluster, layout):
+    def tokens(*words):
+        report = plan(SHAPES / model, CLUSTERS / f"{cluster}.yaml", "--json", *words).json()
+        return next(one for one in report["layouts"] if one["flags"] == layout)["kv_cache_tokens"]
+
+    assert 0.5 < tokens() / tokens("--kv-cache-dtype", "fp8_e4m3") < 0.55
+
+
+def test_vllms_line_for_eight_h200s_fits():
+    words = ("-tp", 1, "-dp", 8, "--enable-expert-parallel", "--json")
+    report = plan(SHAPES / "deepseek-v3", CLUSTERS / "8xh200.yaml", *words).json()
+    assert report["choice"] == "-tp 8 -dp 8 --enable-dp-attention --enable-expert-parallel"
 
 
 def test_the_load_and_the_layout_can_be_given():

@@ -9,7 +9,9 @@ namespace tandem::emulator {
 struct Tally {
   int64_t launches = 0;         // kernels, fills and cuBLAS products
   int64_t urgent_launches = 0;  // on a stream of high priority, and not among those
+  int64_t cublas_multiply_adds = 0;
   int64_t collectives = 0;
+  double wire_bytes = 0;  // that a rank sends for those, on average, if they go round a ring
   int64_t copies = 0;
   int64_t copied_bytes = 0;
   int64_t graph_launches = 0;

@@ -186,12 +186,8 @@ TEST(MicroBatches, GiveTheBitsOfStepsTooSmallToHalve) {
     on_ranks(ranks, options, [&](Engine& engine) {
       std::vector<Generation> together;
       together.reserve(kRequests);
-      for (int i = 0; i < kRequests; ++i) {
-        Request request = numbered(kRequests + i);
-        // It would gather whole rows for its step, whose log-probabilities then round otherwise.
-        request.sampling.top_p.reset();
-        together.push_back(engine.generate(request));
-      }
+      for (int i = 0; i < kRequests; ++i)
+        together.push_back(engine.generate(numbered(kRequests + i)));
       for (Generation& generation : together) {
         for (const Token& token : generation) logprobs.push_back(token.logprob);
       }
@@ -199,6 +195,24 @@ TEST(MicroBatches, GiveTheBitsOfStepsTooSmallToHalve) {
     return logprobs;
   };
   for (const int ranks : {2, 3}) EXPECT_EQ(logprobs_with(ranks, 201), logprobs_with(ranks, 15));
+}
+
+TEST(Masks, ServeMoreDraftedRowsThanTheLmHeadTakesAtOnce) {
+  EngineOptions options = demo();
+  options.speculate = Speculation::kDraftModel;
+  options.draft_model = options.model;
+  options.adaptive_speculation = false;
+  options.max_num_seqs = 48;
+  options.max_num_batched_tokens = 512;
+  Engine engine(options);
+  Request request{.prompt_token_ids = {1, 2, 3}, .max_tokens = 30};
+  request.structured_outputs.regex = "[a-z ]{300}";
+  request.sampling.temperature = 0.F;
+  const Trace alone = trace_of(engine.generate(request));
+  std::vector<Generation> together;
+  together.reserve(options.max_num_seqs);
+  for (int i = 0; i < options.max_num_seqs; ++i) together.push_back(engine.generate(request));
+  for (Generation& generation : together) EXPECT_EQ(trace_of(std::move(generation)), alone);
 }
 
 std::string name_of(const testing::TestParamInfo<Case>& info) {

@@ -203,6 +203,16 @@ TEST(Parallelism, GroupsTakeTheRanksThatRemain) {
             "-tp 8 -dp 8 --enable-dp-attention");
 }
 
+TEST(Parallelism, DataWithExpertParallelMeansWhatItDoesInVllm) {
+  ModelShape shape = half_billion();
+  shape.experts.count = 16;
+  EXPECT_EQ(complete({.tensor = 1, .data = 8, .expert = true}, shape, 8),
+            (Parallelism{8, 1, 8, true, true}));
+  EXPECT_EQ(complete({.data = 2, .expert = true}, shape, 8), (Parallelism{8, 1, 2, true, true}));
+  EXPECT_EQ(complete({.tensor = 4, .data = 2, .expert = true}, shape, 8),
+            (Parallelism{8, 1, 2, true, true}));
+}
+
 TEST(Parallelism, AnImpossibleOneIsRefusedWithThePossibleOnes) {
   const auto completing = [](ParallelismRequest request, int ranks) {
     return [=] { complete(request, half_billion(), ranks); };

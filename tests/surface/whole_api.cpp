@@ -39,6 +39,9 @@ void expect(bool holds, int line = __builtin_LINE()) {
      .adaptive_speculation = false,
      .wire_dtype = WireDtype::kInt8}};
 
+[[maybe_unused]] const EngineOptions kCaches[] = {{.kv_cache_dtype = KvCacheDtype::kAuto},
+                                                  {.kv_cache_dtype = KvCacheDtype::kFp8}};
+
 std::atomic<bool> loaded;
 
 EngineOptions every_option(const char* model, int ranks) {

@@ -3,7 +3,7 @@ if(NOT TANDEM_HAVE_NCCL)
 endif()
 
 # One test to CTest, as both its ranks run every case together.
-add_executable(step_emulated_test drafted_step_test.cpp step_test.cpp
+add_executable(step_emulated_test deepseek_step_test.cpp drafted_step_test.cpp step_test.cpp
                $<TARGET_OBJECTS:tandem_runtime>)
 target_link_libraries(step_emulated_test PRIVATE
   tandem_engine tandem_cuda_emulated tandem_mpi_transport tandem_test_support)

@@ -127,12 +127,14 @@ class Steps {
   }
 
  private:
-  /// Slot 4 makes the ranks exchange whole rows.
+  /// Slot 4 makes the ranks exchange masses, and slot 11 whole rows.
   static SamplingSettings settings_of(int32_t slot) {
     return {.seed = static_cast<uint64_t>(slot),
             .temperature = slot == 0 ? 0.0F : 1.0F,
             .top_p = slot == 4 ? 0.8F : 1.0F,
-            .top_k = slot == 1 ? 5 : 0,
+            .top_k = slot == 1    ? 5
+                     : slot == 11 ? 99
+                                  : 0,
             .frequency_penalty = slot == 3 ? 2.0F : 0.0F};
   }
 
@@ -152,7 +154,7 @@ TEST(Step, AGraphGivesTheEagerResultOnOtherBatchesThanItCaptured) {
       {0, 1, 2}, {0, 1, 2}, {5, 3, 1, 0},
       {3, 2, 6},  // four rows: 3 replays
       {4, 0, 1}, {4, 0, 1}, {3, 2, 5, 4},
-      {7, 8, 9},                                           // with whole rows and without: 3
+      {7, 8, 9},                                           // with masses and without: 3
       all,       all,       {11, 10, 9, 8, 7, 6, 5, 4, 3}  // on cuBLAS: 2
   };
   steps.insert(steps.end(), 9, {0});  // across the end of a page: 8

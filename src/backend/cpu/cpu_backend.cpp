@@ -354,13 +354,24 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void decide(const Batch& batch, const SamplerState& state, const Proposal* proposals, int shards,
-              SampledToken* tokens) override {
+  void weigh(const Batch& batch, const Proposal* proposals, int shards, TensorView scores,
+             Masses* masses) override {
+    workers_.run(batch.logit_count, [&](int64_t i, int thread) {
+      const int32_t row = batch.logit_rows[i];
+      samplers_[thread].weigh(
+          {proposals + i, shards, batch.logit_count}, std::span(scores.row<float>(i), scores.cols),
+          {sequence_of(batch, row).sampling, batch.token_position(row)}, masses[i]);
+    });
+  }
+
+  void decide(const Batch& batch, const SamplerState& state, const Proposal* proposals,
+              const Masses* masses, int shards, SampledToken* tokens) override {
     for (int32_t i = 0; i < batch.logit_count; ++i) {
       const int32_t row = batch.logit_rows[i];
       const BatchSequence& sequence = sequence_of(batch, row);
       tokens[i] =
-          samplers_[0].decide(proposals + i, shards, batch.logit_count, draw_at(batch, state, i));
+          samplers_[0].decide({proposals + i, shards, batch.logit_count},
+                              masses != nullptr ? masses + i : nullptr, draw_at(batch, state, i));
       if (row + 1 == sequence.first_row + sequence.rows) {
         state.last_output[sequence.slot] = tokens[i].id;
       }

@@ -86,8 +86,14 @@ void ExpandedMla::expand(Workers& workers, const Chunk& chunk, Range heads, Rang
   const cpu::HeadPages cached = cpu::HeadPages::of(cache, 0);
   workers.for_rows(latents_.first_rows(window.size()), [&](int64_t token) {
     const int64_t position = window.begin + token;
-    convert(cached.values(chunk.pages[position / kPageTokens], position % kPageTokens), cache.type,
-            latents_.row(token), DType::kFloat32, cache.head_dim);
+    const int32_t page = chunk.pages[position / kPageTokens];
+    float* to = latents_.row<float>(token);
+    convert(cached.values(page, position % kPageTokens), cache.type, to, DType::kFloat32,
+            cache.head_dim);
+    if (cache.type != DType::kFloat8) return;
+    const float latent = cached.scale(page, position % kPageTokens, 0);
+    const float rotary = cached.scale(page, position % kPageTokens, 1);
+    for (int i = 0; i < cache.head_dim; ++i) to[i] *= i < cache.latent_dim ? latent : rotary;
   });
 
   const int64_t pieces = ceil_div(window.size(), kPieceTokens);

@@ -41,7 +41,9 @@ FastKernels kernels_asked_for() {
           .attention = fast,
           .grouped = fast,
           .experts = fast,
-          .delta = fast};
+          .delta = fast,
+          .fused = fast,
+          .expanded = fast};
 }
 
 /// For an integrated GPU, whose driver counts the page cache as used. The KV cache takes all that
@@ -62,7 +64,7 @@ class CudaBackend final : public Backend {
         timeline_(queue_),
         uploader_(queue_),
         matmul_(queue_, gpu_, fast_),
-        latent_(queue_, gpu_.sms) {}
+        latent_(queue_, matmul_, gpu_.sms, fast_) {}
 
   DeviceInfo info() const override {
     return {.kind = "cuda",
@@ -110,7 +112,7 @@ class CudaBackend final : public Backend {
     // A build that lacks this GPU's architecture should fail now, and not after loading the model.
     zero(TensorView::dense(workspace_.get(), DType::kFloat32, 1, 1));
     matmul_.prepare({workspace_.get(), reserved_bytes(limits)});
-    if (limits.latent_dim > 0) latent_.prepare(limits, workspace_.get(), fast_.attention);
+    if (limits.latent_dim > 0) latent_.prepare(limits, type_, workspace_.get());
     if (fast_.attention) {
       check(prepare_fast_attention(), "set up attention", "set TANDEM_CUDA_KERNELS=plain");
     }
@@ -200,12 +202,25 @@ class CudaBackend final : public Backend {
 
   void route(const Batch& batch, TensorView logits, const Router& router,
              ExpertChoice* choices) override {
-    check(cuda::route(queue_.stream(), batch, logits, router, choices), "run route");
+    check(cuda::route(queue_.stream(), {batch, logits, router, choices}), "run route");
   }
 
   void add_experts(TensorView activation, const ExpertChoice* choices, int32_t chosen,
                    const Experts& experts, TensorView partial) override {
     matmul_.add_experts(activation, choices, chosen, experts, partial);
+  }
+
+  void mix_experts(const Batch& batch, TensorView activation, const Routing& routing,
+                   const Experts& experts, const SharedExpert* shared,
+                   TensorView partial) override {
+    if (matmul_.try_mix_experts(batch, activation, routing, experts, shared, partial)) return;
+    Backend::mix_experts(batch, activation, routing, experts, shared, partial);
+  }
+
+  void normed_linear(TensorView activation, const float* norm_weight, float epsilon,
+                     const Matrix& weight, TensorView out) override {
+    if (matmul_.try_normed_linear(activation, norm_weight, epsilon, weight, out)) return;
+    Backend::normed_linear(activation, norm_weight, epsilon, weight, out);
   }
 
   void add_and_norm(Addends partial, const float* bias, TensorView residual, const float* weight,
@@ -240,14 +255,28 @@ class CudaBackend final : public Backend {
   void rotate_and_store_latent(const Batch& batch, TensorView queries, int32_t heads,
                                TensorView keys, const MlaRotation& rotation,
                                const KvCache& cache) override {
-    check(cuda::rotate_and_store_latent(queue_.stream(), batch, queries, heads, keys, rotation,
-                                        cache),
+    check(cuda::rotate_and_store_latent(queue_.stream(),
+                                        {batch, queries, heads, keys, rotation, cache}),
           "run rotate_and_store_latent");
   }
 
   void attend_absorbed(const Batch& batch, TensorView absorbed, TensorView queries,
                        const KvCache& cache, float scale, TensorView out) override {
-    latent_.attend(fast_.attention, batch, absorbed, queries, cache, scale, out);
+    latent_.attend_absorbed(batch, absorbed, queries, cache, scale, out);
+  }
+
+  void attend_mla(const Batch& batch, TensorView queries, const MlaWeights& weights,
+                  const KvCache& cache, float scale, TensorView scratch, TensorView out) override {
+    latent_.attend(nullptr, batch, queries, weights, cache, scale, scratch, out);
+  }
+
+  void store_and_attend_mla(const Batch& batch, TensorView queries, TensorView keys,
+                            const MlaRotation& rotation, const MlaWeights& weights,
+                            const KvCache& cache, float scale, TensorView scratch,
+                            TensorView out) override {
+    const LatentStore store{batch, queries,  static_cast<int>(weights.keys.count),
+                            keys,  rotation, cache};
+    latent_.attend(&store, batch, queries, weights, cache, scale, scratch, out);
   }
 
   void rotate_and_store_index(const Batch& batch, TensorView queries, TensorView keys,
@@ -259,8 +288,7 @@ class CudaBackend final : public Backend {
   void attend_sparse(const Batch& batch, const IndexQueries& index, const Indexer& indexer,
                      TensorView absorbed, TensorView queries, const KvCache& cache, float scale,
                      TensorView out) override {
-    latent_.attend_sparse(fast_.attention, batch, index, indexer, absorbed, queries, cache, scale,
-                          out);
+    latent_.attend_sparse(batch, index, indexer, absorbed, queries, cache, scale, out);
   }
 
   void delta_rule(const Batch& batch, TensorView qkvz, TensorView ba, const DeltaWeights& weights,
@@ -293,9 +321,15 @@ class CudaBackend final : public Backend {
           "run propose");
   }
 
-  void decide(const Batch& batch, const SamplerState& state, const Proposal* proposals, int shards,
-              SampledToken* tokens) override {
-    check(cuda::decide(queue_.stream(), batch, state, proposals, shards, tokens), "run decide");
+  void weigh(const Batch& batch, const Proposal* proposals, int shards, TensorView scores,
+             Masses* masses) override {
+    check(cuda::weigh(queue_.stream(), batch, proposals, shards, scores, masses), "run weigh");
+  }
+
+  void decide(const Batch& batch, const SamplerState& state, const Proposal* proposals,
+              const Masses* masses, int shards, SampledToken* tokens) override {
+    check(cuda::decide(queue_.stream(), batch, state, proposals, masses, shards, tokens),
+          "run decide");
   }
 
   void anchor_sequences(const Batch& batch, const SamplerState& state) override {

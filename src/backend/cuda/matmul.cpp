@@ -1,6 +1,7 @@
 #include "backend/cuda/matmul.hpp"
 
 #include <algorithm>
+#include <optional>
 
 #include "backend/cuda/cuda_error.hpp"
 #include "backend/cuda/device_matrix.hpp"
@@ -8,6 +9,7 @@
 #include "kernels/cuda/fast_dense.hpp"
 #include "kernels/cuda/grouped_gemm.hpp"
 #include "kernels/cuda/kernels.hpp"
+#include "kernels/cuda/mla.hpp"
 
 namespace tandem::cuda {
 namespace {
@@ -19,12 +21,22 @@ constexpr int64_t kSlabRowStep = 128;
 /// bytes than dequantising does, and give a head's small weight more blocks than tiles do.
 constexpr int64_t kRowsInFourPasses = 4 * kGemvRows;
 
-/// Dequantising a 4-bit weight for cuBLAS moves nine times its bytes. Tiles read it once for each
-/// 64 rows.
+/// Dequantising a weight for cuBLAS moves five times its bytes in FP8, and nine in 4 bits. Tiles
+/// read it once for each 64 rows.
 constexpr int64_t kMostTiledRows = 4 * kBandRows;
 
 int64_t most_streamed_rows(const WeightStack& weight) {
   return weight.quantized() ? kRowsInFourPasses : kGemvRows;
+}
+
+/// Empty if there is nothing to add.
+std::optional<ExpertStep> step_of(TensorView activation, const ExpertChoice* choices,
+                                  int32_t chosen, const Experts& experts, TensorView partial) {
+  const WeightStack& down = stack_of(experts.down);
+  if (partial.empty() || chosen == 0 || down.count == 0 || down.cols == 0) return std::nullopt;
+  const Slots slots{choices, static_cast<int32_t>(partial.rows * chosen), chosen, experts.first,
+                    down.count};
+  return ExpertStep{activation, slots, stack_of(experts.gate_up), down, partial};
 }
 
 }  // namespace
@@ -44,7 +56,7 @@ bool Matmul::streams(TensorView activation, const WeightStack& weights, int64_t 
 }
 
 bool Matmul::tiles(TensorView activation, const WeightStack& weights) const {
-  return fast_.grouped && weights.grouped() && activation.rows <= kMostTiledRows &&
+  return fast_.grouped && weights.quantized() && activation.rows <= kMostTiledRows &&
          !activation.empty() && weights.rows > 0 && tensor_cores_serve(activation, weights);
 }
 
@@ -125,15 +137,50 @@ void Matmul::per_head_linear(TensorView input, const Matrix& weights, TensorView
 
 void Matmul::add_experts(TensorView activation, const ExpertChoice* choices, int32_t chosen,
                          const Experts& experts, TensorView partial) {
-  const WeightStack& down = stack_of(experts.down);
-  if (partial.empty() || chosen == 0 || down.count == 0 || down.cols == 0) return;
-  const Slots slots{choices, static_cast<int32_t>(partial.rows * chosen), chosen, experts.first,
-                    down.count};
-  const ExpertStep step{activation, slots, stack_of(experts.gate_up), down, partial};
-  check(fast_.experts && streamed_experts_serve(step)
-            ? add_streamed_experts(queue_.stream(), step, workspace_, sms_.count)
-            : add_sorted_experts(queue_.stream(), step, workspace_, fast_.grouped, sms_),
+  const std::optional<ExpertStep> step = step_of(activation, choices, chosen, experts, partial);
+  if (!step) return;
+  check(fast_.experts && streamed_experts_serve(*step)
+            ? add_streamed_experts(queue_.stream(), *step, workspace_, sms_.count)
+            : add_sorted_experts(queue_.stream(), *step, workspace_, fast_.grouped, sms_),
         "run add_experts");
+}
+
+bool Matmul::try_mix_experts(const Batch& batch, TensorView activation, const Routing& routing,
+                             const Experts& experts, const SharedExpert* shared,
+                             TensorView partial) {
+  const std::optional<ExpertStep> step =
+      step_of(activation, routing.choices, routing.router.chosen, experts, partial);
+  MixStep mix{{batch, routing.logits, routing.router, routing.choices}};
+  if (shared != nullptr) {
+    mix = {mix.routing, stack_of(shared->gate_up), stack_of(shared->down), shared->gated};
+  }
+  if (!fast_.fused || !fast_.experts || !step || !streamed_experts_serve(*step, &mix)) return false;
+  check(add_streamed_experts(queue_.stream(), *step, workspace_, sms_.count, &mix),
+        "run mix_experts");
+  return true;
+}
+
+bool Matmul::try_normed_linear(TensorView activation, const float* norm_weight, float epsilon,
+                               const Matrix& weight, TensorView out) {
+  const WeightStack& stack = stack_of(weight);
+  if (!fast_.fused || stack.grouped() || stack.cols > kMostNormedCols ||
+      reinterpret_cast<uintptr_t>(norm_weight) % sizeof(float4) != 0 ||
+      !streams(activation, stack, most_streamed_rows(stack))) {
+    return false;
+  }
+  check(normed_gemv(queue_.stream(), activation, norm_weight, epsilon, stack, out, sms_.count),
+        "run normed_linear");
+  return true;
+}
+
+bool Matmul::try_rotate_and_absorb(const LatentStore& op, const Matrix& weights,
+                                   TensorView absorbed) {
+  const WeightStack& stack = stack_of(weights);
+  if (!fast_.fused || stack.grouped() || !streams(op.queries, stack, kRowsInFourPasses))
+    return false;
+  check(rotate_and_absorb(queue_.stream(), op, stack, absorbed, sms_.count),
+        "run store_and_attend_mla");
+  return true;
 }
 
 }  // namespace tandem::cuda

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "backend/cuda/expanded_mla.hpp"
 #include "backend/cuda/queue.hpp"
 #include "backend/cuda/reserved_bytes.hpp"
 #include "kernels/cuda/multiprocessors.hpp"
@@ -11,26 +12,34 @@ namespace tandem::cuda {
 /// MLA's choice of kernel, and what the fast one needs.
 class Mla {
  public:
-  Mla(Queue& queue, Multiprocessors sms) : queue_(queue), sms_(sms) {}
+  /// It follows later changes to `fast`.
+  Mla(Queue& queue, Matmul& matmul, Multiprocessors sms, const FastKernels& fast)
+      : queue_(queue), matmul_(matmul), sms_(sms), fast_(fast) {}
 
   /// Refuses a latent cache whose sizes have no kernel.
   static void require_support(const OpLimits& limits);
-  /// Precedes `attend`. Other ops may use the workspace between its calls.
-  void prepare(const OpLimits& limits, std::byte* workspace, bool fast);
+  /// Precedes any op. Other ops may use the workspace between its calls.
+  void prepare(const OpLimits& limits, DType activation, std::byte* workspace);
 
-  /// Backend::attend_absorbed, on tensor cores if `fast` and the views allow it.
-  void attend(bool fast, const Batch& batch, TensorView absorbed, TensorView queries,
-              const KvCache& cache, float scale, TensorView out);
-  /// Backend::attend_sparse, likewise.
-  void attend_sparse(bool fast, const Batch& batch, const IndexQueries& index,
-                     const Indexer& indexer, TensorView absorbed, TensorView queries,
-                     const KvCache& cache, float scale, TensorView out);
+  // The ops of Backend.
+  void attend_absorbed(const Batch& batch, TensorView absorbed, TensorView queries,
+                       const KvCache& cache, float scale, TensorView out);
+  /// With a `store`, Backend::store_and_attend_mla.
+  void attend(const LatentStore* store, const Batch& batch, TensorView queries,
+              const MlaWeights& weights, const KvCache& cache, float scale, TensorView scratch,
+              TensorView out);
+  void attend_sparse(const Batch& batch, const IndexQueries& index, const Indexer& indexer,
+                     TensorView absorbed, TensorView queries, const KvCache& cache, float scale,
+                     TensorView out);
 
  private:
   Queue& queue_;
+  Matmul& matmul_;
   Multiprocessors sms_;
+  const FastKernels& fast_;
   void* workspace_ = nullptr;
   std::optional<IndexWorkspace> index_;
+  std::optional<ExpandedMla> expanded_;
 };
 
 }  // namespace tandem::cuda

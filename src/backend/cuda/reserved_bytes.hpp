@@ -22,18 +22,31 @@ inline IndexWorkspace index_workspace_in(Arena& arena, const OpLimits& limits, i
   return {arena, limits.rows, limits.index_context, limits.index_top, kSlabBytes};
 }
 
+inline bool may_expand_mla(const OpLimits& limits) {
+  using Sizes = ExpandedMlaWorkspace;
+  return limits.latent_dim == Sizes::kLatent &&
+         limits.head_dim == Sizes::kLatent + Sizes::kRotary && limits.plain_dim == Sizes::kHead &&
+         limits.value_dim == Sizes::kHead && limits.rows >= Sizes::kFewestRows &&
+         limits.query_heads > 0 && limits.index_top == 0;
+}
+
 /// The workspace that the CUDA backend's ops use in turn. Any build can ask.
 inline size_t reserved_bytes(const OpLimits& limits, int sm_count) {
   const int64_t rows = std::max(limits.rows, kSelfCheckRows);
   Arena mla;
   index_workspace_in(mla, limits, sm_count);
+  Arena expanded;
+  if (may_expand_mla(limits)) {
+    const ExpandedMlaWorkspace unplaced(expanded, DType::kBFloat16, limits.rows,
+                                        limits.query_heads);
+  }
   return std::max(
       {kSelfCheckWorkspaceBytes, propose_workspace_bytes(limits.rows),
        std::min(limits.quantized_values * kDequantizedValueBytes, kSlabBytes),
        experts_workspace_bytes(limits.rows * limits.chosen_experts, limits.experts,
                                limits.expert_width, limits.hidden, kSlabBytes),
        fast_attention_workspace_bytes(rows, limits.latent_dim > 0 ? 0 : limits.head_dim, sm_count),
-       mla.used()});
+       mla.used(), expanded.used()});
 }
 
 }  // namespace tandem::cuda

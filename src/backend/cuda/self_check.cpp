@@ -2,12 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <random>
+#include <numeric>
 
-#include "core/arena.hpp"
+#include "backend/cuda/self_check_bench.hpp"
 #include "core/error.hpp"
-#include "util/poll.hpp"
-#include "util/strings.hpp"
 
 namespace tandem::cuda {
 namespace {
@@ -15,114 +13,6 @@ namespace {
 /// As a share of the row's largest value: a few roundings to bfloat16. A misplaced or missing term
 /// changes far more.
 constexpr float kTolerance = 0x1p-5F;
-constexpr Seconds kDeadline{60};
-
-using Results = std::vector<std::vector<float>>;  // the rows of all outputs
-
-/// Device memory for the trials, in one allocation, as each costs a call into the driver.
-class Bench {
- public:
-  Bench(Backend& backend, void* workspace)
-      : backend_(backend),
-        workspace_(workspace),
-        device_(backend.allocate(kMiB)),
-        host_(backend.allocate_staging(kMiB)) {}
-
-  Backend* operator->() const { return &backend_; }
-  DType type() const { return backend_.info().activation_type; }
-
-  /// Runs `trial`, which gets the same inputs each time, and reads the views that it returns.
-  template <typename Trial>
-  Results run(Trial trial) {
-    arena_ = Arena(device_.get());
-    random_.seed();
-    // What the last run left there would hide a kernel that fails to write it.
-    backend_.zero(TensorView::dense(workspace_, DType::kFloat32, 1,
-                                    kSelfCheckWorkspaceBytes / sizeof(float)));
-    const std::vector<TensorView> outputs = trial(*this);
-    backend_.download(host_.get(), device_.get(), arena_.used());
-    const Fence fence = backend_.fence();
-    if (!poll_until([&] { return backend_.reached(fence); }, Seconds(0.01), kDeadline)) {
-      fail(ErrorKind::kDevice, "a kernel has not ended in {:g} s; check the GPU with nvidia-smi",
-           kDeadline.count());
-    }
-    Results results;
-    for (const TensorView& view : outputs) {
-      for (int64_t row = 0; row < view.rows; ++row) {
-        convert(host_.get() + (view.row(row) - device_.get()), view.type,
-                results.emplace_back(view.cols).data(), DType::kFloat32, view.cols);
-      }
-    }
-    return results;
-  }
-
-  template <typename T>
-  T* put(const std::vector<T>& values) {
-    T* device = arena_.take<T>(values.size());
-    backend_.write(device, values.data(), values.size() * sizeof(T));
-    return device;
-  }
-
-  /// Outputs start as noise too, so that a value left unwritten shows.
-  TensorView noise(DType type, int64_t rows, int64_t cols) {
-    const std::vector<float> values = host_noise(rows * cols, 1);
-    std::vector<std::byte> bytes(values.size() * size_of(type));
-    convert(values.data(), DType::kFloat32, bytes.data(), type, values.size());
-    return TensorView::dense(put(bytes), type, rows, cols);
-  }
-
-  const float* floats(int64_t count) { return put(host_noise(count, 1)); }
-
-  const Matrix& matrix(DType stored, int64_t rows, int64_t cols, int64_t count = 1) {
-    if (WeightFormat(stored).grouped()) return grouped_matrix(stored, rows, cols, count);
-    // Small scale blocks, so that a small matrix has several.
-    Matrix& matrix =
-        *matrices_.emplace_back(backend_.create_matrix({rows, cols, {stored, 8, 64}, count}));
-    if (matrix.weight.quantized()) {
-      std::vector<uint8_t> codes(count * rows * cols);
-      for (uint8_t& code : codes) code = random_() >> 8 & 0xbf;  // below 2, subnormals included
-      backend_.write_rows(matrix, 0, TensorView::dense(codes.data(), stored, count * rows, cols));
-      backend_.write_scales(matrix, host_noise(matrix.scale_count(), 0.2F).data());
-    } else {
-      std::vector<float> values = host_noise(count * rows * cols, 0.1F);
-      backend_.write_rows(matrix, 0, TensorView::dense(values.data(), stored, count * rows, cols));
-    }
-    return matrix;
-  }
-
- private:
-  const Matrix& grouped_matrix(DType type, int64_t rows, int64_t cols, int64_t count) {
-    const WeightFormat format = type == DType::kFloat4 ? WeightFormat(type, 1, 16, DType::kFloat8)
-                                                       : WeightFormat(type, 1, 32, DType::kFloat16);
-    Matrix& matrix = *matrices_.emplace_back(backend_.create_matrix({rows, cols, format, count}));
-    const int levels = 1 << bits_of(type);
-    const int64_t stride = cols * bits_of(type) / 8;
-    std::vector<uint8_t> codes(count * rows * stride);
-    std::vector<uint8_t> zeros(matrix.scale_count());
-    for (uint8_t& code : codes) code = random_() >> 8;
-    for (uint8_t& zero : zeros) zero = (random_() >> 8) % levels;
-    const std::vector<float> scales = host_noise(matrix.scale_count(), 0.5F / levels);
-    backend_.write_groups(matrix, 0,
-                          {type, count * rows, cols, codes.data(), stride, format.scale_cols, 0,
-                           scales.data(), zeros.data()});
-    return matrix;
-  }
-
-  std::vector<float> host_noise(int64_t count, float bound) {
-    std::uniform_real_distribution<float> uniform(-bound, bound);
-    std::vector<float> values(count);
-    for (float& value : values) value = uniform(random_);
-    return values;
-  }
-
-  Backend& backend_;
-  void* workspace_;
-  Buffer device_;
-  Buffer host_;
-  Arena arena_;
-  std::minstd_rand random_;
-  std::vector<std::unique_ptr<Matrix>> matrices_;
-};
 
 /// Up to whole groups.
 int64_t cols_for(DType stored, int64_t cols) {
@@ -176,17 +66,88 @@ std::vector<TensorView> try_norm(Bench& bench) {
   return {residual, normed};
 }
 
+/// Noise is valid in any arrangement, and as codes and scales too.
+KvCache noisy_cache(Bench& bench, const OpLimits& limits, int64_t pages) {
+  KvCache cache{.type = limits.float8_cache ? DType::kFloat8 : bench.type(),
+                .kv_heads = limits.latent_dim > 0 ? 1 : 2,
+                .head_dim = static_cast<int32_t>(limits.head_dim),
+                .latent_dim = static_cast<int32_t>(limits.latent_dim)};
+  cache.data = bench.noise(bench.type(), pages, cache.page_bytes() / size_of(bench.type())).data;
+  return cache;
+}
+
+/// It spreads the scores over several units, as an even average would hide a wrong key.
+float scale_for(const KvCache& cache) {
+  return (cache.type == DType::kFloat8 ? 0.06F : 6) / std::sqrt(static_cast<float>(cache.head_dim));
+}
+
+/// One head of MLA between its projections, for a new sequence of `rows`.
+std::vector<TensorView> try_mla(Bench& bench, const OpLimits& limits, DType stored, int32_t rows,
+                                int64_t head) {
+  const int64_t pages = ceil_div(rows, kPageTokens);
+  const KvCache cache = noisy_cache(bench, limits, pages);
+  std::vector<int32_t> table(pages);
+  std::iota(table.rbegin(), table.rend(), 0);
+  const BatchSequence sequence{.rows = rows};
+  const Batch batch{.row_count = rows,
+                    .sequence_count = 1,
+                    .sequence_of_row = bench.put(std::vector<int32_t>(rows)),
+                    .sequences = bench.put<BatchSequence>({sequence}),
+                    .pages = bench.put(table),
+                    .host_sequences = &sequence};
+  const int64_t rotary = cache.head_dim - cache.latent_dim;
+  const MlaRotation rotation{bench.floats(rotary / 2), 1, true, bench.floats(cache.latent_dim),
+                             1e-6F};
+  const MlaWeights weights{bench.matrix(stored, cache.latent_dim, head),
+                           bench.matrix(stored, head, cache.latent_dim)};
+  const TensorView queries = bench.noise(bench.type(), rows, head + rotary);
+  // The keys' memory is free again once they are stored.
+  const TensorView scratch = bench.noise(bench.type(), rows, 2 * cache.latent_dim + rotary);
+  const TensorView out = bench.noise(bench.type(), rows, head);
+  bench->store_and_attend_mla(batch, queries, scratch.slice_cols({cache.latent_dim, scratch.cols}),
+                              rotation, weights, cache, 0.2F,
+                              scratch.slice_cols({0, 2 * cache.latent_dim}), out);
+  return {out};
+}
+
+std::vector<TensorView> try_normed_linear(Bench& bench, DType stored) {
+  const Matrix& weight = bench.matrix(stored, 24, 336);
+  const TensorView input = bench.noise(bench.type(), 3, weight.cols);
+  const TensorView out = bench.noise(bench.type(), input.rows, weight.rows);
+  bench->normed_linear(input, bench.floats(weight.cols), 1e-6F, weight, out);
+  return {out};
+}
+
+/// Each row chooses two of three experts, of which the first is on another rank.
+std::vector<TensorView> try_mix(Bench& bench, DType stored) {
+  constexpr int32_t kRows = 3;
+  constexpr int64_t kHidden = 96;
+  const Batch batch{.row_count = kRows,
+                    .sequence_count = 1,
+                    .sequence_of_row = bench.put(std::vector<int32_t>(kRows)),
+                    .sequences = bench.put<BatchSequence>({{.rows = kRows}})};
+  const Routing routing{bench.noise(DType::kFloat32, kRows, 3),
+                        {.chosen = 2, .scale = 3},
+                        bench.put(std::vector<ExpertChoice>(size_t{2} * kRows))};
+  const Experts experts{bench.matrix(stored, 64, kHidden, 2), bench.matrix(stored, kHidden, 32, 2),
+                        1};
+  const SharedExpert shared{bench.matrix(stored, 128, kHidden), bench.matrix(stored, kHidden, 64),
+                            bench.noise(bench.type(), kRows, 128),
+                            bench.noise(bench.type(), kRows, 64)};
+  const TensorView input = bench.noise(bench.type(), kRows, kHidden);
+  const TensorView partial = bench.noise(DType::kFloat32, kRows, kHidden);
+  bench->mix_experts(batch, input, routing, experts, &shared, partial);
+  return {partial};
+}
+
 /// Steps with and without drafts after a context long enough to be split, and one with part of a
-/// prompt. All sequences read the same pages, whose noise is valid in any arrangement.
-std::vector<TensorView> try_attention(Bench& bench, int64_t head_dim, int64_t latent_dim) {
+/// prompt. All sequences read the same pages.
+std::vector<TensorView> try_attention(Bench& bench, const OpLimits& limits) {
+  const int64_t head_dim = limits.head_dim;
+  const int64_t latent_dim = limits.latent_dim;
   constexpr int32_t kContext = 555;
   constexpr int32_t kDistinctPages = 5;
-  KvCache cache{.type = bench.type(),
-                .kv_heads = latent_dim > 0 ? 1 : 2,
-                .head_dim = static_cast<int32_t>(head_dim),
-                .latent_dim = static_cast<int32_t>(latent_dim)};
-  cache.data =
-      bench.noise(cache.type, kDistinctPages, cache.page_bytes() / size_of(cache.type)).data;
+  const KvCache cache = noisy_cache(bench, limits, kDistinctPages);
   std::vector<int32_t> pages(ceil_div(kContext, kPageTokens));
   for (size_t i = 0; i < pages.size(); ++i) pages[i] = (i * i + i / 3) % kDistinctPages;
   const HeadGroups groups{bench.put<int32_t>({0, kSelfCheckHeads - 1, kSelfCheckHeads}),
@@ -203,13 +164,12 @@ std::vector<TensorView> try_attention(Bench& bench, int64_t head_dim, int64_t la
                           {{.rows = rows, .start = length - rows},
                            {.slot = 1, .first_row = rows, .rows = 1, .start = 4, .first_page = 1}}),
                       .pages = bench.put(pages)};
-    const TensorView queries = bench.noise(cache.type, rows + 1, kSelfCheckHeads * head_dim);
+    const TensorView queries = bench.noise(bench.type(), rows + 1, kSelfCheckHeads * head_dim);
     const int64_t cols = latent_dim > 0 ? kSelfCheckHeads * latent_dim : queries.cols;
-    const TensorView out = bench.noise(cache.type, queries.rows, cols);
-    // Scores spread over several units, as an even average would hide a wrong key.
-    const float scale = 6 / std::sqrt(static_cast<float>(head_dim));
+    const TensorView out = bench.noise(bench.type(), queries.rows, cols);
+    const float scale = scale_for(cache);
     if (latent_dim > 0) {
-      const TensorView absorbed = bench.noise(cache.type, queries.rows, cols);
+      const TensorView absorbed = bench.noise(bench.type(), queries.rows, cols);
       bench->attend_absorbed(batch, absorbed, queries, cache, scale, out);
     } else {
       bench->attend(batch, queries, groups, cache, scale, out);
@@ -310,8 +270,20 @@ std::vector<std::string> check_fast_kernels(Backend& backend, FastKernels& fast,
     compare("GEMV", fast.gemv, [&](Bench& on) { return try_linear(on, type, 7, 688); });
   }
   compare("norm", fast.norm, try_norm);
-  compare("attention", fast.attention,
-          [&](Bench& on) { return try_attention(on, limits.head_dim, limits.latent_dim); });
+  compare("attention", fast.attention, [&](Bench& on) { return try_attention(on, limits); });
+  for (const DType type : weight_types) {
+    if (limits.experts > 0)
+      compare("fused", fast.fused, [&](Bench& on) { return try_mix(on, type); });
+    if (limits.latent_dim == 0 || WeightFormat(type).grouped()) continue;
+    compare("fused", fast.fused, [&](Bench& on) { return try_normed_linear(on, type); });
+    compare("fused", fast.fused, [&](Bench& on) { return try_mla(on, limits, type, 3, 16); });
+  }
+  if (may_expand_mla(limits)) {
+    compare("expanded MLA", fast.expanded, [&](Bench& on) {
+      return try_mla(on, limits, DType::kFloat32, ExpandedMlaWorkspace::kFewestRows,
+                     limits.value_dim);
+    });
+  }
   if (limits.delta_key_dim > 0) {
     compare("linear attention", fast.delta, [&](Bench& on) { return try_delta_rule(on, limits); });
   }

@@ -12,9 +12,11 @@ struct FastKernels {
   bool gemv;
   bool norm;
   bool attention;
-  bool grouped;  // GEMMs of many rows, by experts or by heads
-  bool experts;  // at few rows
-  bool delta;    // Gated DeltaNet in chunks
+  bool grouped;   // GEMMs of many rows, by experts or by heads
+  bool experts;   // at few rows
+  bool delta;     // Gated DeltaNet in chunks
+  bool fused;     // several of MLA's or the experts' ops in one launch
+  bool expanded;  // MLA in that form
 };
 
 /// Runs small ops on `backend` with each of its switches, `fast`, off and then on. A switch that

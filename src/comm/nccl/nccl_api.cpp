@@ -45,6 +45,9 @@ NcclApi NcclApi::load() {
       .get_last_error = library.get<decltype(ncclGetLastError)>("ncclGetLastError"),
       .all_reduce = library.get<decltype(ncclAllReduce)>("ncclAllReduce"),
       .all_gather = library.get<decltype(ncclAllGather)>("ncclAllGather"),
+      .reduce_scatter = library.get<decltype(ncclReduceScatter)>("ncclReduceScatter"),
+      .reduce = library.get<decltype(ncclReduce)>("ncclReduce"),
+      .broadcast = library.get<decltype(ncclBroadcast)>("ncclBroadcast"),
       .send = library.get<decltype(ncclSend)>("ncclSend"),
       .receive = library.get<decltype(ncclRecv)>("ncclRecv"),
   };

@@ -34,6 +34,9 @@ struct NcclApi {
   decltype(&ncclGetLastError) get_last_error;
   decltype(&ncclAllReduce) all_reduce;
   decltype(&ncclAllGather) all_gather;
+  decltype(&ncclReduceScatter) reduce_scatter;
+  decltype(&ncclReduce) reduce;
+  decltype(&ncclBroadcast) broadcast;
   decltype(&ncclSend) send;
   decltype(&ncclRecv) receive;
 

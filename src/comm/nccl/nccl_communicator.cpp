@@ -147,6 +147,20 @@ class NcclCommunicator final : public Communicator {
            [&] { return api_.all_gather(mine, all, bytes, ncclInt8, comm(), stream_); });
   }
 
+  // These two are marked even with no rows, as DeviceTimes matches the ranks' marks one to one.
+
+  void reduce_scatter(TensorView partial, std::span<const Range> shares) override {
+    timeline_.mark(Activity::kCollective);
+    exchange_on(stream_).reduce_scatter(partial, shares, int8_, scratch_.data());
+    timeline_.mark(Activity::kComputing);
+  }
+
+  void all_gather_rows(TensorView rows, std::span<const Range> shares) override {
+    timeline_.mark(Activity::kCollective);
+    exchange_on(stream_).all_gather_rows(rows, shares, int8_, scratch_.data());
+    timeline_.mark(Activity::kComputing);
+  }
+
   void send(const void* data, size_t bytes, int member) override {
     marked(Activity::kSending, members_[member], "start a send",
            [&] { return api_.send(data, bytes, ncclInt8, member, comm(), stream_); });

@@ -103,21 +103,20 @@ struct BadIndex {
 void check_atomic(const void* address, size_t bytes) { check(address, bytes, AccessKind::kAtomic); }
 
 void check_run(const char* name, const void* address, Space space, AccessKind kind,
-               const void* instruction) {
-  constexpr size_t kBytes = 16;
+               const void* instruction, size_t bytes) {
   running.instruction = instruction;
-  if (reinterpret_cast<uintptr_t>(address) % kBytes != 0) {
+  if (reinterpret_cast<uintptr_t>(address) % bytes != 0) {
     kernel_fault("gives {} the misaligned address {}, which needs a multiple of {}", name, address,
-                 kBytes);
+                 bytes);
   }
   if (running.shared->contains(address) != (space == Space::kShared)) {
     kernel_fault("gives {} an address that is not in {} memory", name,
                  space == Space::kShared ? "shared" : "global");
   }
   if (space == Space::kShared) {
-    running.shared->check(address, kBytes, kind, running.index);
-  } else if (!check_device(address, kBytes, kind)) {
-    check_unusual(address, kBytes, kind);
+    running.shared->check(address, bytes, kind, running.index);
+  } else if (!check_device(address, bytes, kind)) {
+    check_unusual(address, bytes, kind);
   }
 }
 

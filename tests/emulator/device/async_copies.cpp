@@ -6,23 +6,24 @@
 
 namespace tandem::emulator {
 
-void AsyncCopies::start(void* to, const void* from, bool wanted, const void* instruction) {
-  Copy copy{to, {}, groups_};
-  check_run("cp.async", to, Space::kShared, AccessKind::kWrite, instruction);
+void AsyncCopies::start(void* to, const void* from, size_t size, bool wanted,
+                        const void* instruction) {
+  Copy copy{to, {}, size, groups_};
+  check_run("cp.async", to, Space::kShared, AccessKind::kWrite, instruction, size);
   if (wanted) {
-    check_run("cp.async", from, Space::kGlobal, AccessKind::kRead, instruction);
-    std::memcpy(copy.bytes.data(), from, copy.bytes.size());
-    kernel_work.fetched_bytes += std::ssize(copy.bytes);
+    check_run("cp.async", from, Space::kGlobal, AccessKind::kRead, instruction, size);
+    std::memcpy(copy.bytes.data(), from, size);
+    kernel_work.fetched_bytes += static_cast<int64_t>(size);
   }
-  std::memset(to, 0xff, copy.bytes.size());
+  std::memset(to, 0xff, size);
   in_flight_.push_back(copy);
 }
 
 void AsyncCopies::wait(size_t pending, const void* instruction) {
   auto copy = in_flight_.begin();
   for (; copy != in_flight_.end() && copy->group + pending < groups_; ++copy) {
-    check_run("cp.async", copy->to, Space::kShared, AccessKind::kWrite, instruction);
-    std::memcpy(copy->to, copy->bytes.data(), copy->bytes.size());
+    check_run("cp.async", copy->to, Space::kShared, AccessKind::kWrite, instruction, copy->size);
+    std::memcpy(copy->to, copy->bytes.data(), copy->size);
   }
   in_flight_.erase(in_flight_.begin(), copy);
 }
@@ -33,8 +34,8 @@ void AsyncCopies::exit_thread() {
   kernel_fault("exits with {} cp.async copies that it never waited for", in_flight_.size());
 }
 
-void start_copy(void* to, const void* from, bool wanted) {
-  running.copies->start(to, from, wanted, call_before(__builtin_return_address(0)));
+void start_copy(void* to, const void* from, size_t size, bool wanted) {
+  running.copies->start(to, from, size, wanted, call_before(__builtin_return_address(0)));
 }
 
 void commit_copies() { running.copies->commit(); }

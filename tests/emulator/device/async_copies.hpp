@@ -10,7 +10,7 @@ namespace tandem::emulator {
 /// write at both ends, and its target holds NaN in between.
 class AsyncCopies {
  public:
-  void start(void* to, const void* from, bool wanted, const void* instruction);
+  void start(void* to, const void* from, size_t size, bool wanted, const void* instruction);
   void commit() { ++groups_; }
   /// Lands all but the latest `pending` groups. Copies that are in no group yet stay in flight.
   void wait(size_t pending, const void* instruction);
@@ -21,6 +21,7 @@ class AsyncCopies {
   struct Copy {
     void* to;
     std::array<std::byte, 16> bytes;
+    size_t size;
     size_t group;
   };
 

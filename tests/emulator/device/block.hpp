@@ -56,10 +56,10 @@ void whole_warp_instruction(WarpInstruction instruction, void* operands, Site si
 
 enum class Space { kShared, kGlobal };
 
-/// Checks the access of the instruction called `name` to 16 aligned bytes, which must be in
+/// Checks the access of the instruction called `name` to aligned `bytes`, which must be in
 /// `space`.
 void check_run(const char* name, const void* address, Space space, AccessKind kind,
-               const void* instruction);
+               const void* instruction, size_t bytes = 16);
 
 /// An address within the call that returns to `return_address`.
 inline const void* call_before(const void* return_address) {

@@ -50,7 +50,7 @@ void multiply_matrices(cudaDataType type, float (&sum)[4], const uint32_t (&a)[4
                        uint32_t b1, Site site);
 uint32_t multiply_pairs(cudaDataType type, uint32_t a, uint32_t b);
 void load_matrices(uint32_t (&to)[4], const void* row, bool transposed, Site site);
-void start_copy(void* to, const void* from, bool wanted);
+void start_copy(void* to, const void* from, size_t bytes, bool wanted);
 void commit_copies();
 void wait_for_copies(int pending);
 void check_prefetch(const void* address, size_t bytes);

@@ -31,7 +31,11 @@ inline void load_matrices_transposed(uint32_t (&to)[4], const void* row,
 }
 
 inline void copy_async(void* to, const void* from, bool wanted) {
-  emulator::start_copy(to, from, wanted);
+  emulator::start_copy(to, from, 16, wanted);
+}
+
+inline void copy_word_async(void* to, const void* from, bool wanted) {
+  emulator::start_copy(to, from, 4, wanted);
 }
 
 inline void commit_copies() { emulator::commit_copies(); }

@@ -62,7 +62,11 @@ std::string CollectiveCall::text() const {
   const std::string values =
       fmt::format("{} {}{}", count, info_of(type).name, captured ? " in a graph" : "");
   if (kind == Kind::kAllGather) return fmt::format("ncclAllGather of {}", values);
-  return fmt::format("ncclAllReduce of {} with operation {}", values, int{op});
+  if (kind == Kind::kBroadcast) return fmt::format("ncclBroadcast of {} from {}", values, root);
+  if (kind == Kind::kReduce) return fmt::format("ncclReduce of {} to {}", values, root);
+  return fmt::format("{} of {} with operation {}",
+                     kind == Kind::kAllReduce ? "ncclAllReduce" : "ncclReduceScatter", values,
+                     int{op});
 }
 
 Collective::Collective(std::shared_ptr<Ring> ring, uint64_t number, CollectiveCall call,
@@ -131,7 +135,16 @@ void Collective::write_output() const {
   auto* output = static_cast<std::byte*>(output_);
   switch (call_.kind) {
     case CollectiveCall::Kind::kAllReduce:
-      reduce();
+      reduce(0, call_.count);
+      break;
+    case CollectiveCall::Kind::kReduceScatter:
+      reduce(call_.count / ring_->size * ring_->rank, call_.count / ring_->size);
+      break;
+    case CollectiveCall::Kind::kReduce:
+      if (ring_->rank == call_.root) reduce(0, call_.count);
+      break;
+    case CollectiveCall::Kind::kBroadcast:
+      std::copy_n(input_of(call_.root), bytes, output);
       break;
     case CollectiveCall::Kind::kAllGather:
       for (int rank = 0; rank < ring_->size; ++rank) {
@@ -142,14 +155,15 @@ void Collective::write_output() const {
 }
 
 /// As in a ring, the running sum is rounded to the data type after each addition.
-void Collective::reduce() const {
+void Collective::reduce(size_t first, size_t count) const {
   const cudaDataType type = summed_type(call_);
-  std::copy_n(input_of(0), call_.input_bytes(), static_cast<std::byte*>(output_));
-  std::vector<float> sums(call_.count);
-  std::vector<float> terms(call_.count);
+  const size_t width = info_of(call_.type).bytes;
+  std::copy_n(input_of(0) + first * width, count * width, static_cast<std::byte*>(output_));
+  std::vector<float> sums(count);
+  std::vector<float> terms(count);
   for (int rank = 1; rank < ring_->size; ++rank) {
-    widen(output_, type, 1, call_.count, sums.data());
-    widen(input_of(rank), type, 1, call_.count, terms.data());
+    widen(output_, type, 1, count, sums.data());
+    widen(input_of(rank) + first * width, type, 1, count, terms.data());
     for (size_t i = 0; i < sums.size(); ++i) sums[i] += terms[i];
     narrow(sums.data(), sums.size(), type, output_);
   }

@@ -35,9 +35,9 @@ struct Ring {
 
 /// What all ranks must agree on.
 struct CollectiveCall {
-  enum class Kind { kAllReduce, kAllGather };
+  enum class Kind { kAllReduce, kAllGather, kReduceScatter, kReduce, kBroadcast };
 
-  size_t count = 0;
+  size_t count = 0;  // of the input
   Kind kind = Kind::kAllReduce;
   ncclDataType_t type = ncclFloat32;
   ncclRedOp_t op = ncclSum;
@@ -65,7 +65,7 @@ class Collective {
   void send();
   bool receive();
   void write_output() const;
-  void reduce() const;
+  void reduce(size_t first, size_t count) const;
   const std::byte* input_of(int rank) const { return messages_[rank].data() + sizeof call_; }
   int tag() const { return static_cast<int>(number_ % kConnectTag); }
 

@@ -146,6 +146,7 @@ cublasStatus_t enqueue(const cublasContext& context, const Gemm& gemm) {
     fault("cublasGemmEx would allocate during a stream capture; give it a workspace");
   }
   ++driver->tally.launches;
+  driver->tally.cublas_multiply_adds += int64_t{gemm.a.rows} * gemm.a.columns * gemm.c.columns;
   driver->streams.submit(stream, [gemm] {
     gemm.run();
     return true;

@@ -193,18 +193,21 @@ ncclResult_t enqueue(ncclComm_t comm, cudaStream_t handle, const CollectiveCall&
 
   const bool gathers = call.kind == Kind::kAllGather;
   const size_t bytes = call.input_bytes();
-  const size_t output_bytes = gathers ? bytes * ring.size : bytes;
+  const bool scatters = call.kind == Kind::kReduceScatter;
+  const size_t output_bytes = gathers ? bytes * ring.size : scatters ? bytes / ring.size : bytes;
   driver->memory.require_reachable("the input of a collective", input, bytes, comm->device);
   driver->memory.require_reachable("the output of a collective", output, output_bytes,
                                    comm->device);
   const auto from = reinterpret_cast<uintptr_t>(input);
   const auto to = reinterpret_cast<uintptr_t>(output);
   if (from < to + output_bytes && to < from + bytes &&
-      from != to + (gathers ? ring.rank * bytes : 0)) {
+      from + (scatters ? ring.rank * output_bytes : 0) != to + (gathers ? ring.rank * bytes : 0)) {
     fault("the input and output of {} overlap, but it is not in place", call.text());
   }
 
   ++driver->tally.collectives;
+  const double laps = call.kind == Kind::kAllReduce ? 2 : 1;
+  driver->tally.wire_bytes += laps * std::max(bytes, output_bytes) * (ring.size - 1) / ring.size;
   CollectiveCall made = call;
   made.captured = stream->capture != nullptr;
   std::shared_ptr<void> memory;
@@ -300,7 +303,8 @@ const Exports& nccl_exports() {
       EXPORTED(ncclGetUniqueId), EXPORTED(ncclCommInitRank),   EXPORTED(ncclCommGetAsyncError),
       EXPORTED(ncclCommDestroy), EXPORTED(ncclCommAbort),      EXPORTED(ncclAllReduce),
       EXPORTED(ncclAllGather),   EXPORTED(ncclSend),           EXPORTED(ncclRecv),
-      EXPORTED(ncclGroupStart),  EXPORTED(ncclGroupEnd),
+      EXPORTED(ncclGroupStart),  EXPORTED(ncclGroupEnd),       EXPORTED(ncclReduceScatter),
+      EXPORTED(ncclReduce),      EXPORTED(ncclBroadcast),
   };
   return exports;
 }
@@ -426,6 +430,24 @@ ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDa
 ncclResult_t ncclAllGather(const void* input, void* output, size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
   return enqueue(comm, stream, {count, Kind::kAllGather, type}, input, output);
+}
+
+ncclResult_t ncclReduceScatter(const void* input, void* output, size_t count, ncclDataType_t type,
+                               ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+  const size_t all = comm != nullptr ? count * comm->ring->size : 0;
+  return enqueue(comm, stream, {all, Kind::kReduceScatter, type, op}, input, output);
+}
+
+// In a group these two run one after another, which is an order that NCCL may choose.
+
+ncclResult_t ncclReduce(const void* input, void* output, size_t count, ncclDataType_t type,
+                        ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
+  return enqueue(comm, stream, {count, Kind::kReduce, type, op, root}, input, output);
+}
+
+ncclResult_t ncclBroadcast(const void* input, void* output, size_t count, ncclDataType_t type,
+                           int root, ncclComm_t comm, cudaStream_t stream) {
+  return enqueue(comm, stream, {count, Kind::kBroadcast, type, ncclSum, root}, input, output);
 }
 
 ncclResult_t ncclSend(const void* input, size_t count, ncclDataType_t type, int peer,
