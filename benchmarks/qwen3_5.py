@@ -51,8 +51,9 @@ def memory() -> list[Figures]:
     plan = run([TANDEM, "plan", *words, "-n", 2, "-tp", 2, "--device", "cpu"]).json()
     words += ["--load-format", "dummy", "--input-len", 64, "--output-len", 8, "--repeat", 1]
     bench = tandem("bench", *words, ranks=2, timeout=TIMEOUT_S).json()
+    parts = ("weight_bytes", "workspace_bytes", "cache_bytes")
     return [
-        {"planned": planned["memory_bytes"], "peak": rank["peak_rss_bytes"]}
+        {"planned": sum(planned[part] for part in parts), "peak": rank["peak_rss_bytes"]}
         for planned, rank in zip(plan["layouts"][0]["ranks"], bench["ranks"], strict=True)
     ]
 
