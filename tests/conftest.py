@@ -1,7 +1,10 @@
 import contextlib
+import os
 
 import pytest
 
+# Each worker has one core, on which torch's threads would spin for each other.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.command import EMULATED  # noqa: E402

@@ -117,8 +117,9 @@ const Buffer& Weights::declare(JoinedVector vector) {
 const Buffer& Weights::vector(std::vector<Part> parts) { return declare({std::move(parts)}); }
 
 const Buffer& Weights::norm(const std::string& module, Axis axis) {
-  return declare(
-      {.parts = {{module + ".weight", axis}}, .added = shape_.norms_add_one ? 1.0F : 0.0F});
+  // Random gains are near 1 as they are.
+  const bool add_one = shape_.norms_add_one && !checkpoint_.is_random();
+  return declare({.parts = {{module + ".weight", axis}}, .added = add_one ? 1.0F : 0.0F});
 }
 
 const Buffer& Weights::taps(std::vector<Part> channels) {

@@ -104,6 +104,22 @@ SMALL_V3 = V3 | FEW | {"first_k_dense_replace": 1, "num_hidden_layers": 3}
 SMALL_QWEN = QWEN3_MOE | {"num_experts": 12, "num_experts_per_tok": 3}
 
 
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A config's checkpoint and reference, a prompt and its answer."""
+    made = {}
+
+    def make(config):
+        if config["model_type"] not in made:
+            folder, tensors = tmp_path_factory.mktemp("small"), published_tensors(config)
+            model = write_model(folder / "published", config, tensors, dtype=None)
+            reference = write_reference(folder / "reference", config, tensors)
+            made[config["model_type"]] = model, reference, *steady_tokens(reference, 27, 4)
+        return made[config["model_type"]]
+
+    return make
+
+
 @pytest.mark.parametrize(
     ("config", "ranks", "layout"),
     [
@@ -116,11 +132,8 @@ SMALL_QWEN = QWEN3_MOE | {"num_experts": 12, "num_experts_per_tok": 3}
         pytest.param(SMALL_QWEN, 4, "-tp 2 -dp 2", id="replicas"),
     ],
 )
-def test_on_emulated_cuda(tmp_path, emulator, config, ranks, layout):
-    tensors = published_tensors(config)
-    model = write_model(tmp_path / "published", config, tensors, dtype=None)
-    reference = write_reference(tmp_path / "reference", config, tensors)
-    prompt, expected = steady_tokens(reference, 27, 4)
+def test_on_emulated_cuda(small, emulator, config, ranks, layout):
+    model, reference, prompt, expected = small(config)
     options = (*GREEDY, "--max-num-batched-tokens", 20)
     answer = continue_ids(model, prompt, 4, *options, ranks=ranks, layout=layout, device="emulated")
     tolerance = rounding_tolerance(reference, answer, torch.bfloat16)

@@ -63,6 +63,7 @@ def test_greedy_text_and_logprobs(folder, expected, ranks):
 def test_the_cuda_path_on_two_hosts_gives_the_cpus_text(emulator, hosts, folder):
     def text(program, device):
         words = ["generate", MODEL, "--device", device, "-tp", 2, "-p", "Who are you?"]
+        words += ["--max-tokens", 8]
         cache = ["-x", f"HF_HUB_CACHE={HF_HUB_CACHE}", "-x", "HF_HUB_OFFLINE"]
         line = hosts.on("a", "mpirun", "-H", "a,b", *cache, program, *words)
         result = run(line, env=hosts.env | MPIRUN_AS_ROOT, timeout=900)

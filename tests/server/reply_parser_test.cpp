@@ -1,5 +1,6 @@
 #include "server/protocol/reply_parser.hpp"
 
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -177,7 +178,7 @@ TEST(ToolCalls, ThatAreCutOffAnywhereLoseNoText) {
 std::string xml(const std::vector<std::pair<std::string, std::string>>& parameters) {
   std::string text = "<tool_call>\n<function=f>\n";
   for (const auto& [name, value] : parameters)
-    text += "<parameter=" + name + ">\n" + value + "\n</parameter>\n";
+    text += fmt::format("<parameter={}>\n{}\n</parameter>\n", name, value);
   return text + "</function>\n</tool_call>";
 }
 
