@@ -1,5 +1,6 @@
 """Whether the engine's answers on the GPU are right."""
 
+import functools
 import json
 import random
 from collections.abc import Callable, Iterator
@@ -87,17 +88,19 @@ def compare(session: Session, case: Case, name: str) -> Iterator[Row]:
         on_gpu += fixed_drafts(case.drafts, model, 3)
     prompt = random.Random(0).choices(range(VOCABULARY), k=length)
 
-    def generate(ids: list[int], tokens: int, *options: object, device: str = "cuda") -> Json:
+    def generate(
+        ids: list[int], tokens: int, *options: object, device: str = "cuda", cache: str = case.cache
+    ) -> Json:
         words = ["generate", model, "--load-format", "dummy", "--prompt-ids", id_list(ids)]
         words += ["--max-tokens", tokens, "--ignore-eos", "--temperature", 0, "--logprobs", TOP]
-        words += ["--max-num-batched-tokens", chunk, "--kv-cache-dtype", case.cache, *options]
+        words += ["--max-num-batched-tokens", chunk, "--kv-cache-dtype", cache, *options]
         return session.tandem(*words, device=device, env=case.env)
 
-    def reference(ids: list[int], tokens: int) -> list[Json]:
+    def reference(ids: list[int], tokens: int, cache: str = case.cache) -> list[Json]:
         if with_eager:
             other = generate(ids, tokens, *on_gpu, "--enforce-eager")
         else:
-            other = generate(ids, tokens, "--dtype", "float32", device="cpu")
+            other = generate(ids, tokens, "--dtype", "float32", device="cpu", cache=cache)
         if other["graph_replays"]:
             raise Failed("the reference run replayed graphs")
         return list(other["logprobs"])
@@ -116,6 +119,11 @@ def compare(session: Session, case: Case, name: str) -> Iterator[Row]:
         raise Failed("no draft was verified")
 
     error, bound = largest_error(prompt, answer["logprobs"], reference), TOLERANCE[dtype]
+    if case.cache == "fp8":
+        # Rounding tips some values over to the next code, a whole step of FP8, so no bound for 16
+        # bits holds. The GPU must be nearer to the CPU than the CPU is to itself without FP8.
+        exact = functools.partial(reference, cache="auto")
+        bound = round(largest_error(prompt, reference(prompt, count), exact), 4)
     gpus = len({rank["device_id"] for rank in answer["ranks"]})
     detail = f"log-probabilities differ by {error:.4f}, of {bound} allowed"
     detail += f"; {answer['graph_replays']} replays" if with_eager else ""

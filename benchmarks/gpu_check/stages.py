@@ -43,7 +43,11 @@ def _correctness(session: Session) -> list[Item]:
             for family in (f"{LITE} as AWQ", "Qwen2 as GPTQ-int8", "Qwen3-MoE as NVFP4")
         ),
         *(
-            compared(f"{family} with an FP8 cache against the CPU", Case(family, cache="fp8"), 30)
+            compared(
+                f"{family} with an FP8 cache against the CPU",
+                Case(family, "float16", cache="fp8"),
+                30,
+            )
             for family in ("Qwen3", LITE)
         ),
         compared("graphs against eager", Case("Qwen2", against_eager=True), 30),
