@@ -16,6 +16,7 @@ dependencies:
   - fmt
   - libboost-devel
   - libcurl
+  - libedit
   - libhwy
   - icu
   - libutf8proc

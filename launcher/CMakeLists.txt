@@ -1,15 +1,15 @@
 tandem_library(launcher
   SOURCES arguments.cpp command_line.cpp commands/answer.cpp commands/batch.cpp
           commands/batch_input.cpp commands/batch_output.cpp commands/batch_results.cpp
-          commands/bench.cpp commands/chat.cpp commands/cluster_file.cpp commands/doctor.cpp
-          commands/generate.cpp commands/plan.cpp commands/prompt.cpp commands/serve.cpp
-          commands/tokenize.cpp console.cpp job.cpp log.cpp mpi/abandon.cpp mpi/binding.cpp
-          mpi/hosts.cpp mpi/interfaces.cpp mpi/launch_context.cpp mpi/loopback.cpp mpi/mpirun.cpp
-          mpi/mpirun_output.cpp mpi/supervisor.cpp secrets.cpp settings_file.cpp
-          speculation_options.cpp stop_signals.cpp
+          commands/bench.cpp commands/bench_server.cpp commands/chat.cpp commands/cluster_file.cpp
+          commands/doctor.cpp commands/generate.cpp commands/plan.cpp commands/prompt.cpp
+          commands/serve.cpp commands/tokenize.cpp console.cpp foreign_flags.cpp job.cpp
+          line_editor.cpp log.cpp mpi/abandon.cpp mpi/binding.cpp mpi/hosts.cpp mpi/interfaces.cpp
+          mpi/launch_context.cpp mpi/loopback.cpp mpi/mpirun.cpp mpi/mpirun_output.cpp
+          mpi/supervisor.cpp secrets.cpp settings_file.cpp speculation_options.cpp stop_signals.cpp
   PUBLIC tandem_engine tandem_mpi_transport
   PRIVATE tandem_server Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json
-          PkgConfig::YAML_CPP spdlog::spdlog)
+          PkgConfig::EDIT PkgConfig::YAML_CPP spdlog::spdlog)
 target_compile_definitions(tandem_launcher PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
 # Nothing here is hot, and CLI11 and JSON are slow to optimise.
 target_compile_options(tandem_launcher PRIVATE $<$<CONFIG:Release>:-O1>)

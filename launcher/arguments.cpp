@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <optional>
 
@@ -18,13 +19,21 @@ std::string option_name(const std::string& argument) {
 }
 
 /// Of options that mean the same here.
-constexpr std::pair<std::string_view, std::string_view> kSglangNames[] = {
+constexpr std::pair<std::string_view, std::string_view> kOtherNames[] = {
     {"--context-length", "--max-model-len"},
     {"--max-running-requests", "--max-num-seqs"},
     {"--chunked-prefill-size", "--max-num-batched-tokens"},
     {"--mem-fraction-static", "--gpu-memory-utilization"},
     {"--disable-cuda-graph", "--enforce-eager"},
     {"--disable-radix-cache", "--no-enable-prefix-caching"},
+    {"--json-model-override-args", "--hf-overrides"},
+    {"--tokenizer-path", "--tokenizer"},
+    {"--disable-uvicorn-access-log", "--disable-log-requests"},
+    {"--no-enable-log-requests", "--disable-log-requests"},
+    {"--log-requests", "--enable-log-requests"},
+    {"-q", "--quantization"},
+    {"--random-input-len", "--input-len"},
+    {"--random-output-len", "--output-len"},
     {"--enable-ep-moe", "--enable-expert-parallel"}};
 
 std::string respell(const std::string& argument) {
@@ -32,7 +41,7 @@ std::string respell(const std::string& argument) {
   const std::string value = argument.substr(name.size());
   if (is_among(name, {"-tp", "-pp", "-dp"})) return "-" + argument;
   if (name.starts_with("--")) std::ranges::replace(name, '_', '-');
-  for (const auto& [theirs, ours] : kSglangNames) {
+  for (const auto& [theirs, ours] : kOtherNames) {
     if (name == theirs) name = ours;
   }
   return name + value;
@@ -87,6 +96,20 @@ Arguments respelled(const Arguments& arguments) {
     is_text = !is_text && takes_text(argument);
   }
   return words;
+}
+
+int parse_tokens(const std::string& text, const char* option) {
+  char* unit = nullptr;
+  const double number = std::strtod(text.c_str(), &unit);
+  constexpr std::pair<std::string_view, double> kUnits[] = {
+      {"", 1}, {"k", 1e3}, {"K", 1 << 10}, {"m", 1e6}, {"M", 1 << 20}};
+  for (const auto& [name, factor] : kUnits) {
+    const double count = std::round(number * factor);
+    const bool whole = std::abs(number * factor - count) < 1e-6 && std::abs(count) <= INT32_MAX;
+    if (name == unit && unit != text.c_str() && whole) return static_cast<int>(count);
+  }
+  refuse("{} is \"{}\"; give a whole number, as in 4096, 32k for 32,000 or 32K for 32,768", option,
+         text);
 }
 
 uint64_t parse_size(const std::string& text, const char* option) {

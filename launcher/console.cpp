@@ -59,14 +59,19 @@ void emit(std::string_view given) {
 Console::Console(std::string origin)
     : origin_(std::move(origin)), terminal_(origin_.empty() && reaches_terminal(STDERR_FILENO)) {}
 
-void Console::log(LogLevel level, std::string_view line) {
+void Console::log(LogLevel level, std::string_view line, const LogFields& fields) {
   if (level < level_) return;
   const std::lock_guard lock(mutex_);
   // Several parts of the program may hear of one fault.
   if (level == LogLevel::kError && std::exchange(last_error_, line) == line) return;
   const bool named = origin_.empty() ||
                      (level == LogLevel::kError && line.find(origin_) != std::string_view::npos);
-  write_log(level, (named ? "" : origin_ + ": ") + with_controls_escaped(line));
+  write_log(level, (named ? "" : origin_ + ": ") + with_controls_escaped(line), fields);
+}
+
+void Console::forget_last_error() {
+  const std::lock_guard lock(mutex_);
+  last_error_.clear();
 }
 
 void Console::progress(const Progress& progress, const char* unit) {
@@ -79,7 +84,8 @@ void Console::progress(const Progress& progress, const char* unit) {
     first_bytes_ = progress.done_bytes;
     task_began_ = last_shown_ = now;
   }
-  const bool due = now - last_shown_ >= Seconds(terminal_ ? 0.1 : 5);
+  const bool draws = terminal_ && log_format() != LogFormat::kJson;
+  const bool due = now - last_shown_ >= Seconds(draws ? 0.1 : 5);
   if (task_done_ || !(done || due)) return;
   task_done_ = done;
   // Another rank speaks up only when it is keeping the job waiting.
@@ -98,7 +104,7 @@ void Console::progress(const Progress& progress, const char* unit) {
     figures += fmt::format(", {:.0f} s left",
                            static_cast<double>(progress.total_bytes - progress.done_bytes) / rate);
   }
-  if (!terminal_) return log(LogLevel::kInfo, task_ + ": " + figures);
+  if (!draws) return log(LogLevel::kInfo, task_ + ": " + figures);
 
   const size_t filled =
       progress.total_bytes == 0 ? 0 : kBarWidth * progress.done_bytes / progress.total_bytes;

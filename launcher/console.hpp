@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "core/reporter.hpp"
+#include "launcher/log.hpp"
 #include "util/poll.hpp"
 
 namespace tandem::cli {
@@ -19,7 +20,9 @@ class Console {
   explicit Console(std::string origin = {});
 
   void set_level(LogLevel level) { level_ = level; }
-  void log(LogLevel level, std::string_view line);
+  /// An error is left out if it repeats the last one.
+  void log(LogLevel level, std::string_view line, const LogFields& fields = {});
+  void forget_last_error();
   /// Counts bytes, unless `unit` names something else.
   void progress(const Progress& progress, const char* unit = nullptr);
   Reporter reporter();

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "launcher/log.hpp"
 #include "server/protocol/dialect.hpp"
 #include "tandem/options.hpp"
 #include "tandem/request.hpp"
@@ -35,6 +36,13 @@ struct BenchOptions {
   int output_len = 64;
   int batch_size = 1;
   int repeat = 3;
+  // For a running server.
+  std::string base_url;
+  int num_prompts = 1000;
+  std::optional<int> max_concurrency;
+  std::optional<double> request_rate;
+  std::string result_file;
+  bool save_result = false;
 };
 
 struct PlanOptions {
@@ -52,7 +60,10 @@ struct ServeOptions {
   std::vector<std::string> allowed_origins;
   int max_queued_requests = 1024;
   double client_timeout_seconds = 30;
+  double shutdown_timeout_seconds = 25;
   bool disable_log_stats = false;
+  bool log_requests = true;
+  std::string metrics_prefix = "tandem";
 };
 
 struct BatchOptions {
@@ -80,6 +91,9 @@ struct Invocation {
   bool json = false;
   std::optional<int> logprobs;
   LogLevel log_level = LogLevel::kInfo;
+  LogFormat log_format = LogFormat::kText;
+  std::string rope_scaling;                ///< Also within `engine.hf_overrides`.
+  std::vector<std::string> ignored_flags;  ///< Other engines', which change nothing here.
 };
 
 /// `arguments` excludes the program's name.
@@ -92,6 +106,7 @@ void serve(const Invocation& invocation, Job& job);
 void batch(const Invocation& invocation, Job& job);
 void doctor(const Invocation& invocation, Job& job);
 void bench(const Invocation& invocation, Job& job);
+void bench_server(const Invocation& invocation, Job& job);
 void plan(const Invocation& invocation, Job& job);
 
 }  // namespace tandem::cli

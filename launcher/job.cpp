@@ -44,7 +44,7 @@ void outlive_dead_peers() {
 }  // namespace
 
 Job::Job(Seconds stall_timeout) : uses_mpi_(started_as_rank()) {
-  announce_start();
+  announce(Sign::kStarted);
   {
     const Watchdog watchdog(
         std::max(stall_timeout, kLeastForMpi),
@@ -67,7 +67,7 @@ Job::Job(Seconds stall_timeout) : uses_mpi_(started_as_rank()) {
     transport_->monitor = &health_.emplace(
         *control_, console_->reporter(),
         [this](const auto& /*thrown*/, const Error& fault) { begin_aborting(fault); });
-    signals_.emplace([this](int signal) { handle_signal(signal); });
+    signals_.emplace([this](StopSignal signal) { handle_signal(signal); });
   }
   if (!leads()) return;
   // mpirun keeps no order between the two streams, which shows where they share a terminal.
@@ -130,7 +130,10 @@ void Job::on_leader(const std::function<void()>& work) {
 void Job::with_engine(EngineOptions options, const std::function<void(Engine&)>& work) {
   const Reporter reporter = console_->reporter();
   options.on_log = reporter.on_log;
-  options.on_progress = reporter.on_progress;
+  options.on_progress = [reporter, also = options.on_progress](const Progress& progress) {
+    reporter.progress(progress);
+    if (also) also(progress);
+  };
   options.on_fault = [this](const Error& fault) { begin_aborting(fault); };
   const Clock::time_point began = Clock::now();
   // The engine's thread is the working one for as long as it lives.
@@ -181,13 +184,13 @@ void Job::abort(const std::exception& fault) {
   leave();
 }
 
-std::shared_ptr<void> Job::on_stop_signal(std::function<void()> act) {
-  const auto set = [this](std::function<void()> handler) {
+std::shared_ptr<void> Job::on_stop_signal(std::function<void(StopSignal)> act) {
+  const auto set = [this](std::function<void(StopSignal)> handler) {
     const std::lock_guard lock(stop_mutex_);
     on_stop_ = std::move(handler);
   };
   set(std::move(act));
-  if (!signals_) signals_.emplace([this](int signal) { handle_signal(signal); });
+  if (!signals_) signals_.emplace([this](StopSignal signal) { handle_signal(signal); });
   return {nullptr, [set](void*) { set({}); }};
 }
 
@@ -195,15 +198,18 @@ void Job::leave_stopping_to_leader() {
   runs_until_stopped_ = true;
   if (leads() || !signals_) return;
   const std::lock_guard lock(stop_mutex_);
-  on_stop_ = [] {};
+  on_stop_ = [](StopSignal) {};
   signals_->ignore_afterwards();
 }
 
-void Job::handle_signal(int signal) {
+void Job::handle_signal(StopSignal signal) {
+  const bool forwarded = signal.number == kForwardedStop;
   // SIGTERM is also how mpirun and srun say that another rank has died.
-  const std::optional<std::string> lost = health_ ? health_->roll_call() : std::nullopt;
+  const std::optional<std::string> lost =
+      health_ && !forwarded ? health_->roll_call() : std::nullopt;
   const std::lock_guard lock(stop_mutex_);
-  if (!lost || aborting_) return on_stop_ ? on_stop_() : StopSignals::die_of(signal);
+  if (forwarded && !on_stop_) return;
+  if (!lost || aborting_) return on_stop_ ? on_stop_(signal) : StopSignals::die_of(signal.number);
   bypass_mpirun(STDERR_FILENO);  // it has stopped passing on what ranks write
   const Error fault(ErrorKind::kRank, *lost);
   begin_aborting(fault);
@@ -212,6 +218,8 @@ void Job::handle_signal(int signal) {
 
 int Job::report(const std::exception& error) {
   if (aborting_ || is_kind(error, ErrorKind::kRank)) abort(error);
+  // A refusal reads the same from every command.
+  if (log_format() == LogFormat::kStampedText) set_log_format(LogFormat::kText);
   if (leads()) console_->log(LogLevel::kError, error.what());
   return is_kind(error, ErrorKind::kInput) ? 2 : 1;
 }

@@ -38,14 +38,17 @@ class Job {
   /// The same, for work that only rank 0 does.
   void on_leader(const std::function<void()>& work);
 
-  /// Loads the model on every rank, and runs `work` on rank 0 while the others serve it.
+  /// Loads the model on every rank, and runs `work` on rank 0 while the others serve it. Progress
+  /// goes to the console, and to any `on_progress`.
   void with_engine(EngineOptions options, const std::function<void(Engine&)>& work);
+  /// Names a rank that has fallen silent, before that is a fault.
+  std::optional<std::string> suspicion() { return health_ ? health_->suspicion() : std::nullopt; }
   /// How long that loading took.
   Seconds load_time() const { return load_time_; }
 
-  /// While the result lives, SIGTERM and SIGINT call `act`, on another thread, in place of ending
+  /// While the result lives, the StopSignals call `act`, on another thread, in place of ending
   /// the process.
-  [[nodiscard]] std::shared_ptr<void> on_stop_signal(std::function<void()> act);
+  [[nodiscard]] std::shared_ptr<void> on_stop_signal(std::function<void(StopSignal)> act);
   /// On the other ranks, SIGTERM and SIGINT do nothing from now on: rank 0 will release them, and
   /// may do so before their own signal arrives.
   void leave_stopping_to_leader();
@@ -54,7 +57,7 @@ class Job {
   int report(const std::exception& error);
 
  private:
-  void handle_signal(int signal);
+  void handle_signal(StopSignal signal);
   void begin_aborting(const std::exception& fault);
   [[noreturn]] void abort(const std::exception& fault);
 
@@ -70,7 +73,7 @@ class Job {
   std::atomic<bool> telling_ = false;  // the other ranks of a fault
   Seconds load_time_{};
   std::mutex stop_mutex_;
-  std::function<void()> on_stop_;
+  std::function<void(StopSignal)> on_stop_;
   Engine* engine_ = nullptr;  // rank 0's, while it serves
   std::optional<StopSignals> signals_;
 };

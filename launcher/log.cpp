@@ -1,10 +1,12 @@
 #include "launcher/log.hpp"
 
+#include <fmt/chrono.h>
 #include <spdlog/async.h>
 #include <spdlog/details/null_mutex.h>
 #include <spdlog/sinks/base_sink.h>
 
 #include <csignal>
+#include <nlohmann/json.hpp>
 
 #include "util/descriptor.hpp"
 #include "util/poll.hpp"
@@ -15,6 +17,30 @@ namespace {
 constexpr size_t kQueuedLines = 1024;
 constexpr Seconds kFlushPatience{1};
 constexpr auto kStatusLevel = spdlog::level::trace;
+
+std::atomic<LogFormat> current_format = LogFormat::kText;
+
+std::string time_stamp() {
+  using namespace std::chrono;
+  const auto now = system_clock::now();
+  return fmt::format("{:%FT%T}.{:03}Z", fmt::gmtime(system_clock::to_time_t(now)),
+                     duration_cast<milliseconds>(now.time_since_epoch()).count() % 1000);
+}
+
+std::string formatted(LogLevel level, std::string_view line, const LogFields& fields = {}) {
+  constexpr const char* kLevelNames[] = {"debug", "info", "warning", "error"};
+  const char* name = kLevelNames[static_cast<int>(level)];
+  if (current_format != LogFormat::kJson) {
+    return fmt::format("{}tandem: {}{}\n",
+                       current_format == LogFormat::kStampedText ? time_stamp() + " " : "",
+                       level == LogLevel::kInfo ? "" : fmt::format("{}: ", name), line);
+  }
+  nlohmann::ordered_json entry = {{"time", time_stamp()}, {"level", name}, {"message", line}};
+  for (const auto& field : fields) {
+    std::visit([&](const auto& value) { entry[field.first] = value; }, field.second);
+  }
+  return entry.dump(-1, ' ', false, nlohmann::ordered_json::error_handler_t::replace) + "\n";
+}
 
 class Log final : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
  public:
@@ -56,17 +82,16 @@ class Log final : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
     const bool status = message.level == kStatusLevel;
     std::string text = std::exchange(status_shown_, status) || status ? "\r\x1b[K" : "";
     if (const size_t dropped = queue_->overrun_counter(); dropped > reported_) {
-      text += fmt::format("tandem: warning: {} lines were dropped, as stderr was not being read\n",
-                          dropped - reported_);
+      text += formatted(
+          LogLevel::kWarning,
+          fmt::format("{} lines were dropped, as stderr was not being read", dropped - reported_));
       reported_ = dropped;
     }
     if (status) {
       // Wrapping is off while it is drawn, as a wrapped line could not be erased.
       text += fmt::format("\x1b[?7l{}\x1b[?7h", message.payload);
-    } else if (message.level == spdlog::level::info) {
-      text += fmt::format("tandem: {}\n", message.payload);
     } else {
-      text += fmt::format("tandem: {}: {}\n", to_string_view(message.level), message.payload);
+      text.append(message.payload.begin(), message.payload.end());
     }
     write_all(STDERR_FILENO, text);
     ++written_;
@@ -84,12 +109,14 @@ class Log final : public spdlog::sinks::base_sink<spdlog::details::null_mutex> {
 
 }  // namespace
 
-void write_log(LogLevel level, std::string_view line) {
-  using namespace spdlog::level;
-  constexpr level_enum kLevels[] = {debug, info, warn, err};
-  Log::get().post(kLevels[static_cast<int>(level)], line);
+void set_log_format(LogFormat format) { current_format = format; }
+LogFormat log_format() { return current_format; }
+
+void write_log(LogLevel level, std::string_view line, const LogFields& fields) {
+  relay_log(formatted(level, line, fields));
 }
 
+void relay_log(std::string_view text) { Log::get().post(spdlog::level::info, text); }
 void write_status(std::string_view line) { Log::get().post(kStatusLevel, line); }
 void flush_log() { Log::get().drain(); }
 

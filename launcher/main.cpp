@@ -56,7 +56,12 @@ void run(const std::vector<std::string>& arguments, Job& job) {
   job.on_all([&] { invocation = parse_command_line(arguments); });
   if (invocation.command == nullptr) return job.on_leader([&] { emit(invocation.reply); });
 
-  const bool needs_ranks = !invocation.plan.cluster_file;
+  if (invocation.log_format == LogFormat::kJson) {
+    set_log_format(LogFormat::kJson);
+  } else if (invocation.command == serve) {
+    set_log_format(LogFormat::kStampedText);
+  }
+  const bool needs_ranks = !invocation.plan.cluster_file && invocation.command != bench_server;
   if (needs_ranks && !started_as_rank()) start_ranks_if_asked(invocation, arguments);
   job.on_all([&] {
     if (!needs_ranks || invocation.launch.ranks.value_or(job.size()) == job.size()) return;
@@ -64,6 +69,11 @@ void run(const std::vector<std::string>& arguments, Job& job) {
            *invocation.launch.ranks, job.size());
   });
   job.set_log_level(invocation.log_level);
+  if (job.leads()) {
+    for (const std::string& flag : invocation.ignored_flags) {
+      job.console().log(LogLevel::kInfo, flag + " does nothing in Tandem");
+    }
+  }
   invocation.command(invocation, job);
 }
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "launcher/arguments.hpp"
 #include "util/strings.hpp"
 
 namespace tandem::cli {
@@ -43,6 +44,12 @@ class Section {
       }
       target = parsed;
     });
+  }
+
+  template <typename Target>
+  void tokens(const char* name, Target& target, const std::string& help) {
+    option(name, "N", help,
+           [&target, name](const std::string& value) { target = parse_tokens(value, name); });
   }
 
   template <typename Value>

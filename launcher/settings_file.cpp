@@ -44,7 +44,10 @@ std::vector<std::string> words_of(const FileSetting& setting, const YAML::Node& 
   };
   std::vector<std::string> words;
   bool on = false;
-  if (value.IsMap() && is_among(option, {"--chat-template-kwargs", "--speculative-config"})) {
+  if (value.IsMap() && is_among(option, {"--chat-template-kwargs", "--speculative-config",
+                                         "--default-chat-template-kwargs", "--hf-overrides",
+                                         "--rope-scaling", "--override-generation-config",
+                                         "--compilation-config", "--limit-mm-per-prompt"})) {
     int budget = kMostNestedValues;
     words = {option, json_of(value, setting.place, budget).dump()};
   } else if (value.IsSequence()) {

@@ -12,7 +12,8 @@ std::optional<Speculation> method_named(const std::string& given) {
   const std::string name = lower_case(given);
   if (name == "none") return Speculation::kNone;
   if (is_among(name, {"ngram", "[ngram]"})) return Speculation::kNgram;
-  if (is_among(name, {"mtp", "deepseek_mtp", "nextn"})) return Speculation::kMtp;
+  if (is_among(name, {"mtp", "deepseek_mtp", "qwen3_next_mtp", "qwen3_5_mtp", "nextn"}))
+    return Speculation::kMtp;
   if (is_among(name, {"draft_model", "standalone"})) return Speculation::kDraftModel;
   return std::nullopt;
 }

@@ -8,35 +8,41 @@
 namespace tandem::cli {
 namespace {
 
-constexpr int kSignals[] = {SIGTERM, SIGINT};
+constexpr int kSignals[] = {SIGTERM, SIGINT, kForwardedStop};
 
 // All that a signal handler may touch.
 sem_t arrived;
-std::atomic<int> latest;
+std::atomic<StopSignal> latest;
+static_assert(decltype(latest)::is_always_lock_free);
 
-void note(int signal) {
+void note(StopSignal signal) {
   latest = signal;
   sem_post(&arrived);
 }
 
 }  // namespace
 
-StopSignals::StopSignals(std::function<void(int)> act) {
+StopSignals::StopSignals(std::function<void(StopSignal)> act) {
   sem_init(&arrived, 0, 0);
   thread_ = std::thread([act = std::move(act)] {
     for (;;) {
       if (sem_wait(&arrived) != 0) continue;
-      const int signal = latest;
-      if (signal == 0) return;
+      const StopSignal signal = latest;
+      if (signal.number == 0) return;
       act(signal);
     }
   });
-  for (const int signal : kSignals) std::signal(signal, note);
+  struct sigaction action {};
+  action.sa_sigaction = [](int number, siginfo_t* info, void*) { note({number, info->si_pid}); };
+  action.sa_flags = SA_SIGINFO | SA_RESTART;
+  for (const int signal : kSignals) sigaction(signal, &action, nullptr);
 }
 
 StopSignals::~StopSignals() {
-  for (const int signal : kSignals) std::signal(signal, ignored_afterwards_ ? SIG_IGN : SIG_DFL);
-  note(0);
+  for (const int signal : kSignals) {
+    std::signal(signal, ignored_afterwards_ || signal == kForwardedStop ? SIG_IGN : SIG_DFL);
+  }
+  note({});
   thread_.join();
 }
 

@@ -1,15 +1,26 @@
 #pragma once
 
+#include <sys/types.h>
+
+#include <csignal>
 #include <functional>
 #include <thread>
 
 namespace tandem::cli {
 
-/// While it lives, SIGTERM and SIGINT call `act` with their number, on a thread of its own. There
-/// may be one at a time.
+/// mpirun passes this on to the ranks, where it would answer SIGTERM and SIGINT by killing them.
+constexpr int kForwardedStop = SIGUSR1;
+
+struct StopSignal {
+  int number;
+  pid_t sender;
+};
+
+/// While it lives, SIGTERM, SIGINT and kForwardedStop call `act`, on a thread of its own. There may
+/// be one at a time.
 class StopSignals {
  public:
-  explicit StopSignals(std::function<void(int)> act);
+  explicit StopSignals(std::function<void(StopSignal)> act);
   ~StopSignals();
   StopSignals(const StopSignals&) = delete;
   StopSignals& operator=(const StopSignals&) = delete;

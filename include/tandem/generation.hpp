@@ -60,6 +60,8 @@ class TANDEM_API Generation {
 
   /// How much of the prompt came from the prefix cache. Known once a token has arrived.
   int cached_tokens() const;
+  /// From the end of its wait in the queue to its first token. Known once a token has arrived.
+  double prefill_seconds() const;
   /// Under `Request::prompt_logprobs`, each of the prompt's tokens but the first, with no text.
   /// Known once a token has arrived.
   std::vector<Token> prompt_logprobs() const;

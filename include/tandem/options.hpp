@@ -118,6 +118,21 @@ struct EngineOptions {
 
   WireDtype wire_dtype = WireDtype::kAuto;
   KvCacheDtype kv_cache_dtype = KvCacheDtype::kAuto;
+
+  std::string download_dir{};  ///< In place of the Hugging Face cache.
+  std::string hf_overrides{};  ///< A JSON object whose keys replace those of config.json.
+
+  // Only rank 0 reads the rest.
+  std::string tokenizer{};      ///< A folder or a hub id, in place of the model's own.
+  std::string chat_template{};  ///< A Jinja file, or the template itself.
+  /// A JSON object of template variables, for requests that do not set them.
+  std::string default_chat_template_kwargs{};
+  /// Where sampling defaults come from: "auto" for the model's generation_config.json, a folder
+  /// that has one, or "vllm" for none.
+  std::string generation_config = "auto";
+  std::string override_generation_config{};  ///< A JSON object whose keys replace that file's.
+  /// Makes the seeds of requests that have none follow from their order.
+  std::optional<std::uint64_t> seed{};
 };
 
 }  // namespace tandem

@@ -99,6 +99,8 @@ struct Request {
   /// Whether the tokenizer adds its own tokens, such as BOS. Unset: to `prompt`, but not to a chat.
   std::optional<bool> add_special_tokens{};
   bool include_stop_str_in_output = false;
+  /// Requests with the same group, other than 0, take their turn as one, as do a client's choices.
+  std::uint64_t group = 0;
 };
 
 /// A request's prompt as the model sees it.

@@ -29,9 +29,11 @@ std::string Answer::statistics() const {
       tokens.back().finish_reason == FinishReason::kLength ? " (length limit reached)" : "");
 }
 
-Answer run_request(Engine& engine, const Request& request, bool show) {
+Answer run_request(Engine& engine, const Request& request, bool show,
+                   const std::function<std::shared_ptr<void>(Generation&)>& watch) {
   const Clock::time_point began = Clock::now();
   Generation generation = engine.generate(request);
+  const std::shared_ptr<void> watching = watch ? watch(generation) : nullptr;
   Answer answer{.prompt = generation.prompt_token_ids()};
   for (const Token& token : generation) {
     answer.last_token_after = Clock::now() - began;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -30,7 +32,9 @@ struct Answer {
   std::string statistics() const;
 };
 
-/// With `show`, prints each token as it is made, and ends the line.
-Answer run_request(Engine& engine, const Request& request, bool show);
+/// With `show`, prints each token as it is made, and ends the line. What `watch` returns is kept
+/// until the answer has ended; it may cancel it.
+Answer run_request(Engine& engine, const Request& request, bool show,
+                   const std::function<std::shared_ptr<void>(Generation&)>& watch = {});
 
 }  // namespace tandem::cli

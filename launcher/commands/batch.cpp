@@ -130,7 +130,8 @@ void answer_all(const Invocation& invocation, Engine& engine, BatchInput& input,
                 std::optional<int64_t> total, BatchOutput& output, Console& console) {
   const std::string fingerprint =
       fingerprint_model(engine.info().folder, invocation.engine.load_format != LoadFormat::kDummy,
-                        engine.info().quantized_on_load);
+                        engine.info().quantized_on_load + invocation.engine.hf_overrides +
+                            invocation.engine.tokenizer);
   output.begin(fingerprint, input);
   const int64_t kept = output.kept();
   if (kept > 0) console.log(LogLevel::kInfo, fmt::format("resuming after {} results", kept));

@@ -1,11 +1,17 @@
 #include "launcher/commands/answer.hpp"
 
+#include <poll.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <charconv>
 #include <nlohmann/json.hpp>
 #include <sstream>
 
 #include "core/request_limits.hpp"
+#include "launcher/log.hpp"
+#include "launcher/mpi/launch_context.hpp"
 #include "util/files.hpp"
 #include "util/strings.hpp"
 
@@ -67,10 +73,25 @@ void read_constraint(const PromptOptions& prompt, StructuredOutputs& outputs) {
   if (prompt.grammar_file) outputs.grammar = read(*prompt.grammar_file);
 }
 
-void check_combination(const Invocation& invocation) {
-  const PromptOptions& prompt = invocation.prompt;
-  const int sources = prompt.text.has_value() + prompt.file.has_value() +
-                      prompt.messages_file.has_value() + prompt.ids.has_value();
+int count_sources(const PromptOptions& prompt) {
+  return prompt.text.has_value() + prompt.file.has_value() + prompt.messages_file.has_value() +
+         prompt.ids.has_value();
+}
+
+/// Waits for its first byte or its end.
+bool stdin_has_text() {
+  if (reaches_terminal(STDIN_FILENO)) return false;
+  pollfd input{.fd = STDIN_FILENO, .events = POLLIN};
+  if (poll(&input, 1, /*timeout=*/1000) == 0) {
+    write_log(LogLevel::kInfo, "waiting for the prompt on stdin, as no -p was given");
+    poll(&input, 1, -1);
+  }
+  int bytes = 0;
+  return ioctl(STDIN_FILENO, FIONREAD, &bytes) == 0 && bytes > 0;
+}
+
+void check_combination(const Invocation& invocation, const PromptOptions& prompt) {
+  const int sources = count_sources(prompt);
   if (sources != 1) {
     refuse("{} given; use one of -p, --prompt-file, --messages and --prompt-ids",
            sources == 0 ? "no prompt was" : "several prompts were");
@@ -102,8 +123,9 @@ Request request_without_prompt(const Invocation& invocation) {
 }
 
 Request read_request(const Invocation& invocation) {
-  check_combination(invocation);
-  const PromptOptions& prompt = invocation.prompt;
+  PromptOptions prompt = invocation.prompt;
+  if (count_sources(prompt) == 0 && stdin_has_text()) prompt.file = "-";
+  check_combination(invocation, prompt);
   Request request = request_without_prompt(invocation);
   read_constraint(prompt, request.structured_outputs);
   if (prompt.ids) {

@@ -15,12 +15,17 @@ void tokenize(const Invocation& invocation, Job& job) {
     const EngineOptions& options = invocation.engine;
     std::filesystem::path folder = options.model;
     // A folder with only a tokenizer in it is enough here.
-    if (!TextCodec::exists_in(folder)) {
-      const Reporter reporter = job.console().reporter();
-      folder =
-          locate_model(options.model, options.revision, ModelFiles::kDescription, reporter).path;
+    const Reporter reporter = job.console().reporter();
+    if (!options.tokenizer.empty()) {
+      folder = locate_tokenizer(options.tokenizer, reporter, nullptr, options.download_dir);
+    } else if (!TextCodec::exists_in(folder)) {
+      folder = locate_model(options.model, options.revision, ModelFiles::kDescription, reporter, {},
+                            nullptr, options.download_dir)
+                   .path;
     }
-    const Prompt prompt = TextCodec(folder).prepare(request);
+    const Prompt prompt =
+        TextCodec(folder, options.chat_template, options.default_chat_template_kwargs)
+            .prepare(request);
     if (invocation.json) return emit_json({{"text", prompt.text}, {"token_ids", prompt.token_ids}});
 
     emit(fmt::format("{}\n{}\n", prompt.text, fmt::join(prompt.token_ids, ",")));

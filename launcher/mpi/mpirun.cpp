@@ -138,7 +138,12 @@ void start_ranks_if_asked(const Invocation& invocation, const Arguments& argumen
   forward_environment(command);
   append_own_arguments(shown, command);
   const double patience = std::clamp(invocation.engine.stall_timeout_seconds, 5.0, 86400.0);
-  supervise(std::move(command), {Seconds(patience), invocation.command == serve});
+  Supervision supervision{.start_timeout = Seconds(patience),
+                          .edits_turns = invocation.command == chat && isatty(STDIN_FILENO) != 0};
+  if (invocation.command == serve) {
+    supervision.shutdown_timeout = Seconds(invocation.serve.shutdown_timeout_seconds);
+  }
+  supervise(std::move(command), supervision);
 }
 
 }  // namespace tandem::cli

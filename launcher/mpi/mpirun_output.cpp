@@ -25,6 +25,10 @@ bool may_be_notice(std::string_view text) {
   return kRule.starts_with(text.substr(0, kRule.size()));
 }
 
+bool holds_log_line(std::string_view text) {
+  return text.find("tandem: ") != text.npos || text.find(R"({"time":)") != text.npos;
+}
+
 bool is_whole_notice(std::string_view text) {
   return may_be_notice(text) && text.ends_with(kRuleEnd) && text.find('\n') + 1 < text.size();
 }
@@ -101,11 +105,10 @@ std::string ExitNoticeFilter::push(std::string_view bytes) {
     } else if (held_ += byte; is_whole_notice(held_)) {
       const std::string notice = finish();
       const auto says = [&](const char* words) { return notice.find(words) != std::string::npos; };
-      if (says("tandem: ") || !(says("non-zero exit code") || says("non-zero status"))) {
+      if (holds_log_line(notice) || !(says("non-zero exit code") || says("non-zero status"))) {
         passed += notice;
       }
-    } else if (!may_be_notice(held_) ||
-               (byte == '\n' && held_.find("\ntandem: ") != std::string::npos)) {
+    } else if (!may_be_notice(held_) || (byte == '\n' && holds_log_line(held_))) {
       passed += finish();  // a stray rule must not hold back what ranks say
     }
     at_line_start_ = byte == '\n';

@@ -8,8 +8,11 @@
 #include <csignal>
 #include <functional>
 #include <future>
+#include <thread>
 
 #include "core/error.hpp"
+#include "launcher/line_editor.hpp"
+#include "launcher/log.hpp"
 #include "launcher/mpi/abandon.hpp"
 #include "launcher/mpi/launch_context.hpp"
 #include "launcher/mpi/mpirun_output.hpp"
@@ -19,8 +22,6 @@
 namespace tandem::cli {
 namespace {
 
-/// On stderr, where Console escapes every other control code.
-constexpr char kStartSign = '\x06';
 /// Open MPI takes up to 3.5 s to end a job whose hosts it can reach.
 constexpr Seconds kTimeToEnd{4};
 /// Ranks and ssh can outlive mpirun, and keep its streams open.
@@ -41,8 +42,17 @@ struct Pipe {
 };
 
 [[noreturn]] void exit_with_error(const std::string& message) {
-  write_all(STDERR_FILENO, "tandem: error: " + message + "\n");
+  write_log(LogLevel::kError, message);
+  flush_log();
   _exit(1);
+}
+
+void drop_forwarding_notice(std::string& text) {
+  const size_t at = text.find(": Forwarding signal ");
+  const size_t end = text.find('\n', at);
+  if (end == std::string::npos) return;
+  const size_t begin = text.rfind('\n', at) + 1;
+  text.erase(begin, end + 1 - begin);
 }
 
 class Supervisor {
@@ -54,14 +64,17 @@ class Supervisor {
     start(std::move(command));
     const auto output = std::async(std::launch::async, [this] { relay_output(); });
     const auto errors = std::async(std::launch::async, [this] { relay_errors(); });
+    if (options_.edits_turns) std::thread(&Supervisor::relay_turns, this).detach();
     const int status = await_mpirun();
     ended_ = true;
+    if (options_.edits_turns) terminal_.restore();
     pthread_sigmask(SIG_SETMASK, &usual_mask_, nullptr);
     for (const auto* relay : {&output, &errors}) {
       // A reader that has stopped reading must not make the job ignore a signal.
       signal_ == 0 ? relay->wait() : void(relay->wait_for(Seconds(kLastWordsMs / 500.0)));
     }
     kill_all(stopped_);
+    if (options_.shutdown_timeout) flush_log();
     exit_as_one_process(status);
   }
 
@@ -82,12 +95,14 @@ class Supervisor {
     words.push_back(nullptr);
     // A second signal makes mpirun exit at once, so one for the whole process group should reach it
     // only through this process. But to read a terminal, it must stay in the foreground.
-    shares_group_ = static_cast<bool>(Descriptor(open("/dev/tty", O_RDONLY | O_CLOEXEC)));
+    const bool own_input = options_.shutdown_timeout || options_.edits_turns;
+    shares_group_ = !own_input && Descriptor(open("/dev/tty", O_RDONLY | O_CLOEXEC));
     mpirun_ = fork();
     if (mpirun_ == 0) {
       if (!shares_group_) setpgid(0, 0);
       prctl(PR_SET_PDEATHSIG, SIGTERM);
       pthread_sigmask(SIG_SETMASK, &usual_mask_, nullptr);
+      if (own_input) dup2(turns_.reading.get(), STDIN_FILENO);
       dup2(output_.writing.get(), STDOUT_FILENO);
       dup2(errors_.writing.get(), STDERR_FILENO);
       execvp(words[0], words.data());
@@ -99,6 +114,7 @@ class Supervisor {
     }
     output_.writing = Descriptor();
     errors_.writing = Descriptor();
+    turns_.reading = Descriptor();
   }
 
   void relay(const Pipe& pipe, const std::function<void(std::string_view)>& pass_on) const {
@@ -126,11 +142,48 @@ class Supervisor {
     ExitNoticeFilter filter;
     relay(errors_, [&](std::string_view bytes) {
       std::string text(bytes);
-      if (std::erase(text, kStartSign) > 0) started_ = true;
+      const auto has = [&](Sign sign) { return std::erase(text, static_cast<char>(sign)) > 0; };
+      if (has(Sign::kStarted)) started_ = true;
+      if (has(Sign::kServing)) serving_ = true;
+      const bool wants_turn = has(Sign::kWantsTurn);
+      drop_forwarding_notice(text);
       // After a failed write, the ranks could only report that they are being stopped.
-      if (write_error_ == 0) write_all(STDERR_FILENO, filter.push(text));
+      if (write_error_ == 0) pass_on_errors(filter.push(text));
+      if (!wants_turn) return;
+      wants_turn_ = true;
+      wants_turn_.notify_one();
     });
-    write_all(STDERR_FILENO, filter.finish());
+    pass_on_errors(filter.finish());
+  }
+
+  /// A log that nobody reads would otherwise hold up mpirun, and so a server's stop.
+  void pass_on_errors(std::string_view text) const {
+    if (text.empty()) return;
+    options_.shutdown_timeout ? relay_log(text) : void(write_all(STDERR_FILENO, text));
+  }
+
+  void relay_turns() {
+    LineEditor editor;
+    for (;;) {
+      wants_turn_.wait(false);
+      wants_turn_ = false;
+      const std::optional<std::string> turn = editor.read();
+      if (!turn || !write_all(turns_.writing.get(), *turn + '\0')) break;
+      serving_ = true;
+    }
+    turns_.writing = Descriptor();
+  }
+
+  /// True if rank 0 has been left to deal with the signal.
+  bool pass_to_leader(int signal) {
+    if (!serving_ || (options_.edits_turns && signal != SIGINT)) return false;
+    if (drain_until_) return signal == SIGTERM;  // a second Ctrl-C does not wait
+    if (options_.shutdown_timeout) {
+      drain_until_ = Clock::now() + std::chrono::duration_cast<Clock::duration>(
+                                        *options_.shutdown_timeout + kTimeToEnd);
+    }
+    kill(mpirun_, kForwardedStop);
+    return true;
   }
 
   int await_mpirun() {
@@ -141,11 +194,13 @@ class Supervisor {
       siginfo_t sender{};
       const int signal = sigtimedwait(&taken_, &sender, &kTick);
       if (signal == SIGINT || signal == SIGTERM) {
+        if (pass_to_leader(signal)) continue;
         signal_ = signal;
         stop(/*already_signalled=*/shares_group_ && sender.si_code == SI_KERNEL);
       } else if (stopped_.empty()) {
         timed_out_ = !started_ && Clock::now() - began > options_.start_timeout;
-        if (timed_out_ || write_error_ != 0) stop(false);
+        const bool overdue = drain_until_ && Clock::now() > *drain_until_;
+        if (timed_out_ || overdue || write_error_ != 0) stop(false);
       } else if (Clock::now() - stopped_at_ > kTimeToEnd) {
         kill(mpirun_, SIGKILL);
       }
@@ -171,7 +226,7 @@ class Supervisor {
           "password, and that a firewall allows TCP both ways, or raise --stall-timeout",
           options_.start_timeout.count()));
     }
-    if (signal_ != 0 && options_.runs_until_stopped) _exit(0);
+    if (signal_ != 0 && options_.shutdown_timeout) _exit(0);
     if (signal_ != 0) StopSignals::die_of(signal_);
     const int code = WIFEXITED(status) ? WEXITSTATUS(status) : 1;
     _exit(code == 0 || code == 2 ? code : 1);
@@ -180,6 +235,8 @@ class Supervisor {
   const Supervision options_;
   Pipe output_;
   Pipe errors_;
+  Pipe turns_;
+  TerminalMode terminal_;
   sigset_t taken_{};
   sigset_t usual_mask_{};
   pid_t mpirun_ = 0;
@@ -188,7 +245,10 @@ class Supervisor {
   bool timed_out_ = false;
   std::vector<int> stopped_;  // handles on mpirun and its children, once it was told to end
   Clock::time_point stopped_at_;
+  std::optional<Clock::time_point> drain_until_;
   std::atomic<bool> started_ = false;
+  std::atomic<bool> serving_ = false;
+  std::atomic<bool> wants_turn_ = false;
   std::atomic<bool> ended_ = false;
   std::atomic<int> write_error_ = 0;
 };
@@ -199,8 +259,8 @@ void supervise(std::vector<std::string> mpirun, const Supervision& options) {
   Supervisor(options).run(std::move(mpirun));
 }
 
-void announce_start() {
-  if (supervised()) write_all(STDERR_FILENO, {&kStartSign, 1});
+void announce(Sign sign) {
+  if (supervised()) write_all(STDERR_FILENO, std::string(1, static_cast<char>(sign)));
 }
 
 }  // namespace tandem::cli

@@ -89,6 +89,39 @@ std::optional<std::string> as_text(const Json& value) {
   return value.is_string() ? std::optional(value.get<std::string>()) : std::nullopt;
 }
 
+constexpr const char* kOptionRemedy = R"(write it like '{"key": 1}')";
+
+/// With the keys of its `text_config` beside its own.
+Json read_object(std::string_view text, const std::string& name, const char* remedy) {
+  Json object;
+  try {
+    object = Json::parse(to_strict_json(text, name));
+  } catch (const Json::exception& error) {
+    refuse("{} is not valid JSON ({}); correct it, or {}", name, reason_of(error), remedy);
+  }
+  if (!object.is_object()) {
+    refuse("{} must hold a JSON object, not {}; {}", name, abridged(object), remedy);
+  }
+  if (const Json nested = object.value("text_config", Json()); nested.is_object()) {
+    for (const auto& [key, value] : nested.items()) {
+      if (object[key].is_null()) object[key] = value;
+    }
+  }
+  return object;
+}
+
+void override_keys(Json& object, Json overrides) {
+  if (overrides.value("rope_parameters", Json()).is_object()) {
+    // These belong to the weights, though newer configs keep them beside the scaling.
+    const Json own = object.value("rope_parameters", Json());
+    for (const char* key : {"rope_theta", "partial_rotary_factor"}) {
+      if (own.contains(key)) overrides["rope_parameters"].emplace(key, own[key]);
+    }
+    object.erase("rope_scaling");  // which would win
+  }
+  object.update(overrides);
+}
+
 }  // namespace
 
 struct Config::Node {
@@ -135,27 +168,19 @@ struct Config::Node {
 
 Config::Config(std::shared_ptr<const Node> node) : node_(std::move(node)) {}
 
-Config Config::load(const std::filesystem::path& file) {
+Config Config::load(const std::filesystem::path& file, std::string_view overrides) {
   const std::string text = read_model_file(file, kMaxSettingsBytes);
   refuse_placeholder(file, text);
-  auto node = std::make_shared<Node>();
-  node->file = file.string();
-  try {
-    node->object = Json::parse(to_strict_json(text, node->file));
-  } catch (const Json::exception& error) {
-    refuse("{} is not valid JSON ({}); correct it, or download it again", node->file,
-           reason_of(error));
+  Json object = read_object(text, file, "restore the model's own file");
+  if (!overrides.empty()) {
+    override_keys(object, read_object(overrides, "--hf-overrides", kOptionRemedy));
   }
-  if (!node->object.is_object()) {
-    refuse("{} must hold a JSON object, not {}; restore the model's own file", node->file,
-           abridged(node->object));
-  }
-  if (const Json* nested = node->find("text_config"); nested != nullptr && nested->is_object()) {
-    for (const Json settings = *nested; const auto& [key, value] : settings.items()) {
-      if (node->find(key) == nullptr) node->object[key] = value;
-    }
-  }
-  return Config(std::move(node));
+  return Config(std::make_shared<Node>(Node{file, "", std::move(object)}));
+}
+
+Config Config::parse(std::string_view text, std::string name) {
+  Json object = read_object(text, name, kOptionRemedy);
+  return Config(std::make_shared<Node>(Node{std::move(name), "", std::move(object)}));
 }
 
 const std::string& Config::file() const { return node_->file; }

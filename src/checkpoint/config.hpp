@@ -15,8 +15,10 @@ namespace tandem {
 class Config {
  public:
   /// What a multimodal model keeps in `text_config` reads as if it stood outside, unless that has
-  /// the key too.
-  static Config load(const std::filesystem::path& file);
+  /// the key too. The keys of `overrides`, a JSON object as for --hf-overrides, replace both.
+  static Config load(const std::filesystem::path& file, std::string_view overrides = {});
+  /// Messages call the text `name`.
+  static Config parse(std::string_view text, std::string name);
 
   /// The file's path, for messages.
   const std::string& file() const;

@@ -88,9 +88,9 @@ std::string fingerprint_config(const std::filesystem::path& file) {
 }
 
 std::string fingerprint_model(const std::filesystem::path& folder, bool with_weights,
-                              std::string_view quantization) {
+                              std::string_view options) {
   Hash all = Hash().add(fingerprint_config(folder / "config.json"));
-  if (!quantization.empty()) all.add(quantization);
+  if (!options.empty()) all.add(options);
   if (with_weights) {
     for (const std::string& file : fingerprint_weights(open_checkpoint(folder)->files())) {
       all.add(file);

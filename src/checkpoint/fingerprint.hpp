@@ -16,8 +16,9 @@ std::vector<std::string> fingerprint_weights(std::span<const std::filesystem::pa
                                              ProgressTracker* tracker = nullptr);
 /// A hash of the text, whatever its white space.
 std::string fingerprint_config(const std::filesystem::path& file);
-/// One hash of those two. Batch results store it, so a change to any of these breaks --resume.
+/// One hash of those two, and of the `options` that change the model. Batch results store it, so a
+/// change to any of these breaks --resume.
 std::string fingerprint_model(const std::filesystem::path& folder, bool with_weights,
-                              std::string_view quantization = {});
+                              std::string_view options = {});
 
 }  // namespace tandem

@@ -98,7 +98,7 @@ void check_model_folder(const fs::path& folder) {
 
 ModelFolder locate_model(const std::string& model, const std::string& revision, ModelFiles files,
                          const Reporter& reporter, const std::string& commit,
-                         ProgressTracker* tracker) {
+                         ProgressTracker* tracker, const std::string& cache) {
   if (model.empty()) refuse("no model was named; give a folder, or a hub id such as Qwen/Qwen3-8B");
   if (model.starts_with("https://") || model.starts_with("http://")) {
     refuse("{} is a web address; give the model's hub id, which has the form OWNER/NAME", model);
@@ -116,8 +116,17 @@ ModelFolder locate_model(const std::string& model, const std::string& revision, 
   ProgressTracker unwatched(0);
   // A download has its own time-outs.
   const auto excused = (tracker != nullptr ? *tracker : unwatched).excused();
-  return hub::obtain_snapshot(model, revision.empty() ? "main" : revision, commit, files,
-                              hub::Settings::from_environment(), reporter);
+  hub::Settings settings = hub::Settings::from_environment();
+  if (!cache.empty()) settings.cache = hub::expand_home(cache);
+  return hub::obtain_snapshot(model, revision.empty() ? "main" : revision, commit, files, settings,
+                              reporter);
+}
+
+fs::path locate_tokenizer(const std::string& tokenizer, const Reporter& reporter,
+                          ProgressTracker* tracker, const std::string& cache) {
+  std::error_code unreadable;
+  if (fs::path path = hub::expand_home(tokenizer); fs::is_directory(path, unreadable)) return path;
+  return locate_model(tokenizer, "", ModelFiles::kDescription, reporter, {}, tracker, cache).path;
 }
 
 }  // namespace tandem

@@ -19,11 +19,15 @@ struct ModelFolder {
 };
 
 /// The folder that holds `model`, which is a path or a hub id. For a hub id that is a snapshot in
-/// the Hugging Face cache, to which missing `files` are downloaded. `revision` is a branch, tag or
-/// commit; empty means "main". The hub is asked briefly what it stands for, unless an earlier call
-/// has found its `commit`.
+/// the Hugging Face cache, or else in `cache`, to which missing `files` are downloaded. `revision`
+/// is a branch, tag or commit; empty means "main". The hub is asked briefly what it stands for,
+/// unless an earlier call has found its `commit`.
 ModelFolder locate_model(const std::string& model, const std::string& revision, ModelFiles files,
                          const Reporter& reporter, const std::string& commit = {},
-                         ProgressTracker* tracker = nullptr);
+                         ProgressTracker* tracker = nullptr, const std::string& cache = {});
+
+/// The same for a `tokenizer`, whose folder needs no config.json.
+std::filesystem::path locate_tokenizer(const std::string& tokenizer, const Reporter& reporter,
+                                       ProgressTracker* tracker, const std::string& cache);
 
 }  // namespace tandem

@@ -83,7 +83,11 @@ void EngineCore::load_and_serve(Control& control, HealthMonitor& health) try {
   control.together([&] { check_options(options_); });
   Rank rank(options_, control, guarded_reporter(),
             [&](const auto& folder, const Config& config, const ModelSpec& spec) {
-              input_processor_.emplace(folder, config, spec.shape.vocab);
+              if (std::string& tokenizer = options_.tokenizer; !tokenizer.empty()) {
+                tokenizer = locate_tokenizer(tokenizer, guarded_reporter(), &control.progress(),
+                                             options_.download_dir);
+              }
+              input_processor_.emplace(folder, config, spec.shape.vocab, options_);
               if (control.size() == 1 || !options_.typical_request) return Workload();
               return workload_of(*options_.typical_request, *input_processor_, spec.context);
             });

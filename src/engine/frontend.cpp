@@ -172,6 +172,7 @@ class Frontend {
     if (event.token && event.scored) {
       return answer.channel->add_prompt_logprob(bare_token(*event.token, answer.prompt_logprobs));
     }
+    answer.channel->set_prefill_seconds(event.seconds_run);
     Delivery& delivery = deliveries.emplace_back(Delivery{answer.channel});
     if (event.token) {
       delivery.token = token_for(event, answer);

@@ -7,6 +7,8 @@
 #include "core/markers.hpp"
 #include "core/request_limits.hpp"
 #include "grammar/structural_tag.hpp"
+#include "util/files.hpp"
+#include "util/strings.hpp"
 #include "util/utf8.hpp"
 
 namespace tandem {
@@ -24,16 +26,11 @@ bool has_only_ids(const Request& request) {
          request.tools_json.empty() && request.chat_template_kwargs_json.empty();
 }
 
-uint64_t random_seed() {
-  std::random_device entropy;
-  return uint64_t{entropy()} << 32 | entropy();
-}
-
 }  // namespace
 
 InputProcessor::InputProcessor(const std::filesystem::path& folder, const Config& config,
-                               int64_t vocab_size)
-    : folder_(folder), vocab_size_(vocab_size) {
+                               int64_t vocab_size, const EngineOptions& options)
+    : folder_(folder), vocab_size_(vocab_size), seed_(options.seed) {
   // The files disagree about which tokens end an answer, so any of them does.
   const auto add_eos = [&](const Config& from) {
     for (const int64_t id : from.integers("eos_token_id")) eos_tokens_.push_back(clamp_to_int(id));
@@ -42,10 +39,13 @@ InputProcessor::InputProcessor(const std::filesystem::path& folder, const Config
   if (const auto file = folder / "generation_config.json"; std::filesystem::exists(file)) {
     const Config generation = Config::load(file);
     add_eos(generation);
-    read_defaults(generation);
+    if (options.generation_config == "auto") read_defaults(generation);
   }
-  if (TextCodec::exists_in(folder)) {
-    codec_.emplace(folder);
+  apply_generation_options(options);
+  if (!options.tokenizer.empty() || !options.chat_template.empty() ||
+      TextCodec::exists_in(folder)) {
+    codec_.emplace(options.tokenizer.empty() ? folder.string() : options.tokenizer,
+                   options.chat_template, options.default_chat_template_kwargs);
     if (const std::optional<TokenId> eos = codec_->eos_token()) eos_tokens_.push_back(*eos);
   }
   require_within<size_t>("the number of eos_token_id values", eos_tokens_.size(), 0,
@@ -53,11 +53,14 @@ InputProcessor::InputProcessor(const std::filesystem::path& folder, const Config
 }
 
 void InputProcessor::read_defaults(const Config& generation) {
-  samples_by_default_ = generation.flag("do_sample");
-  defaults_.temperature = generation.number("temperature");
-  defaults_.top_p = generation.number("top_p");
-  defaults_.min_p = generation.number("min_p");
-  defaults_.repetition_penalty = generation.number("repetition_penalty");
+  const auto replace = [](auto& setting, const auto& given) {
+    if (given) setting = *given;
+  };
+  replace(samples_by_default_, generation.flag("do_sample"));
+  replace(defaults_.temperature, generation.number("temperature"));
+  replace(defaults_.top_p, generation.number("top_p"));
+  replace(defaults_.min_p, generation.number("min_p"));
+  replace(defaults_.repetition_penalty, generation.number("repetition_penalty"));
   if (const auto top_k = generation.integer("top_k")) defaults_.top_k = clamp_to_int(*top_k);
   if (const auto most = generation.integer("max_new_tokens")) {
     default_max_tokens_ = clamp_to_int(*most);
@@ -67,6 +70,39 @@ void InputProcessor::read_defaults(const Config& generation) {
   } catch (const Error& error) {
     refuse("{}: {}", generation.file(), error.what());
   }
+}
+
+void InputProcessor::apply_generation_options(const EngineOptions& options) {
+  if (const std::string& source = options.generation_config; source != "auto" && source != "vllm") {
+    const auto file = std::filesystem::path(source) / "generation_config.json";
+    if (!is_present(file)) {
+      refuse(
+          "--generation-config is {}; give auto, vllm, or a folder with a generation_config.json",
+          source);
+    }
+    read_defaults(Config::load(file));
+  }
+  if (options.override_generation_config.empty()) return;
+  const Config given =
+      Config::parse(options.override_generation_config, "--override-generation-config");
+  for (const std::string& key : given.keys()) {
+    if (is_among(key, {"temperature", "top_p", "top_k", "min_p"})) {
+      samples_by_default_ = true;
+    } else if (!is_among(key, {"do_sample", "repetition_penalty", "max_new_tokens"})) {
+      refuse(
+          "--override-generation-config does not take \"{}\"; use temperature, top_p, top_k, "
+          "min_p, repetition_penalty, max_new_tokens or do_sample",
+          key);
+    }
+  }
+  read_defaults(given);
+}
+
+uint64_t InputProcessor::next_seed() const {
+  // The stride keeps clear of the small seeds that requests give, and of their choices'.
+  if (seed_) return *seed_ + ++seeds_drawn_ * 0x9e37'79b9'7f4a'7c15;
+  std::random_device entropy;
+  return uint64_t{entropy()} << 32 | entropy();
 }
 
 const TextCodec& InputProcessor::codec_for(const char* purpose) const {
@@ -137,7 +173,7 @@ SamplingSettings InputProcessor::settle(const Request& request) const {
                        asked.temperature || asked.top_p || asked.top_k || asked.min_p;
   const float temperature = pick(&Sampling::temperature, 1.F);
   const int top_k = pick(&Sampling::top_k, 0);
-  return {.seed = asked.seed ? *asked.seed : random_seed(),
+  return {.seed = asked.seed ? *asked.seed : next_seed(),
           .temperature = samples && temperature >= kColdest ? temperature : 0,
           .top_p = pick(&Sampling::top_p, 1.F),
           .min_p = pick(&Sampling::min_p, 0.F),
@@ -195,7 +231,8 @@ Submit InputProcessor::accept(const Request& request, int context) const {
       .min_tokens = request.min_tokens,
       .cache_salt = request.cache_salt,
       .masked = !command.grammar.empty(),
-      .scores_prompt = request.prompt_logprobs.has_value()};
+      .scores_prompt = request.prompt_logprobs.has_value(),
+      .group = request.group};
   return command;
 }
 

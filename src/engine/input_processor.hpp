@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <optional>
 #include <vector>
@@ -15,7 +16,9 @@ namespace tandem {
 /// defaults. Safe to use from many threads.
 class InputProcessor {
  public:
-  InputProcessor(const std::filesystem::path& folder, const Config& config, int64_t vocab_size);
+  /// `options.tokenizer`, if set, is a folder.
+  InputProcessor(const std::filesystem::path& folder, const Config& config, int64_t vocab_size,
+                 const EngineOptions& options = {});
 
   /// Null if the model has no tokenizer.
   const TextCodec* codec() const { return codec_ ? &*codec_ : nullptr; }
@@ -31,6 +34,8 @@ class InputProcessor {
 
  private:
   void read_defaults(const Config& generation);
+  void apply_generation_options(const EngineOptions& options);
+  uint64_t next_seed() const;
   void check_id(TokenId id, const char* place) const;
   Prompt encode(const Request& request, int context) const;
   bool is_in_vocabulary(TokenId id) const { return id >= 0 && id < vocab_size_; }
@@ -46,6 +51,8 @@ class InputProcessor {
   Sampling defaults_;
   std::optional<bool> samples_by_default_;
   std::optional<int> default_max_tokens_;
+  std::optional<uint64_t> seed_;
+  mutable std::atomic<uint64_t> seeds_drawn_ = 0;
 };
 
 }  // namespace tandem

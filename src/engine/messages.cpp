@@ -18,7 +18,7 @@ void carry(auto& wire, Is<SampledToken> auto& token) {
 void carry(auto& wire, Is<Submit> auto& command) {
   auto& what = command.submission;
   wire.values(command.dp_group, what.id, what.max_tokens, what.sampling, what.min_tokens,
-              what.masked, what.scores_prompt);
+              what.masked, what.scores_prompt, what.group);
   wire.lists(what.prompt, what.stop_tokens, what.biases, what.cache_salt, command.grammar);
 }
 
@@ -58,7 +58,8 @@ void carry(auto& wire, Is<Report> auto& report) {
   wire.values(report.status, report.commands_done);
   wire.length(report.events);
   for (auto& event : report.events) {
-    wire.values(event.id, event.ending, event.cached_tokens, event.scored, event.error_kind);
+    wire.values(event.id, event.ending, event.cached_tokens, event.scored, event.error_kind,
+                event.seconds_run);
     wire.lists(event.error);
     if (wire.present(event.token)) carry(wire, *event.token);
   }

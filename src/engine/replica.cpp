@@ -71,6 +71,7 @@ SampleCommand LocalReplica::share_masks() {
 bool LocalReplica::start_step() {
   if (dp_groups_.plans_in_flight() == depth_ || rank_.worker().full()) return false;
   account();
+  dp_groups_.set_time(Clock::now());
   std::optional<StepPlan> plan = dp_groups_.plan();
   if (!plan) return false;
   started_.push_back(Clock::now());
@@ -145,6 +146,7 @@ void LocalReplica::commit(StepResult result) {
     result.seconds = Seconds(Clock::now() - started_.front()).count();
   }
   started_.pop_front();
+  dp_groups_.set_time(Clock::now());
   std::vector<SequenceEvent> events = dp_groups_.commit(std::move(result));
   if (constraints_) constraints_->follow(events);
   events_.insert(events_.end(), events.begin(), events.end());

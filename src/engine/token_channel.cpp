@@ -93,6 +93,8 @@ void Generation::on_ready(std::function<void()> wake) {
 
 int Generation::cached_tokens() const { return channel_ ? channel_->cached_tokens() : 0; }
 
+double Generation::prefill_seconds() const { return channel_ ? channel_->prefill_seconds() : 0; }
+
 std::vector<Token> Generation::prompt_logprobs() const {
   return channel_ ? channel_->prompt_logprobs() : std::vector<Token>();
 }

@@ -20,6 +20,10 @@ class TokenChannel {
   void send(Token token);
   void fail(std::exception_ptr error);
   void set_cached_tokens(int count) { cached_tokens_ = count; }
+  /// Only the first call counts.
+  void set_prefill_seconds(double seconds) {
+    if (prefill_seconds_ == 0) prefill_seconds_ = seconds;
+  }
   /// Only before the first token.
   void add_prompt_logprob(Token token);
   bool cancelled() const { return cancelled_; }
@@ -29,6 +33,7 @@ class TokenChannel {
   bool ready();
   void on_ready(std::function<void()> wake);
   int cached_tokens() const { return cached_tokens_; }
+  double prefill_seconds() const { return prefill_seconds_; }
   std::vector<Token> prompt_logprobs();
 
  private:
@@ -42,6 +47,7 @@ class TokenChannel {
   std::exception_ptr error_;
   std::function<void()> wake_;
   std::atomic<int> cached_tokens_ = 0;
+  std::atomic<double> prefill_seconds_ = 0;
   bool closed_ = false;
   std::atomic<bool> cancelled_ = false;
 };

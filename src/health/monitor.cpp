@@ -15,6 +15,7 @@ namespace {
 constexpr Seconds kTick{0.1};
 constexpr int kTicksPerBeat = 2;
 constexpr Seconds kMissedBeats{0.7};
+constexpr Seconds kSuspectSilence{3};
 constexpr Seconds kFarewellTick{0.0005};
 /// How long ranks that fail alike may take to follow the first one out.
 constexpr Seconds kFollowOut{3};
@@ -104,6 +105,11 @@ std::optional<std::string> HealthMonitor::roll_call() {
   const bool several = control_.rank() == 0 && control_.size() > 2;
   return now.silence(
       std::max(kMissedBeats, several ? age + (kTicksPerBeat + 1) * kTick : Seconds()));
+}
+
+std::optional<std::string> HealthMonitor::suspicion() {
+  const std::lock_guard lock(roll_mutex_);
+  return suspicion_;
 }
 
 void HealthMonitor::run() {
@@ -236,6 +242,18 @@ void HealthMonitor::judge() {
   if (const std::optional<std::string> warning = diagnosis_.straggler()) {
     reporter_.log(LogLevel::kWarning, "{}", *warning);
   }
+  // All the others watch only rank 0, so one of them speaks for all.
+  if (control_.rank() <= 1) warn_of_silence();
+}
+
+void HealthMonitor::warn_of_silence() {
+  const std::optional<std::string> silent = diagnosis_.silence(kSuspectSilence);
+  std::unique_lock lock(roll_mutex_);
+  if (std::exchange(suspicion_, silent).has_value() == silent.has_value()) return;
+  lock.unlock();
+  if (!silent) return reporter_.log(LogLevel::kInfo, "the silent rank answers again");
+  reporter_.log(LogLevel::kWarning, "{}; the job ends if that lasts {:g} s", *silent,
+                control_.stall_timeout().count());
 }
 
 void HealthMonitor::tell(const Note& note) {

@@ -42,6 +42,8 @@ class HealthMonitor {
   void leave_with(const std::exception_ptr& error);
   /// Names a rank that has missed its last few heartbeats, unless this one was itself just frozen.
   std::optional<std::string> roll_call();
+  /// Names a rank that has been silent for some seconds, which is not yet a fault.
+  std::optional<std::string> suspicion();
 
  private:
   struct Note;
@@ -53,6 +55,7 @@ class HealthMonitor {
   void observe(Seconds passed);
   void observe_gpu(const DeviceProgress& device, bool marked, Seconds passed);
   void judge();
+  void warn_of_silence();
   void tell(const Note& note);
   void declare(const std::exception_ptr& fault, const std::string& for_others);
 
@@ -84,6 +87,7 @@ class HealthMonitor {
   Clock::time_point roll_time_;
   std::optional<Clock::time_point> resting_since_;
   std::optional<Clock::time_point> thawed_;
+  std::optional<std::string> suspicion_;
 
   std::thread thread_;
 };

@@ -114,7 +114,7 @@ std::vector<std::string> flags_that_fit(const Cluster& cluster, const Deployment
   return flags;
 }
 
-/// Such as `4 ranks with this much free memory each would hold it, as "-tp 4"`.
+/// It names no layout, as the best one depends on links that do not exist yet.
 std::string ranks_that_would_fit(const Deployment& deployment, uint64_t free_memory, int present) {
   Cluster grown{.gpu = deployment.gpu};
   const auto grow_to = [&](int ranks) {
@@ -123,18 +123,31 @@ std::string ranks_that_would_fit(const Deployment& deployment, uint64_t free_mem
   };
   const auto weights = static_cast<double>(model_bytes(deployment));
   const double fewest = std::ceil(weights / std::max(static_cast<double>(free_memory), 1.0));
+  double fullness = INFINITY;
+  std::pair<int, double> earlier;  // ranks, and their least fullness
+  int tried = kMostRanksTried;
   for (int ranks = std::max<int>(std::min<double>(fewest, kMostRanksTried + 1), present + 1);
        ranks <= kMostRanksTried;
        ranks = ranks < 16 ? ranks + 1 : static_cast<int>(round_up(ranks + ranks / 4, 8))) {
     grow_to(ranks);
     for (const Parallelism& way : parallelisms_for(deployment.shape, ranks)) {
-      if (way.replicas() > 1 || !fit_into(grown, deployment, way).fits) continue;
-      return fmt::format("{} ranks with this much free memory each would hold it, as \"{}\"", ranks,
-                         way.flags());
+      if (way.replicas() > 1) continue;
+      const Fit fit = fit_into(grown, deployment, way);
+      fullness = std::min(fullness, fit.fullest().fullness());
+      if (!fit.fits) continue;
+      return fmt::format(
+          "{} ranks with this much free memory each would hold it, with no layout flags", ranks);
     }
+    if (ranks < 2 * earlier.first) continue;
+    // All further doublings together save about what the last one did.
+    if (earlier.first > 0 && fullness - 2 * (earlier.second - fullness) > 1) {
+      tried = ranks;
+      break;
+    }
+    earlier = {ranks, fullness};
   }
   return fmt::format("even {} such ranks would not hold it, so use larger ones",
-                     std::max(kMostRanksTried, present));
+                     std::max(tried, present));
 }
 
 }  // namespace
@@ -174,18 +187,22 @@ std::string what_would_fit(const Fit& refused, const Cluster& cluster,
     }
   }
   if (refused.context < kPageTokens) return text;
-  return fmt::format("a context of {} tokens would fit as it is; {}", refused.context, text);
+  return fmt::format("a context of {0} tokens would fit as it is, with --max-model-len {0}; {1}",
+                     refused.context, text);
 }
 
-void refuse_for_memory(const RankMemory& memory, bool gpu, const std::string& remedy) {
+void refuse_for_memory(const RankMemory& memory, bool gpu, bool limited,
+                       const std::string& remedy) {
   const MemoryNeed& need = memory.need;
+  // Most of the workspace shrinks with the step.
+  const bool smaller_steps = need.total() - need.workspace / 2 <= memory.free_memory;
   refuse(
       "the model needs {} of {} memory a rank ({} of weights, {} of workspace, {} of cache) and "
-      "has "
-      "{}; {}; or lower --max-model-len or --max-num-seqs, or raise any --memory-limit",
+      "has {}{}; {}{}",
       format_bytes(need.total()), gpu ? "GPU" : "host", format_bytes(need.weights),
       format_bytes(need.workspace), format_bytes(need.cache), format_bytes(memory.free_memory),
-      remedy.empty() ? "add hosts" : remedy);
+      limited ? " under --memory-limit" : "", remedy.empty() ? "add hosts" : remedy,
+      smaller_steps ? "; or lower --max-num-seqs and --max-num-batched-tokens" : "");
 }
 
 }  // namespace tandem

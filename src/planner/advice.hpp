@@ -18,6 +18,7 @@ std::string what_would_fit(const Fit& refused, const Cluster& cluster,
                            const Deployment& deployment);
 
 /// `remedy` is what `what_would_fit` said, or empty.
-[[noreturn]] void refuse_for_memory(const RankMemory& memory, bool gpu, const std::string& remedy);
+[[noreturn]] void refuse_for_memory(const RankMemory& memory, bool gpu, bool limited,
+                                    const std::string& remedy);
 
 }  // namespace tandem

@@ -191,7 +191,8 @@ class Examination {
     std::unique_ptr<Checkpoint> checkpoint;
     control_.together([&] {
       folder = locate_model(options_.model, "", ModelFiles::kDescription, {});
-      ModelSpec spec = read_model_spec(Config::load(folder.path / "config.json"));
+      ModelSpec spec =
+          read_model_spec(Config::load(folder.path / "config.json", options_.hf_overrides));
       checkpoint = open_checkpoint(folder.path, &control_.progress());
       match_to_weights(spec.shape, *checkpoint);
       const std::string alone[1];

@@ -56,7 +56,9 @@ SchedulerLimits plan_memory(const EngineOptions& options, const Deployment& depl
       footprint_of(deployment, layout, control.rank(), weights.cost(deployment.types));
   control.together([&] {
     const MemoryNeed need = footprint.need_for(deployment.least_context);
-    if (need.total() > free_memory) refuse_for_memory({need, free_memory}, deployment.gpu, remedy);
+    if (need.total() <= free_memory) return;
+    refuse_for_memory({need, free_memory}, deployment.gpu, options.memory_limit == free_memory,
+                      remedy);
   });
   const int64_t context = least_of_all(
       std::min(footprint.longest_context_in(free_memory), deployment.context), control);

@@ -53,19 +53,15 @@ void check_draft_model(const std::filesystem::path& draft, int64_t draft_vocab,
   }
 }
 
-ModelSource::ModelSource(std::string name, std::string revision, Control& control,
-                         Reporter reporter,
+ModelSource::ModelSource(Name name, Control& control, Reporter reporter,
                          const std::function<ModelSpec(const Config&)>& read_spec)
-    : name_(std::move(name)),
-      revision_(std::move(revision)),
-      control_(control),
-      reporter_(std::move(reporter)) {
+    : name_(std::move(name)), control_(control), reporter_(std::move(reporter)) {
   // A branch may move, or be cached at different times, so rank 0 picks the commit for all.
   locate_if(control_.rank() == 0, ModelFiles::kDescription);
   control_.broadcast(folder_.commit);
   locate(ModelFiles::kDescription);
   control_.together([&] {
-    config_ = Config::load(folder_.path / "config.json");
+    config_ = Config::load(folder_.path / "config.json", name_.hf_overrides);
     spec_ = read_spec(*config_);
   });
 }
@@ -73,8 +69,8 @@ ModelSource::ModelSource(std::string name, std::string revision, Control& contro
 void ModelSource::locate_if(bool my_turn, ModelFiles files) {
   control_.together([&] {
     if (!my_turn) return;
-    folder_ =
-        locate_model(name_, revision_, files, reporter_, folder_.commit, &control_.progress());
+    folder_ = locate_model(name_.model, name_.revision, files, reporter_, folder_.commit,
+                           &control_.progress(), name_.download_dir);
   });
 }
 

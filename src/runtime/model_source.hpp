@@ -25,8 +25,16 @@ void check_draft_model(const std::filesystem::path& draft, int64_t draft_vocab,
 /// A model's files, as every rank finds them. All its calls are collective.
 class ModelSource {
  public:
+  /// As in EngineOptions.
+  struct Name {
+    std::string model;
+    std::string revision;
+    std::string download_dir;
+    std::string hf_overrides;
+  };
+
   /// Fetches only the small files.
-  ModelSource(std::string name, std::string revision, Control& control, Reporter reporter,
+  ModelSource(Name name, Control& control, Reporter reporter,
               const std::function<ModelSpec(const Config&)>& read_spec);
 
   /// Fetches the weights' files too, and compares the ranks' copies once `check` has passed.
@@ -43,8 +51,7 @@ class ModelSource {
   void locate_if(bool my_turn, ModelFiles files);
   void locate(ModelFiles files);
 
-  std::string name_;
-  std::string revision_;
+  Name name_;
   Control& control_;
   Reporter reporter_;
   ModelFolder folder_;

@@ -64,7 +64,8 @@ void measure(const EngineOptions& options, const ProbeLoad& load, bool cuda, Con
 void choose(const EngineOptions& options, const Deployment& deployment, PlanReport& report) {
   const Cluster& cluster = report.cluster;
   const auto refuse_unfit = [&](const Fit& fit) {
-    refuse_for_memory(fit.fullest(), cluster.gpu, what_would_fit(fit, cluster, deployment));
+    refuse_for_memory(fit.fullest(), cluster.gpu, options.memory_limit == fit.fullest().free_memory,
+                      what_would_fit(fit, cluster, deployment));
   };
   const ParallelismRequest request = parallelism_request(options);
   const Parallelism asked = complete(request, deployment.shape, cluster.size());
@@ -111,11 +112,11 @@ std::optional<PlanReport> plan_ahead(const EngineOptions& options, const PlanReq
     if (control.rank() != 0) return;
     const auto folder_of = [&](const std::string& model, const std::string& revision) {
       return locate_model(model, revision, ModelFiles::kDescription, reporter, {},
-                          &control.progress())
+                          &control.progress(), options.download_dir)
           .path;
     };
     const std::filesystem::path folder = folder_of(options.model, options.revision);
-    const Config config = Config::load(folder / "config.json");
+    const Config config = Config::load(folder / "config.json", options.hf_overrides);
     const ModelSpec spec = target_spec(config, options);
     const DType stored = stored_type_in(config, options);
     const DType type = wide_or_narrow(options.dtype == Precision::kFloat32);

@@ -85,7 +85,9 @@ Rank::Rank(const EngineOptions& options, Control& control, const Reporter& repor
 void Rank::open_model(const EngineOptions& options, const Reporter& reporter,
                       const ModelCheck& on_described) {
   check_speculation_agrees(options, control_);
-  source_.emplace(options.model, options.revision, control_, reporter,
+  source_.emplace(ModelSource::Name{options.model, options.revision, options.download_dir,
+                                    options.hf_overrides},
+                  control_, reporter,
                   [&](const Config& config) { return target_spec(config, options); });
   control_.together([&] {
     if (const ParallelismRequest request = parallelism_request(options); !request.empty()) {
@@ -97,7 +99,8 @@ void Rank::open_model(const EngineOptions& options, const Reporter& reporter,
   if (options.speculate == Speculation::kDraftModel) {
     about_the_draft_model([&] {
       draft_source_.emplace(
-          options.draft_model, options.draft_revision, control_, reporter,
+          ModelSource::Name{options.draft_model, options.draft_revision, options.download_dir},
+          control_, reporter,
           [&](const Config& config) { return draft_spec(config, options.draft_quantization); });
       control_.together([&] {
         if (control_.rank() != 0) return;

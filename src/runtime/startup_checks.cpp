@@ -54,8 +54,10 @@ void check_options(const EngineOptions& options) {
 
 void check_context(const EngineOptions& options, int64_t context, const std::string& config_file) {
   if (options.max_model_len.value_or(0) <= context) return;
-  refuse("--max-model-len is {} but the model's limit is {}; lower it, or add YaRN scaling to {}",
-         *options.max_model_len, context, config_file);
+  refuse(
+      "--max-model-len is {} but the model's limit is {}; lower it, or add YaRN scaling with "
+      "--rope-scaling or in {}",
+      *options.max_model_len, context, config_file);
 }
 
 void check_ranks_agree(const EngineOptions& options, const ModelShape& shape, int64_t context,
@@ -75,6 +77,7 @@ void check_ranks_agree(const EngineOptions& options, const ModelShape& shape, in
            ? "none"
            : fmt::format("{} in blocks of {}x{}", name_of(shape.quantization.type),
                          shape.quantization.scale_rows, shape.quantization.scale_cols)},
+      {"--hf-overrides", options.hf_overrides},
       {"--tensor-parallel-size", number(options.tensor_parallel_size)},
       {"--pipeline-parallel-size", number(options.pipeline_parallel_size)},
       {"--data-parallel-size", number(options.data_parallel_size)},

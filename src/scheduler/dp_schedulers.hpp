@@ -19,6 +19,9 @@ class DpSchedulers {
   void cancel(RequestId id) {
     for (Scheduler& dp_group : dp_groups_) dp_group.cancel(id);
   }
+  void set_time(Clock::time_point now) {
+    for (Scheduler& dp_group : dp_groups_) dp_group.set_time(now);
+  }
   /// As Scheduler's. The sequences are in order of DP group.
   std::optional<StepPlan> plan();
   std::vector<SequenceEvent> commit(StepResult result);

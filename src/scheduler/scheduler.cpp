@@ -60,7 +60,13 @@ void Scheduler::submit(Submission submission) {
                       .min_length = prompt_tokens + std::min(submission.min_tokens, max_tokens),
                       .cache_salt = std::move(submission.cache_salt),
                       .masked = submission.masked,
-                      .next_scored = submission.scores_prompt ? 1 : prompt_tokens});
+                      .next_scored = submission.scores_prompt ? 1 : prompt_tokens,
+                      .group = submission.group,
+                      .turn = next_turn_++});
+  Sequence& sequence = waiting_.back();
+  sequence.uncached =
+      prompt_tokens - kPageTokens * static_cast<int32_t>(cached_prefix(sequence).pages.size());
+  groups_.arrived(sequence);
 }
 
 std::optional<SequenceEvent> Scheduler::cancel(RequestId id) {
@@ -74,111 +80,6 @@ std::optional<SequenceEvent> Scheduler::cancel(RequestId id) {
   return std::nullopt;
 }
 
-int32_t Scheduler::demand() const {
-  int64_t rows = 0;
-  for (const Sequence& sequence : running_) rows += sequence.unscheduled();
-  auto next = waiting_.begin();
-  for (int64_t free = slots_.available(); free > 0 && next != waiting_.end(); --free) {
-    rows += next++->length();
-  }
-  return static_cast<int32_t>(std::min<int64_t>(rows, limits_.step_tokens));
-}
-
-Scheduler::Budget Scheduler::next_budget(int32_t most) const {
-  if (limits_.stages == 1) return {most, most};
-  int64_t decodes = 0;
-  int64_t prompt_tokens = 0;
-  for (const Sequence& sequence : running_) {
-    decodes += sequence.decoding();
-    prompt_tokens += sequence.decoding() ? 0 : sequence.unscheduled();
-  }
-  const int64_t enough = kChunksPerStage * limits_.stages * most;
-  for (auto next = waiting_.begin(); next != waiting_.end() && prompt_tokens < enough; ++next) {
-    prompt_tokens += next->length();
-  }
-  decodes = ceil_div(decodes, limits_.stages);
-  const int64_t chunk = prompt_chunk(prompt_tokens, limits_.stages, limits_.least_chunk);
-  return {static_cast<int32_t>(std::min<int64_t>(decodes + chunk, most)),
-          static_cast<int32_t>(decodes)};
-}
-
-std::optional<StepPlan> Scheduler::plan(int32_t rows) {
-  StepPlan plan;
-  std::vector<Flight> flights;
-  auto [budget, decodes] = next_budget(rows);
-  bool starved = false;
-  // A prompt still being read is the youngest, so it gets what the decodes leave of the budget.
-  for (auto sequence = running_.begin(); sequence != running_.end() && !starved; ++sequence) {
-    const int32_t tokens = std::min(sequence->unscheduled(), budget);
-    // Only the last stage has a token that is still on its way, and the first needs it.
-    const bool awaits = limits_.stages > 1 && sequence->awaited > 0;
-    if (tokens == 0 || awaits || sequence->may_reach_min_length()) continue;
-    if (sequence->decoding() && decodes-- <= 0) continue;
-    starved = !make_room(sequence, tokens);
-    if (!starved) schedule(sequence, tokens, plan, flights);
-    budget -= tokens;
-  }
-  int32_t skip_budget = limits_.context;
-  while (!starved && budget > 0 && !waiting_.empty() && slots_.available() > 0) {
-    const auto sequence = waiting_.begin();
-    if (!admit(sequence, skip_budget)) break;
-    const int32_t tokens = std::min(sequence->unscheduled(), budget);
-    schedule(sequence, tokens, plan, flights);
-    budget -= tokens;
-    if (SequenceStep& step = plan.sequences.back(); needs_skipped(*sequence)) {
-      step.skipped.assign(sequence->tokens.begin(), sequence->tokens.begin() + step.start);
-    }
-  }
-  if (flights.empty()) return std::nullopt;
-  plan.step = next_step_++;
-  in_flight_.push_back({std::move(flights)});
-  if (limits_.drafts.on()) speculate(plan, in_flight_.back(), rows);
-  return plan;
-}
-
-bool Scheduler::needs_skipped(const Sequence& sequence) const {
-  const Speculation source = limits_.drafts.source;
-  return sequence.sampling.penalised() || source == Speculation::kNgram ||
-         source == Speculation::kDraftModel;
-}
-
-/// Starts the first waiting sequence from its longest cached prefix, if there is room for it.
-bool Scheduler::admit(Queue::iterator sequence, int32_t& skip_budget) {
-  // Rows whose logits are needed are always computed: the last, and those that score the prompt.
-  const bool scoring = sequence->next_scored < sequence->prompt_tokens;
-  const int32_t reusable = (scoring ? sequence->next_scored : sequence->length()) - 1;
-  PagePool::Match match =
-      pages_.match(sequence->cache_salt, std::span(sequence->tokens).first(reusable));
-  const size_t matched = match.pages.size();
-  if (limits_.recurrent) {
-    const size_t usable = snapshots_.usable_pages(match.prefixes) * kPageTokens;
-    match = pages_.match(sequence->cache_salt, std::span(sequence->tokens).first(usable));
-  }
-  const auto shared = static_cast<int32_t>(match.pages.size());
-  const int32_t cached = shared * kPageTokens;
-  // Starting a prompt that cannot be finished would only get it pre-empted.
-  if (sequence->pages_short(sequence->length()) - shared > pages_.available() - match.unheld) {
-    return false;
-  }
-  if (needs_skipped(*sequence)) skip_budget -= cached;
-  if (skip_budget < 0) return false;
-
-  for (const int32_t page : match.pages) pages_.hold(page);
-  running_.splice(running_.end(), waiting_, sequence);
-  sequence->slot = slots_.take();
-  sequence->pages = std::move(match.pages);
-  sequence->prefixes = std::move(match.prefixes);
-  sequence->scheduled = cached;
-  if (limits_.recurrent) snapshots_.start(*sequence, matched);
-  sequence->drafter = {.position = match.drafted * kPageTokens};
-  if (!sequence->cached_tokens) {
-    sequence->cached_tokens = cached;
-    totals_.prompt_tokens += sequence->prompt_tokens;
-    totals_.cached_tokens += cached;
-  }
-  return true;
-}
-
 SchedulerCounts Scheduler::counts() const {
   SchedulerCounts counts = totals_;
   counts.running = static_cast<int32_t>(running_.size());
@@ -187,18 +88,6 @@ SchedulerCounts Scheduler::counts() const {
   counts.peak_pages = pages_.peak();
   counts.steps = next_step_;
   return counts;
-}
-
-/// Pre-empts younger sequences, to be recomputed later, until `sequence` has pages for `tokens`.
-bool Scheduler::make_room(Queue::iterator sequence, int32_t tokens) {
-  while (sequence->pages_short(tokens) > pages_.available()) {
-    const auto youngest = std::prev(running_.end());
-    if (youngest == sequence || youngest->plans_in_flight > 0 || !ended_.empty()) return false;
-    release(*youngest);
-    ++totals_.preemptions;
-    waiting_.splice(waiting_.begin(), running_, youngest);
-  }
-  return true;
 }
 
 void Scheduler::schedule(Queue::iterator sequence, int32_t tokens, StepPlan& plan,
@@ -309,8 +198,10 @@ void Scheduler::land(const Flight& flight, std::span<const SampledToken> tokens,
 }
 
 SequenceEvent Scheduler::accept(Queue::iterator sequence, const SampledToken& token, bool scored) {
-  SequenceEvent event{
-      .id = sequence->id, .cached_tokens = *sequence->cached_tokens, .scored = scored};
+  SequenceEvent event{.id = sequence->id,
+                      .cached_tokens = *sequence->cached_tokens,
+                      .scored = scored,
+                      .seconds_run = Seconds(now_ - sequence->started).count()};
   if (token.finite == 0) {
     event.ending = Ending::kNotFinite;
   } else if (scored) {
@@ -331,6 +222,8 @@ SequenceEvent Scheduler::accept(Queue::iterator sequence, const SampledToken& to
 
 void Scheduler::end(Queue& queue, Queue::iterator sequence) {
   sequence->ended = true;
+  if (&queue == &running_) groups_.stopped_running(*sequence);
+  groups_.ended(*sequence);
   ended_.splice(ended_.end(), queue, sequence);
 }
 

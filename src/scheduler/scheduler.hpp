@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "scheduler/groups.hpp"
 #include "scheduler/id_pool.hpp"
 #include "scheduler/page_pool.hpp"
 #include "scheduler/snapshots.hpp"
@@ -27,6 +28,7 @@ struct Submission {
   std::string cache_salt;
   bool masked = false;  // whether each of its draws waits for a mask
   bool scores_prompt = false;
+  uint64_t group = 0;  // as Request::group
 };
 
 enum class Ending { kStopToken, kLength, kNotFinite, kCancelled, kFailed };
@@ -41,6 +43,7 @@ struct SequenceEvent {
   // Under Ending::kFailed.
   ErrorKind error_kind = ErrorKind::kInput;
   std::string error;
+  double seconds_run = 0;  // since it left the queue
 };
 
 /// A sequence's logit rows that wait for masks: its next token's, and one after each draft.
@@ -66,13 +69,14 @@ struct SchedulerCounts {
   SchedulerCounts& operator+=(const SchedulerCounts& other);
 };
 
-/// Continuous batching over a paged cache, first come first served. It has no threads, I/O or
-/// clock, and no phases: a prompt, a prefix hit, a decode and a recomputation differ only in how
-/// many of a sequence's tokens are not yet scheduled.
+/// Continuous batching over a paged cache. It has no threads, I/O or clock: a prompt, a prefix hit
+/// and a recomputation differ only in how many of a sequence's tokens are not yet scheduled.
 class Scheduler {
  public:
   explicit Scheduler(const SchedulerLimits& limits);
 
+  /// For SequenceEvent::seconds_run alone.
+  void set_time(Clock::time_point now) { now_ = now; }
   /// Refuses what can never fit.
   void submit(Submission submission);
   /// Nothing, if the request has already ended.
@@ -119,9 +123,27 @@ class Scheduler {
     int32_t decodes;
   };
 
+  /// A step that is being planned.
+  struct Filling {
+    StepPlan plan;
+    std::vector<Flight> flights;
+    int32_t rows_left;
+    int32_t skipped_left;
+    bool starved = false;  // of pages, so that nothing more may start
+    int32_t streams = 0;   // sequences that are decoding, in this step or in others
+  };
+
   Budget next_budget(int32_t most) const;
+  void give_way();
+  int64_t pages_to_start(const Sequence& sequence) const;
+  void add_decodes(Filling& step, int32_t most);
+  void add_prompts(Filling& step);
+  void add_shorter_prompts(Filling& step, const Sequence& first);
+  bool add_rows(Filling& step, Queue::iterator sequence, int32_t most);
   bool needs_skipped(const Sequence& sequence) const;
-  bool admit(Queue::iterator sequence, int32_t& skip_budget);
+  PagePool::Match cached_prefix(const Sequence& sequence, size_t* matched_pages = nullptr) const;
+  bool admit(Queue::iterator sequence, Filling& step);
+  void preempt(Queue::iterator sequence);
   void publish_pages(Sequence& sequence);
   bool make_room(Queue::iterator sequence, int32_t tokens);
   void schedule(Queue::iterator sequence, int32_t tokens, StepPlan& plan,
@@ -138,12 +160,15 @@ class Scheduler {
   PagePool pages_;
   IdPool slots_;
   Snapshots snapshots_;
-  Queue waiting_;  // next to run first
+  Groups groups_;
+  Queue waiting_;  // those pre-empted, and then by arrival
   Queue running_;  // oldest first
   Queue ended_;    // kept while a plan in flight uses their pages
   std::deque<StepInFlight> in_flight_;
   Speculator speculator_;
   int64_t next_step_ = 0;
+  int64_t next_turn_ = 0;
+  Clock::time_point now_;
   SchedulerCounts totals_;
 };
 

@@ -7,6 +7,7 @@
 
 #include "scheduler/draft_policy.hpp"
 #include "scheduler/page_pool.hpp"
+#include "util/poll.hpp"
 
 namespace tandem {
 
@@ -43,13 +44,18 @@ struct Sequence {
   std::string cache_salt;
   bool masked;
   int32_t next_scored;  // the first of the prompt's tokens that no plan has scored yet
+  uint64_t group;
+  int64_t turn;      // lower ones start first
+  int32_t uncached;  // tokens to read before its next output; an estimate until it is admitted
 
+  Clock::time_point started;             // when it was first admitted
   std::optional<int32_t> cached_tokens;  // set when it first runs
   int32_t scheduled = 0;                 // positions computed, or in a plan in flight
   int32_t awaited = 0;                   // outputs that plans in flight will add
   int32_t unverified = 0;                // drafts in those plans
   int32_t plans_in_flight = 0;
   bool ended = false;
+  bool giving_way = false;  // it is pre-empted once its plans in flight are committed
   int32_t slot = -1;
   std::vector<int32_t> pages;
   int32_t sent_pages = 0;                  // that plans have carried to the workers
@@ -61,6 +67,7 @@ struct Sequence {
   int32_t length() const { return static_cast<int32_t>(tokens.size()) + awaited; }
   int32_t unscheduled() const { return length() < max_length ? length() - scheduled : 0; }
   bool decoding() const { return length() > prompt_tokens && length() - scheduled <= 1; }
+  bool prefilling() const { return !decoding() && !giving_way; }
   /// Whether it takes the drafts in flight to tell if its next token may be a stop token.
   bool may_reach_min_length() const {
     return length() - unverified < min_length && min_length <= length();

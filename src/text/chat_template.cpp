@@ -58,10 +58,15 @@ Json message_for_template(const Json& message, bool keep_nulls) {
 
 }  // namespace
 
-ChatTemplate::ChatTemplate(const std::filesystem::path& folder, const TokenizerConfig& config)
+ChatTemplate::ChatTemplate(const std::filesystem::path& folder, const TokenizerConfig& config,
+                           const std::string& own)
     : folder_(folder) {
   for (const auto& [name, token] : config.named_tokens) {
     special_tokens_.set(name, Json(token.content));
+  }
+  if (!own.empty()) {
+    add_own(own);
+    return;
   }
   add_file("default", folder / "chat_template.jinja");
   add_file("default", folder / "additional_chat_templates" / "default.jinja");
@@ -79,6 +84,18 @@ ChatTemplate::ChatTemplate(const std::filesystem::path& folder, const TokenizerC
     add_setting("default", setting);
   } else if (config.model_type == "deepseek_v32") {
     add_setting("default", Json(std::string(kDeepSeekV32Template)));
+  }
+}
+
+void ChatTemplate::add_own(const std::string& own) {
+  const bool is_source = own.find('{') != std::string::npos && !is_present(own);
+  Template& added = templates_["default"] = {.place = is_source ? "--chat-template" : own};
+  added.source = is_source ? own : read_model_file(own, kMaxTemplateBytes);
+  if (trimmed(added.source).empty()) refuse("{} is empty; write the chat template in it", own);
+  try {
+    added.program = parse_source(added.source);
+  } catch (const Error& error) {
+    refuse("cannot use the chat template in {}: {}; correct it", added.place, error.what());
   }
 }
 

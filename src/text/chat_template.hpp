@@ -13,8 +13,10 @@ namespace tandem {
 /// A model's chat templates, applied as transformers' apply_chat_template does.
 class ChatTemplate {
  public:
-  /// A broken template is refused only when it is used, so that raw prompts still work.
-  ChatTemplate(const std::filesystem::path& folder, const TokenizerConfig& config);
+  /// A broken template is refused only when it is used, so that raw prompts still work. The
+  /// user's `own`, a file or the source itself, replaces the folder's and is checked at once.
+  ChatTemplate(const std::filesystem::path& folder, const TokenizerConfig& config,
+               const std::string& own = {});
 
   bool exists() const { return !templates_.empty(); }
   /// Of the template that a conversation with tools gets; empty if there is none.
@@ -29,6 +31,7 @@ class ChatTemplate {
     std::string problem;  // why it could not be parsed
   };
 
+  void add_own(const std::string& own);
   void add_file(const std::string& name, const std::filesystem::path& path);
   void add_setting(const std::string& name, const Json& source);
   const Template& choose(bool has_tools) const;

@@ -90,27 +90,34 @@ Json read_tools(const std::string& text) {
   return tools;
 }
 
-Json read_variables(const std::string& text) {
-  Json variables = text.empty() ? Json::none() : parse_json(text, "chat_template_kwargs");
-  if (variables.is_none()) return Json(Dict());
-  if (!variables.is_dict()) {
-    refuse(R"(chat_template_kwargs is not an object; write it like {{"enable_thinking": false}})");
-  }
-  // In transformers these are not variables: they steer apply_chat_template itself.
-  for (const char* name : {"messages", "chat_template"}) {
-    if (variables[name].truthy()) {
-      refuse("'{}' in chat_template_kwargs is not supported; remove it", name);
-    }
-  }
-  return variables;
+Json with_defaults(const Json& variables, const Json& defaults) {
+  if (!defaults.is_dict()) return variables;
+  Dict all = defaults.dict();
+  for (const auto& [name, value] : variables.dict()) all.set(name, value);
+  return Json(std::move(all));
 }
 
 }  // namespace
 
-Conversation::Conversation(const Request& request)
+Json read_variables(const std::string& text, const char* name) {
+  Json variables = text.empty() ? Json::none() : parse_json(text, name);
+  if (variables.is_none()) return Json(Dict());
+  if (!variables.is_dict()) {
+    refuse(R"({} is not an object; write it like {{"enable_thinking": false}})", name);
+  }
+  // In transformers these are not variables: they steer apply_chat_template itself.
+  for (const char* key : {"messages", "chat_template"}) {
+    if (variables[key].truthy()) refuse("'{}' in {} is not supported; remove it", key, name);
+  }
+  return variables;
+}
+
+Conversation::Conversation(const Request& request, const Json& default_variables)
     : messages(read_messages(request)),
       tools(read_tools(request.tools_json)),
-      variables(read_variables(request.chat_template_kwargs_json)),
+      variables(
+          with_defaults(read_variables(request.chat_template_kwargs_json, "chat_template_kwargs"),
+                        default_variables)),
       continues(request.continue_final_message || variables["continue_final_message"].truthy()) {
   if (continues && variables["add_generation_prompt"].truthy()) {
     refuse("continue_final_message and add_generation_prompt are both true; set only one");

@@ -35,9 +35,11 @@ void require_one_prompt(const Request& request) {
 }  // namespace
 
 struct TextCodec::Parts {
-  Parts(const std::filesystem::path& folder, const TokenizerConfig& config)
+  Parts(const std::filesystem::path& folder, const TokenizerConfig& config,
+        const std::string& own_template, const std::string& kwargs)
       : tokenizer(load_tokenizer(folder, config)),
-        chat_template(folder, config),
+        chat_template(folder, config, own_template),
+        default_variables(read_variables(kwargs, "--default-chat-template-kwargs")),
         user_text(tokenizer.added_tokens(), chat_template.source()),
         eos_token(tokenizer.added_token_id(config.named_token("eos_token"))) {
     for (const auto& [name, token] : config.named_tokens) special_tokens[name] = token.content;
@@ -45,6 +47,7 @@ struct TextCodec::Parts {
 
   Tokenizer tokenizer;
   ChatTemplate chat_template;
+  Json default_variables;
   UserText user_text;
   std::optional<TokenId> eos_token;
   std::map<std::string, std::string> special_tokens;
@@ -54,8 +57,10 @@ bool TextCodec::exists_in(const std::filesystem::path& folder) {
   return has_tokenizer_files(folder);
 }
 
-TextCodec::TextCodec(const std::filesystem::path& folder)
-    : parts_(std::make_unique<Parts>(folder, TokenizerConfig(folder))) {}
+TextCodec::TextCodec(const std::filesystem::path& folder, const std::string& chat_template,
+                     const std::string& default_chat_template_kwargs)
+    : parts_(std::make_unique<Parts>(folder, TokenizerConfig(folder), chat_template,
+                                     default_chat_template_kwargs)) {}
 
 TextCodec::~TextCodec() = default;
 
@@ -83,9 +88,9 @@ std::optional<Prompt> TextCodec::prepare_within(const Request& request, size_t m
   }
   utf8::require_valid(request.prompt, "the prompt");
   const bool chat = is_chat(request);
-  std::string text =
-      chat ? parts_->chat_template.render(parts_->user_text.escaped(Conversation(request)))
-           : request.prompt;
+  std::string text = chat ? parts_->chat_template.render(parts_->user_text.escaped(
+                                Conversation(request, parts_->default_variables)))
+                          : request.prompt;
   std::optional<std::vector<TokenId>> ids =
       tokenizer.encode(text, max_tokens, chat ? UserText::unescaped : nullptr);
   // A template prints its own BOS.

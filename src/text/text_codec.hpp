@@ -17,7 +17,9 @@ class TextCodec {
   /// Whether `folder` has a tokenizer at all. Without one, only token ids can be used.
   static bool exists_in(const std::filesystem::path& folder);
 
-  explicit TextCodec(const std::filesystem::path& folder);
+  /// The other two are as in EngineOptions.
+  explicit TextCodec(const std::filesystem::path& folder, const std::string& chat_template = {},
+                     const std::string& default_chat_template_kwargs = {});
   ~TextCodec();
 
   bool has_chat_template() const;

@@ -103,8 +103,9 @@ def test_an_answer_ends_where_the_context_does():
     assert answer["text"] and answer_to(STORY).startswith(answer["text"])
 
 
-def test_a_prompt_on_stdin_reaches_rank_zero():
-    result = tandem("generate", DEMO, "--prompt-file", "-", stdin=WHO.encode(), ranks=2)
+@pytest.mark.parametrize("words", [[], ["--prompt-file", "-"]])
+def test_a_prompt_on_stdin_reaches_rank_zero(words):
+    result = tandem("generate", DEMO, *words, stdin=WHO.encode(), ranks=2)
     assert result.output() == answer_to(WHO) + "\n"
 
 

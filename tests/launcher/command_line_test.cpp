@@ -78,6 +78,38 @@ TEST(CommandLine, TakesSpeculationInThreeSpellings) {
   EXPECT_THAT(parsing({"serve", "m", "--speculative-algorithm", "EAGLE3"}), Refuses("use NEXTN"));
 }
 
+TEST(CommandLine, IgnoresFlagsThatChangeNothingAndNamesAllOthers) {
+  const test::TempFolder folder;
+  const Invocation parsed =
+      parse_command_line({"serve", "--swap-space", "4", "--async_scheduling", "m",
+                          "--block-size=32", "--task", "generate", "--limit-mm-per-prompt.video",
+                          "0", "-O3", "--config", folder.write("f.yaml", "page_size: 1")});
+  EXPECT_EQ(parsed.engine.model, "m");
+  EXPECT_THAT(parsed.ignored_flags,
+              ElementsAre("--swap-space", "--async-scheduling", "--block-size", "--task",
+                          "--limit-mm-per-prompt", "-O3", "--page-size"));
+  EXPECT_EQ(parse_command_line({"generate", "m", "-p", "--swap-space"}).prompt.text,
+            "--swap-space");
+  EXPECT_THAT(parsing({"serve", "m", "--enable-lora", "--task", "embed", "--colour=red"}),
+              Refuses("--enable-lora", "merge the adapter", "--task", "--colour"));
+  EXPECT_THAT(parsing({"serve", "m", "--tool-call-parser", "mistral"}), Refuses("hermes"));
+  EXPECT_THAT(parsing({"serve", "m", "--reasoning-parser", "granite"}), Refuses("qwen3"));
+}
+
+TEST(CommandLine, ReadsTokenCountsAsVllmDoes) {
+  const auto context = [](const char* text) {
+    return parse_command_line({"serve", "m", "--max-model-len", text}).engine.max_model_len;
+  };
+  EXPECT_EQ(context("32k"), 32000);
+  EXPECT_EQ(context("32K"), 32768);
+  EXPECT_EQ(context("25.6k"), 25600);
+  EXPECT_EQ(context("1M"), 1 << 20);
+  EXPECT_FALSE(context("auto") || context("-1"));
+  for (const char* bad : {"k", "1.5", "3G", "nan", "1e30"}) {
+    EXPECT_THAT([&] { context(bad); }, Refuses("--max-model-len", "32K")) << bad;
+  }
+}
+
 TEST(CommandLine, TextThatLooksLikeAnOptionStaysText) {
   const Invocation parsed = parse_command_line(
       {"generate", "-p", "-tp", "--stop", "--no_more", "--stop", "[a,b]", "--stop=:", "m"});

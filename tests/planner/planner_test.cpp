@@ -265,6 +265,18 @@ TEST(Planner, ASecondMachineIsNeverPredictedToBeSlower) {
   }
 }
 
+TEST(Advice, NamesNoOptionThatCannotHelp) {
+  const auto refusal = [](uint64_t weights) -> std::string {
+    try {
+      refuse_for_memory({{weights * kGiB, 2 * kGiB, kGiB}, 22 * kGiB}, true, false, "add ranks");
+    } catch (const Error& error) {
+      return error.what();
+    }
+  };
+  EXPECT_THAT(refusal(68), testing::EndsWith("; add ranks"));
+  EXPECT_THAT(refusal(20), HasSubstr("lower --max-num-seqs"));
+}
+
 TEST(Advice, NamesWhatWouldFit) {
   const auto advice = [](const Cluster& cluster, const Parallelism& ways,
                          const EngineOptions& with) {

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include <array>
 #include <map>
 #include <random>
 
@@ -43,18 +44,104 @@ TEST(Scheduler, RefusesWhatCanNeverFit) {
   EXPECT_FALSE(scheduler.idle());
 }
 
-TEST(Scheduler, ALongPromptGetsWhatDecodesLeaveOfTheBudget) {
-  Scheduler scheduler(kLimits);
-  FakeWorker worker(kLimits);
-  scheduler.submit({1, Tokens(3), 9});
-  scheduler.submit({2, Tokens(15), 9});
-  std::vector<size_t> rows;
-  for (int step = 0; step < 4; ++step) {
-    const StepPlan plan = scheduler.plan().value();
-    for (const SequenceStep& sequence : plan.sequences) rows.push_back(sequence.tokens.size());
-    scheduler.commit(worker.run(plan));
+/// Runs a scheduler with the default limits, and `depth` plans in flight.
+class Crowd {
+ public:
+  explicit Crowd(size_t depth = 1, int32_t sequences = 256, int32_t pages = 4000)
+      : depth_(depth),
+        limits_{.sequences = sequences,
+                .step_tokens = 512,
+                .context = 13000,
+                .pages = pages,
+                .idle_pages = pages} {}
+
+  void submit(RequestId id, const Tokens& prompt, int32_t max_tokens = 50, uint64_t group = 0) {
+    scheduler_.submit({.id = id, .prompt = prompt, .max_tokens = max_tokens, .group = group});
   }
-  EXPECT_THAT(rows, ElementsAre(3, 5, 1, 7, 1, 3, 1, 1));
+  /// Returns its rows.
+  size_t step() {
+    for (std::optional<StepPlan> plan; plans_.size() < depth_ && (plan = scheduler_.plan());)
+      plans_.push_back(*plan);
+    size_t rows = 0;
+    for (const SequenceStep& one : plans_.at(0).sequences) rows += one.tokens.size();
+    for (const SequenceEvent& event : scheduler_.commit(worker_.run(plans_[0])))
+      ++tokens_[event.id];
+    plans_.pop_front();
+    return rows;
+  }
+  int steps_until_token(RequestId id) {
+    int steps = 0;
+    for (; tokens_[id] == 0; ++steps) step();
+    return steps;
+  }
+  SchedulerCounts counts() const { return scheduler_.counts(); }
+
+ private:
+  size_t depth_;
+  SchedulerLimits limits_;
+  Scheduler scheduler_{limits_};
+  FakeWorker worker_{limits_};
+  std::deque<StepPlan> plans_;
+  std::map<RequestId, int> tokens_;
+};
+
+TEST(Fairness, AShortRequestPassesLongPrompts) {
+  for (const size_t depth : {1, 2}) {
+    Crowd crowd(depth);
+    crowd.submit(1, Tokens(3000, 1), 1);
+    crowd.steps_until_token(1);
+    crowd.submit(2, Tokens(12000, 2));
+    crowd.submit(3, Tokens(12000, 3));
+    crowd.submit(4, Tokens(3000, 4));
+    crowd.step();
+    crowd.submit(5, Tokens(200, 5), 1);
+    EXPECT_LE(crowd.steps_until_token(5), depth);
+    crowd.submit(6, Tokens(3100, 1), 1);  // short, as the rest is cached
+    EXPECT_LE(crowd.steps_until_token(6), depth);
+    EXPECT_LE(crowd.steps_until_token(4), 3000 / 256 + 1);
+  }
+}
+
+TEST(Fairness, ALongPromptKeepsHalfOfEachStep) {
+  Crowd crowd;
+  crowd.submit(0, Tokens(2560, 1));
+  for (RequestId id = 1; id < 200; ++id) crowd.submit(id, Tokens(100, static_cast<int>(id) + 1), 1);
+  EXPECT_EQ(crowd.steps_until_token(0), 9);  // eight halves, and the step that it ends in
+}
+
+TEST(Fairness, ALongPromptGoesInSmallChunksOnlyBesideAStream) {
+  Crowd crowd;
+  crowd.submit(1, Tokens(3), 3);
+  crowd.step();
+  crowd.submit(2, Tokens(12000, 2));
+  EXPECT_THAT((std::array{crowd.step(), crowd.step(), crowd.step()}), ElementsAre(129, 129, 512));
+}
+
+TEST(Fairness, ManyChoicesGiveWayToOtherRequests) {
+  for (const size_t depth : {1, 2}) {
+    for (const int32_t pages : {4000, 813}) {  // short of places, or of pages
+      Crowd crowd(depth, 256, pages);
+      for (int id = 0; id < 1024; ++id) crowd.submit(id, Tokens(pages < 999 ? 70 : 2, id), 500, 7);
+      for (int step = 0; step < 40; ++step) crowd.step();
+      for (int id = 2000; id < (pages < 999 ? 2001 : 2010); ++id)
+        crowd.submit(id, Tokens(pages < 999 ? 200 : 20, id));
+      EXPECT_LE(crowd.steps_until_token(pages < 999 ? 2000 : 2009), 3) << depth << " " << pages;
+    }
+  }
+}
+
+TEST(Fairness, WithOnePlaceRequestsTakeTurns) {
+  Crowd crowd(1, 1);
+  for (RequestId id = 0; id < 100; ++id) crowd.submit(id, {1}, 2, 7);
+  crowd.submit(100, {2});
+  EXPECT_EQ(crowd.steps_until_token(100), 3);
+}
+
+TEST(Fairness, ChoicesReadTheirLongPromptOnce) {
+  Crowd crowd;
+  for (RequestId id = 0; id < 4; ++id) crowd.submit(id, Tokens(2001, 1), 9, 7);
+  crowd.steps_until_token(3);
+  EXPECT_EQ(crowd.counts().cached_tokens, 3 * 2000);
 }
 
 TEST(Scheduler, PlansAheadOfAnUnreadTokenAndFreesPagesLate) {
@@ -321,6 +408,7 @@ class Traffic {
     }
     if (draw(0, 1) == 0) submission.sampling.presence_penalty = 1;
     if (draw(0, 2) == 0) submission.min_tokens = draw(1, 40);
+    submission.group = draw(0, 2);
     scheduler_.submit(submitted_.emplace_back(submission));
   }
 

@@ -2,6 +2,7 @@ import openai
 import pytest
 
 from tests.server.serving import serving
+from tests.support.checkpoints import small_config, write_model
 
 
 def pytest_configure(config):
@@ -32,3 +33,10 @@ def connect():
 @pytest.fixture
 def client(server, connect):
     return connect(server)
+
+
+@pytest.fixture(scope="session")
+def roomy_model(tmp_path_factory):
+    """Random, with no tokenizer, and with a context that no test has time to fill."""
+    config = small_config(max_position_embeddings=131072)
+    return write_model(tmp_path_factory.mktemp("roomy"), config)

@@ -143,6 +143,14 @@ TEST(Dialects, ThePromptsEndDecidesWhereReasoningBegins) {
   EXPECT_EQ(Dialect().reasoning_after("assistant\n"), Reasoning::kNever);
 }
 
+TEST(Dialects, ANamedParserOverridesTheTemplateOrIsRefused) {
+  EXPECT_EQ(Dialect::of("tools <tool_call>", {.tool_call = "qwen3_coder"}).tool_format,
+            ToolFormat::kQwenXml);
+  const Dialect named = Dialect::of("", {.tool_call = "hermes"});
+  EXPECT_THAT(read(kTools, Endpoint::kChat, named).prompts[0].messages_json, HasSubstr("## Tools"));
+  EXPECT_THROW(Dialect::of("", {.tool_call = "qwen3_coder"}), Error);
+}
+
 /// The demo's weights and tokenizer under each published template.
 TEST(Dialects, PublishedTemplatesAreRecognisedAndRenderACall) {
   const auto models = test::published_models();

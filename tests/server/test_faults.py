@@ -22,13 +22,6 @@ ENDLESS = {"prompt": [1, 2, 3], "max_tokens": 100_000, "ignore_eos": True}
 
 
 @pytest.fixture(scope="module")
-def roomy_model(tmp_path_factory):
-    """Random, with no tokenizer, and with a context that no test has time to fill."""
-    config = small_config(max_position_embeddings=131072)
-    return write_model(tmp_path_factory.mktemp("roomy"), config)
-
-
-@pytest.fixture(scope="module")
 def one_at_a_time(roomy_model):
     options = ["--max-num-seqs", 1, "--max-queued-requests", 1]
     with serving(*options, model=roomy_model) as running:
@@ -166,8 +159,9 @@ def test_idle_ranks_sleep(server):
     ("ranks", "sent", "target"),
     [(1, signal.SIGINT, "command"), (2, signal.SIGTERM, "command"), (2, signal.SIGTERM, "ranks")],
 )
-def test_a_signal_ends_open_requests_properly(roomy_model, ranks, sent, target):
-    with serving(model=roomy_model, ranks=ranks) as server, ThreadPoolExecutor() as pool:
+def test_requests_that_outlast_the_shutdown_timeout_end_properly(roomy_model, ranks, sent, target):
+    launch = serving("--shutdown-timeout", 0.5, model=roomy_model, ranks=ranks)
+    with launch as server, ThreadPoolExecutor() as pool:
         usage = {"stream": True, "stream_options": {"include_usage": True}}
         stream = pool.submit(server.call, TEXT, ENDLESS | usage)
         whole = pool.submit(server.json, TEXT, ENDLESS, 503)
@@ -259,7 +253,7 @@ def test_a_stalled_rank_fails_requests_then_health_then_the_server(roomy_model, 
         assert cause.startswith("rank 1")
         server.json(TEXT, ENDLESS, 503)
         assert server.process.wait(30) == 1
-        assert server.log.count(f"tandem: error: {cause}\n") == 1
+        assert "".join(server.log).count(f" tandem: error: {cause}\n") == 1
 
 
 def test_a_busy_port_is_reported_before_the_model_is_read(tmp_path):

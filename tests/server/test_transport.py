@@ -174,9 +174,9 @@ def test_a_clients_text_stays_text_in_logs_and_labels(guarded):
     with guarded.connect(b'GET /odd"}\xc2\x9b2J\xff HTTP/1.0\r\n\r\n') as connection:
         assert json.loads(read_all(connection).partition(b"\r\n\r\n")[2].decode())["error"]
     assert guarded.call(TEXT, {"model": "odd\ntandem: error:"}, **KEY)[0].status == 404
-    wait_until(lambda: any("odd" in line for line in guarded.log), "the access log")
+    wait_until(lambda: any("the model ..." in line for line in guarded.log), "the access log")
     (line,) = [line for line in guarded.log if "odd" in line]
-    assert line == 'tandem: debug: "GET /odd\\"}\\u009b2J\\ufffd" 404\n'
+    assert ' "GET /odd\\"}\\u009b2J\\ufffd" 404 in ' in line
     assert b"odd" not in guarded.call("/metrics")[1]
 
 
@@ -206,9 +206,9 @@ def test_the_status_line(server):
     wait_until(lambda: any(map(line.search, server.log)), "a status line")
 
 
-@pytest.mark.parametrize("reads_again", [False, True])
-def test_a_log_that_nobody_reads_holds_nothing_up(reads_again):
-    words = [TANDEM, "serve", DEMO, "--port", 0, "--device", "cpu", "--log-level", "debug"]
+@pytest.mark.parametrize(("reads_again", "ranks"), [(False, 1), (True, 1), (False, 2)])
+def test_a_log_that_nobody_reads_holds_nothing_up(reads_again, ranks):
+    words = [TANDEM, "serve", DEMO, "--port", 0, "--device", "cpu", "-tp", ranks]
     with started(words) as process:
         server = Server(process, int(process.stdout.readline().rpartition(b":")[2]))
         with contextlib.closing(server.session()) as connection:
@@ -219,4 +219,4 @@ def test_a_log_that_nobody_reads_holds_nothing_up(reads_again):
         process.terminate()
         if reads_again:
             assert b"lines were dropped" in process.stderr.read()
-        assert process.wait(30) == 0
+        assert process.wait(20) == 0

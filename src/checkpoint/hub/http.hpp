@@ -29,6 +29,7 @@ struct HttpRequest {
   Seconds patience{};  // for the connection and the headers, and then for each next byte
   /// Receives the body of a 2xx response, and may throw. Without it the request is a HEAD.
   std::function<void(const HttpResponse&, std::string_view bytes)> on_body;
+  std::string body;  // with one, the request is a POST
 };
 
 /// Sends one request at a time, reusing connections. It follows no redirect.

@@ -19,6 +19,8 @@
 #include <optional>
 #include <string>
 
+#include "server/http/body_budget.hpp"
+#include "server/http/request_log.hpp"
 #include "server/http/server.hpp"
 #include "server/protocol/api_error.hpp"
 
@@ -41,7 +43,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   struct Shared {
     const Routes& routes;
     const ServerOptions& options;
+    BodyBudget& budget;
     asio::thread_pool& workers;
+    asio::thread_pool& large_worker;
     std::function<void(const std::shared_ptr<Connection>&)> on_closed;
   };
 
@@ -52,14 +56,23 @@ class Connection : public std::enable_shared_from_this<Connection> {
         deadline_(executor_),
         inbox_(shared.options.max_body_bytes + kReadBytes) {}
 
-  void start(bool over_limit) {
+  /// A `spare` one is beyond the limit, and answers only a probe.
+  void start(bool spare) {
     ErrorCode ignored;
     socket_.set_option(asio::ip::tcp::no_delay(true), ignored);
     socket_.non_blocking(true, ignored);
-    if (!over_limit) return read_head();
-    refuse({429, fmt::format("the server has {} connections open; try again later",
-                             shared_.options.max_connections)});
+    spare_ = spare;
+    read_head();
   }
+
+  /// Ends a spare one.
+  void evict() {
+    if (phase_ == Phase::kReading) refuse(no_connection_free());
+    close();
+  }
+
+  /// Whether it has begun a request, and not yet sent all of the response.
+  bool busy() const { return phase_ < Phase::kDraining && (share_ || phase_ != Phase::kReading); }
 
   /// Ends the open request, if any, and then the connection.
   void stop() {
@@ -72,6 +85,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void close() {
     if (std::exchange(phase_, Phase::kClosed) == Phase::kClosed) return;
+    log_ending(499, "the connection was closed before the answer ended");
     completion_.reset();
     stop_deadline();
     ErrorCode ignored;
@@ -91,19 +105,39 @@ class Connection : public std::enable_shared_from_this<Connection> {
   };
 
   static constexpr size_t kReadBytes = size_t{16} << 10;
+  static constexpr size_t kPipelinedBytes = size_t{32} << 10;
 
   /// A handler that is dropped if the connection has by then left `phase_`, or this request.
   template <typename... Args>
   auto in_this_phase(void (Connection::*method)(Args...)) {
     return [self = shared_from_this(), method, phase = phase_, serial = serial_](Args... args) {
-      if (self->phase_ == phase && self->serial_ == serial) (*self.*method)(args...);
+      if (self->phase_ != phase || self->serial_ != serial) return;
+      try {
+        (*self.*method)(args...);
+      } catch (...) {
+        self->close();
+        throw;
+      }
     };
+  }
+
+  ApiError no_connection_free() const {
+    return {429, fmt::format("the server has {} connections open; try again later",
+                             shared_.options.max_connections)};
+  }
+
+  /// Once for each request.
+  void log_ending(int status, std::string cause) {
+    if (!std::exchange(unlogged_, false)) return;
+    if (completion_) usage_ = completion_->usage();
+    shared_.options.on_request(record_of(request_, status, usage_, std::move(cause)));
   }
 
   void read_head() {
     phase_ = Phase::kReading;
     ++serial_;
     request_ = {};
+    usage_ = {};
     keep_alive_ = false;
     parser_.emplace();
     parser_->header_limit(shared_.options.max_header_bytes);
@@ -115,34 +149,51 @@ class Connection : public std::enable_shared_from_this<Connection> {
   void on_head(ErrorCode error, size_t /*bytes*/) {
     const auto& head = parser_->get();
     const std::string target(head.target());
-    request_ = {
-        .method = std::string(head.method_string()),
-        .path = target.substr(0, target.find('?')),
-        .authorization = std::string(head[http::field::authorization]),
-        .api_key = std::string(head["x-api-key"]),
-        .host = std::string(head[http::field::host]),
-        .origin = std::string(head[http::field::origin]),
-        .requested_headers = std::string(head[http::field::access_control_request_headers])};
+    request_ = {.id = request_id(std::string(head["x-request-id"])),
+                .method = std::string(head.method_string()),
+                .path = target.substr(0, target.find('?')),
+                .authorization = std::string(head[http::field::authorization]),
+                .api_key = std::string(head["x-api-key"]),
+                .host = std::string(head[http::field::host]),
+                .origin = std::string(head[http::field::origin]),
+                .requested_headers = std::string(head[http::field::access_control_request_headers]),
+                .arrived = Clock::now()};
     if (error) return on_unreadable(error);
     chunks_ = head.version() >= 11;
+    unlogged_ = true;
+    if (spare_ && !request_.is_probe()) return refuse(no_connection_free());
     if (std::optional<HttpResponse> response = shared_.routes.answer_head(request_)) {
-      keep_alive_ = parser_->is_done() && parser_->keep_alive();
+      keep_alive_ = parser_->is_done() && parser_->keep_alive() && !spare_;
       return respond(std::move(*response));
     }
     if (parser_->content_length().value_or(0) > shared_.options.max_body_bytes) {
       return on_unreadable(http::error::body_limit);
     }
+    share_ = std::make_shared<BodyBudget::Share>(shared_.budget);
+    if (!claim(parser_->content_length().value_or(0))) return;
     if (chunks_ && boost::beast::iequals(head[http::field::expect], "100-continue")) {
       send("HTTP/1.1 100 Continue\r\n\r\n");
     }
     // Beast reads only as much as the buffer has room for, which at first is 512 bytes.
     inbox_.reserve(kReadBytes);
     start_deadline();
-    http::async_read(socket_, inbox_, *parser_, in_this_phase(&Connection::on_body));
+    on_body({}, 0);
   }
 
+  /// Refuses the request, if the budget has no room for so much of its body.
+  bool claim(size_t bytes) {
+    if (share_->grow_to(bytes)) return true;
+    refuse({429, "the server holds as many bytes of requests as it may; try again later"});
+    return false;
+  }
+
+  /// After each read, as a chunked body announces no length.
   void on_body(ErrorCode error, size_t /*bytes*/) {
     if (error) return on_unreadable(error);
+    if (!claim(parser_->get().body().size())) return;
+    if (!parser_->is_done()) {
+      return http::async_read_some(socket_, inbox_, *parser_, in_this_phase(&Connection::on_body));
+    }
     keep_alive_ = parser_->keep_alive();
     HttpRequest request = request_;
     request.body = std::move(parser_->get().body());
@@ -172,15 +223,24 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void refuse(const ApiError& error) {
     keep_alive_ = false;
+    unlogged_ = true;
+    if (request_.id.empty()) request_ = {.id = request_id({}), .arrived = Clock::now()};
     respond(HttpResponse::from(error, request_));
   }
 
   void hand_to_worker(std::function<HttpResponse()> work) {
     phase_ = Phase::kWorking;
-    asio::post(shared_.workers,
-               [weak = weak_from_this(), executor = executor_, work = std::move(work)] {
+    asio::post(share_->large() ? shared_.large_worker : shared_.workers,
+               [weak = weak_from_this(), executor = executor_, work = std::move(work),
+                request = request_, share = share_] {
                  if (weak.expired()) return;
-                 asio::post(executor, [weak, response = work()]() mutable {
+                 HttpResponse response;
+                 try {
+                   response = work();
+                 } catch (const std::exception& error) {
+                   response = HttpResponse::from(error, request);
+                 }
+                 asio::post(executor, [weak, response = std::move(response)]() mutable {
                    const std::shared_ptr<Connection> self = weak.lock();
                    if (self && self->phase_ == Phase::kWorking)
                      self->on_worked(std::move(response));
@@ -215,9 +275,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
                          if (!error)
                            inbox.commit(self->socket_.read_some(inbox.prepare(kReadBytes), error));
                          const bool gone = error && error != asio::error::would_block;
-                         if (gone || inbox.size() > self->shared_.options.max_body_bytes)
-                           return self->close();
-                         self->watch_for_close();
+                         if (gone) return self->close();
+                         // What is pipelined behind this request lies outside the budget.
+                         if (inbox.size() < kPipelinedBytes) self->watch_for_close();
                        });
   }
 
@@ -242,10 +302,15 @@ class Connection : public std::enable_shared_from_this<Connection> {
     Events events;
     try {
       if (completion_->advance(events)) wake();
-      if (stopping_) completion_->abort(events);
+      if (stopping_ && !completion_->done()) {
+        log_ending(503, shutdown_error().cause());
+        completion_->abort(events);
+      }
     } catch (const std::exception& error) {
       if (!stream_begun_ && events.empty()) return respond(HttpResponse::from(error, request_));
-      completion_->report(ApiError::from(error), events);
+      const ApiError reported = ApiError::from(error);
+      log_ending(reported.status(), reported.cause());
+      completion_->report(reported, events);
     }
     const bool done = completion_->done();
     if (events.empty()) return;
@@ -255,6 +320,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     for (const std::string& event : events) text += event;
     if (chunks_) text = fmt::format("{:x}\r\n{}\r\n{}", text.size(), text, done ? "0\r\n\r\n" : "");
     if (done) {
+      log_ending(200, {});
       completion_.reset();
       phase_ = Phase::kSending;
     }
@@ -269,6 +335,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
       return respond(HttpResponse::from(error, request_));
     }
     if (completion_->done()) {
+      usage_ = completion_->usage();
       // With log-probabilities the body may run to many megabytes.
       hand_to_worker([completion = std::shared_ptr(std::move(completion_))] {
         return HttpResponse{.body = completion->body()};
@@ -292,9 +359,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   void respond(HttpResponse response) {
     phase_ = Phase::kSending;
+    log_ending(response.status, std::move(response.cause));
     completion_.reset();
+    // So that the client's next try may reach another replica.
+    if (response.status == 503) keep_alive_ = false;
     response.headers.emplace_back("Content-Length", std::to_string(response.body.size()));
-    send(head_of(response) + (request_.method == "HEAD" ? "" : response.body));
+    outbox_ += head_of(response);
+    if (request_.method == "HEAD") response.body.clear();
+    send(response.body);
   }
 
   void send(const std::string& text) {
@@ -308,9 +380,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
       if (error == asio::error::would_block) return write_when_able();
       if (error) return close();
     }
-    outbox_ = std::string();
+    std::string().swap(outbox_);
     sent_ = 0;
-    if (phase_ == Phase::kSending) keep_alive_ ? read_head() : drain();
+    if (phase_ != Phase::kSending) return;
+    share_.reset();
+    keep_alive_ ? read_head() : drain();
   }
 
   void write_when_able() {
@@ -332,6 +406,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
     ErrorCode ignored;
     socket_.cancel(ignored);
     socket_.shutdown(Socket::shutdown_send, ignored);
+    std::string().swap(parser_->get().body());  // of which a part may have been read
     start_deadline();
     discard_input({});
   }
@@ -368,9 +443,13 @@ class Connection : public std::enable_shared_from_this<Connection> {
   size_t sent_ = 0;
 
   Phase phase_ = Phase::kReading;
-  uint64_t serial_ = 0;  // counts requests
-  HttpRequest request_;  // without its body
-  bool chunks_ = true;   // HTTP/1.0 has no chunks, and ends a stream by closing
+  uint64_t serial_ = 0;                       // counts requests
+  HttpRequest request_;                       // without its body
+  std::shared_ptr<BodyBudget::Share> share_;  // until the response is sent; a worker holds it too
+  Usage usage_;
+  bool unlogged_ = false;
+  bool spare_ = false;
+  bool chunks_ = true;  // HTTP/1.0 has no chunks, and ends a stream by closing
   bool keep_alive_ = false;
   bool stream_begun_ = false;
   bool writing_ = false;  // waiting for the client to take more

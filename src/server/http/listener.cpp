@@ -13,20 +13,15 @@
 namespace tandem::server {
 namespace {
 
-void allow_reuse(int socket) {
-  const int on = 1;
-  setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-}
-
 /// -1, with errno set, on failure.
-int bound_socket(const addrinfo& address) {
+int listening_socket(const addrinfo& address) {
   const int socket = ::socket(address.ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
   if (socket < 0) return -1;
-  // SO_REUSEADDR gets past an earlier server's closed connections. It is the second resort, as it
-  // would also let another server bind the port while this one is loading.
-  if (bind(socket, address.ai_addr, address.ai_addrlen) == 0) return socket;
-  allow_reuse(socket);
-  if (bind(socket, address.ai_addr, address.ai_addrlen) == 0) return socket;
+  const int on = 1;  // to get past an earlier server's closed connections
+  setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  if (bind(socket, address.ai_addr, address.ai_addrlen) == 0 && listen(socket, SOMAXCONN) == 0) {
+    return socket;
+  }
   const int cause = errno;
   close(socket);
   errno = cause;
@@ -49,7 +44,7 @@ Listener::Listener(const std::string& host, int port) {
   while (chosen != nullptr && chosen->ai_family != AF_INET) chosen = chosen->ai_next;
   if (chosen == nullptr) chosen = found;
 
-  socket_ = bound_socket(*chosen);
+  socket_ = listening_socket(*chosen);
   if (socket_ < 0) {
     const int cause = errno;
     refuse("cannot listen on {} port {}: {}; {}", host, port, errno_text(cause),
@@ -75,12 +70,6 @@ Listener::~Listener() {
   if (socket_ >= 0) close(socket_);
 }
 
-int Listener::listen() {
-  allow_reuse(socket_);  // connections inherit it, so that the next server can bind at once
-  if (::listen(socket_, SOMAXCONN) != 0) {
-    refuse("cannot listen on {}: {}; give another --port", url_, errno_text());
-  }
-  return std::exchange(socket_, -1);
-}
+int Listener::release() { return std::exchange(socket_, -1); }
 
 }  // namespace tandem::server

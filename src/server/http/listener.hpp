@@ -4,7 +4,7 @@
 
 namespace tandem::server {
 
-/// A TCP port, claimed before the model loads. Connections are refused until `listen`.
+/// A TCP port that is listened on.
 class Listener {
  public:
   /// Port 0 takes a free one. Refuses a host or port that cannot be had.
@@ -17,8 +17,8 @@ class Listener {
   bool is_loopback() const { return loopback_; }
   bool is_ipv6() const { return ipv6_; }
 
-  /// Starts listening, and hands the socket over to the caller.
-  int listen();
+  /// Hands the socket over to the caller.
+  int release();
 
  private:
   int socket_ = -1;

@@ -4,6 +4,7 @@
 #include <charconv>
 
 #include "server/protocol/api_error.hpp"
+#include "util/strings.hpp"
 
 namespace tandem::server {
 namespace {
@@ -26,6 +27,8 @@ constexpr Route kRoutes[] = {
     {"/detokenize", "POST", true},
     {"/tokenizer_info", "GET", true},
     {"/health", "GET", false},
+    {"/ping", "GET", false},
+    {"/ready", "GET", false},
     {"/metrics", "GET", false},
     {"/version", "GET", false},
 };
@@ -56,18 +59,29 @@ std::string percent_decoded(std::string_view text) {
 
 }  // namespace
 
+bool HttpRequest::is_probe() const { return is_among(path, {"/health", "/ping", "/ready"}); }
+
 HttpResponse HttpResponse::from(const std::exception& error, const HttpRequest& request) {
   const ApiError reported = ApiError::from(error);
   const bool anthropic = request.path.starts_with("/v1/messages");
   HttpResponse response{.status = reported.status(),
-                        .body = anthropic ? reported.anthropic_body() : reported.body()};
+                        .body = anthropic ? reported.anthropic_body() : reported.body(),
+                        .cause = reported.cause()};
   if (response.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
-  if (response.status == 429) response.headers.emplace_back("Retry-After", "1");
+  if (response.status == 429 || response.status == 503)
+    response.headers.emplace_back("Retry-After", "1");
   return response;
 }
 
-Routes::Routes(Api& api, AccessOptions access, Reporter reporter)
-    : api_(api), access_(std::move(access)), reporter_(std::move(reporter)) {}
+Routes::Routes(AccessOptions access, std::function<std::string()> why_not_ready)
+    : access_(std::move(access)), why_not_ready_(std::move(why_not_ready)) {}
+
+Api& Routes::api() const {
+  if (Api* attached = api_) return *attached;
+  const std::string progress = why_not_ready_();
+  throw ApiError(503, fmt::format("the server is starting{}{}; try again later",
+                                  progress.empty() ? "" : ", and is ", progress));
+}
 
 std::optional<size_t> Routes::key_of(const HttpRequest& request) const {
   const std::optional<size_t> key = access_.key_in(request.authorization);
@@ -85,7 +99,7 @@ void Routes::check_access(const HttpRequest& request, bool needs_key) const {
     throw ApiError(403, fmt::format("the origin {} is not allowed; add it to --allowed-origins",
                                     quoted_text(request.origin)));
   }
-  if (!has_key && request.path != "/health" && !access_.allows_host(request.host)) {
+  if (!has_key && !request.is_probe() && !access_.allows_host(request.host)) {
     throw ApiError(403, fmt::format("the host {} is not a name of this server; use localhost, or "
                                     "add its URL to --allowed-origins",
                                     quoted_text(request.host)));
@@ -115,38 +129,46 @@ std::optional<HttpResponse> Routes::answer_head(const HttpRequest& request) cons
     return response;
   }
   check_access(request, route->needs_key);
-  if (method == "POST") return std::nullopt;
-  return get(request.path);
+  if (method != "POST") return get(request.path);
+  if (draining_) throw shutdown_error();
+  api();
+  return std::nullopt;
 } catch (const std::exception& error) {
   return HttpResponse::from(error, request);
 }
 
 HttpResponse Routes::get(const std::string& path) const {
   if (path == "/version") return {.body = R"({"version":")" TANDEM_VERSION R"("})"};
-  if (path == "/v1/models" || path == "/v1/models/") return {.body = api_.models()};
-  if (path == "/tokenizer_info") return {.body = api_.tokenizer_info()};
-  if (path == "/health") {
-    api_.engine().metrics();  // throws the engine's fault
+  if (path == "/v1/models" || path == "/v1/models/") return {.body = api().models()};
+  if (path == "/tokenizer_info") return {.body = api().tokenizer_info()};
+  if (path == "/ping") return {.content_type = "text/plain"};
+  if (path == "/health" || path == "/ready") {
+    api().engine().metrics();  // throws the engine's fault
+    if (path == "/ready" && draining_) throw shutdown_error();
+    if (const std::string trouble = path == "/ready" ? why_not_ready_() : ""; !trouble.empty()) {
+      throw ApiError(503, trouble);
+    }
     return {.content_type = "text/plain"};
   }
   if (path == "/metrics") {
-    api_.metrics().update(api_.engine().metrics());
-    return {.body = api_.metrics().text(),
+    api().metrics().update(api().engine().metrics());
+    return {.body = api().metrics().text(),
             .content_type = "text/plain; version=0.0.4; charset=utf-8"};
   }
-  return {.body = api_.model(percent_decoded(path.substr(sizeof "/v1/models")))};
+  return {.body = api().model(percent_decoded(path.substr(sizeof "/v1/models")))};
 }
 
 HttpResponse Routes::answer(const HttpRequest& request) const try {
-  if (request.path == "/tokenize") return {.body = api_.tokenize(request.body)};
-  if (request.path == "/detokenize") return {.body = api_.detokenize(request.body)};
-  if (request.path == "/v1/messages/count_tokens") return {.body = api_.count_tokens(request.body)};
+  if (request.path == "/tokenize") return {.body = api().tokenize(request.body)};
+  if (request.path == "/detokenize") return {.body = api().detokenize(request.body)};
+  if (request.path == "/v1/messages/count_tokens")
+    return {.body = api().count_tokens(request.body)};
   const Endpoint endpoint = request.path == "/v1/completions" ? Endpoint::kText
                             : request.path == "/v1/responses" ? Endpoint::kResponses
                             : request.path == "/v1/messages"  ? Endpoint::kMessages
                                                               : Endpoint::kChat;
   const size_t caller = key_of(request).value_or(0);
-  return {.completion = api_.complete(endpoint, request.body, request.arrived, caller)};
+  return {.completion = api().complete(endpoint, request.body, request.arrived, caller)};
 } catch (const std::exception& error) {
   return HttpResponse::from(error, request);
 }
@@ -160,10 +182,13 @@ void Routes::finish(const HttpRequest& request, HttpResponse& response) const {
       response.headers.emplace_back("Access-Control-Allow-Origin", request.origin);
     }
   }
+  response.headers.emplace_back("X-Request-Id", request.id);
+  if (!request.origin.empty()) {
+    response.headers.emplace_back("Access-Control-Expose-Headers", "X-Request-Id");
+  }
+  if (api_ == nullptr) return;
   const Route* route = find_route(request.path);
-  api_.metrics().count_response(route == nullptr ? "none" : route->path, response.status);
-  reporter_.log(response.status == 500 ? LogLevel::kWarning : LogLevel::kDebug, "{} {}",
-                quoted_text(request.method + " " + request.path), response.status);
+  api().metrics().count_response(route == nullptr ? "none" : route->path, response.status);
 }
 
 }  // namespace tandem::server

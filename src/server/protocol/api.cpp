@@ -13,7 +13,7 @@ Api::Api(Engine& engine, ApiOptions options)
       options_(std::move(options)),
       dialect_(Dialect::of(engine.info().chat_template, options_.parsers)),
       created_(std::time(nullptr)),
-      metrics_(options_.model_names.at(0)) {}
+      metrics_(options_.model_names.at(0), options_.metrics_prefix) {}
 
 void Api::check_model(const std::optional<std::string>& name) const {
   if (!name || name->empty() || std::ranges::count(options_.model_names, *name) > 0) return;
@@ -53,7 +53,8 @@ std::string Api::tokenize(std::string_view body) const {
   check_model(fields.text("model"));
   const Request request = read_tokenize_request(json, dialect_);
   const bool empty = request.prompt.empty() && request.messages_json.empty();
-  const std::vector<TokenId> ids = empty ? Prompt().token_ids : engine_.tokenize(request).token_ids;
+  const std::vector<TokenId> ids =
+      empty ? Prompt().token_ids : tokenize_whole(engine_, request).token_ids;
   Json texts;
   if (fields.flag("return_token_strs").value_or(false)) {
     texts = Json::array();
@@ -69,7 +70,7 @@ std::string Api::count_tokens(std::string_view body) const {
   const Json json = parse_body(body);
   check_model(Fields(json).text("model"));
   const CompletionRequest request = read_completion_request(json, Endpoint::kMessages, dialect_);
-  return to_text({{"input_tokens", engine_.tokenize(request.prompts[0]).token_ids.size()}});
+  return to_text({{"input_tokens", tokenize_whole(engine_, request.prompts[0]).token_ids.size()}});
 }
 
 std::string Api::detokenize(std::string_view body) const {
@@ -78,8 +79,14 @@ std::string Api::detokenize(std::string_view body) const {
   check_model(fields.text("model"));
   const std::vector<TokenId> ids = read_token_ids(fields.require("tokens"), "tokens");
   const int vocab_size = engine_.info().vocab_size;
+  constexpr size_t kMaxTextBytes = size_t{16} << 20;
+  size_t bytes = 0;
   for (const TokenId id : ids) {
     if (id >= vocab_size) refuse_field("tokens", "holds {}; use ids below {}", id, vocab_size);
+    bytes += engine_.token_bytes(id).size();
+    if (bytes > kMaxTextBytes) {
+      refuse_field("tokens", "make over {} bytes of text; send them in parts", kMaxTextBytes);
+    }
   }
   return to_text({{"prompt", engine_.detokenize(ids)}});
 }

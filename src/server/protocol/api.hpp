@@ -20,6 +20,7 @@ struct ApiOptions {
   /// The folder or hub id, from which load generators take the tokenizer.
   std::string model_source;
   NamedParsers parsers;
+  std::string metrics_prefix = "tandem";
 };
 
 /// OpenAI's and Anthropic's protocols over an engine, with no transport: JSON text in, JSON text

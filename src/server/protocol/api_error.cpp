@@ -1,5 +1,7 @@
 #include "server/protocol/api_error.hpp"
 
+#include <algorithm>
+
 #include "server/protocol/json.hpp"
 #include "tandem/error.hpp"
 
@@ -26,6 +28,15 @@ ApiError ApiError::from(const std::exception& error) {
   const auto* engines = dynamic_cast<const Error*>(&error);
   if (engines == nullptr || engines->kind() == ErrorKind::kModel) return {500, error.what()};
   return {engines->kind() == ErrorKind::kInput ? 400 : 503, error.what()};
+}
+
+std::string ApiError::cause() const {
+  const std::string_view message = what();
+  if (status_ >= 500) return what();
+  const size_t from = message.starts_with(param_) ? param_.size() : 0;
+  size_t end = std::min(message.find_first_of("\"`{[", from), message.find(": ", from));
+  end = std::min(end, message.find(" '", from));
+  return end == std::string_view::npos ? what() : fmt::format("{}...", message.substr(0, end));
 }
 
 std::string ApiError::body() const {

@@ -22,6 +22,8 @@ class ApiError : public std::runtime_error {
   static ApiError from(const std::exception& error);
 
   int status() const { return status_; }
+  /// The message for a log: a refusal ends where it might begin to quote the client.
+  std::string cause() const;
   /// {"error": {"message", "type", "param", "code"}}
   std::string body() const;
   /// {"type": "error", "error": {"type", "message"}}

@@ -160,7 +160,7 @@ Request read_chat_prompt(const Fields& body, const Dialect& dialect) {
   if (!tools.empty()) {
     request.tools_json = to_text(tools);
     const Json* choice = body.find("tool_choice");
-    const bool unknown = dialect.tool_format == ToolFormat::kNone;
+    const bool unknown = !dialect.shows_calls;
     if (!dialect.lists_tools && (dialect.is_deepseek() || unknown) &&
         (choice == nullptr || *choice != "none")) {
       if (unknown) write_calls_as_text(messages);

@@ -1,6 +1,7 @@
 #include "server/protocol/completion.hpp"
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 
 #include "core/request_limits.hpp"
@@ -43,7 +44,7 @@ std::optional<Prompt> prepare(Engine& engine, const Request& given,
   const std::optional<int> asked = request.kept_prompt_tokens;
   std::optional<Prompt> prompt = Prompt{.token_ids = given.prompt_token_ids};
   if (given.prompt_token_ids.empty()) {
-    prompt = asked ? engine.tokenize(given)
+    prompt = asked ? tokenize_whole(engine, given)
                    : engine.tokenize_within(given, most_counted_tokens(context));
   }
   if (!prompt) return prompt;
@@ -56,7 +57,27 @@ std::optional<Prompt> prepare(Engine& engine, const Request& given,
   return prompt;
 }
 
+/// Each choice holds its own copy of its prompt, and of all that the response says about it.
+void check_copies(size_t prompt_tokens, const CompletionRequest& request) {
+  constexpr size_t kMostPlainTokens = size_t{1} << 24;
+  const std::optional<int> alternatives = request.settings.prompt_logprobs;
+  const bool shown = request.response.echo || request.response.return_token_ids;
+  const size_t most = kMostPlainTokens / (alternatives ? 16 * (2 + *alternatives) : shown ? 4 : 1);
+  if (prompt_tokens * request.n <= most) return;
+  throw ApiError(400, fmt::format("the prompts of all choices hold over {} tokens{}; lower n{}, or "
+                                  "split the request",
+                                  most, alternatives ? " to score" : "",
+                                  alternatives > 0 ? " or the number of log-probabilities" : ""));
+}
+
 }  // namespace
+
+Prompt tokenize_whole(const Engine& engine, const Request& request) {
+  const size_t most = std::max(1 << 20, engine.info().max_model_len);
+  if (std::optional<Prompt> prompt = engine.tokenize_within(request, most))
+    return std::move(*prompt);
+  throw ApiError(400, fmt::format("the prompt has over {} tokens; send it in parts", most));
+}
 
 Completion::Completion(Engine& engine, const CompletionRequest& request, const Dialect& dialect,
                        std::string model, Metrics& metrics, Clock::time_point arrived,
@@ -71,13 +92,17 @@ Completion::Completion(Engine& engine, const CompletionRequest& request, const D
       include_stop_(request.settings.include_stop_str_in_output),
       constrained_(!request.settings.structured_outputs.empty()) {
   std::vector<Prompt> prompts;
+  size_t all_tokens = 0;
   for (const Request& prompt : request.prompts) {
     std::optional<Prompt> prepared = prepare(engine, prompt, request);
     check_fit(prepared, request, engine.info().max_model_len);
+    check_copies(all_tokens += prepared->token_ids.size(), request);
     prompts.push_back(std::move(*prepared));
   }
 
+  static std::atomic<uint64_t> groups = 0;
   Request submitted = request.settings;
+  if (prompts.size() * request.n > 1) submitted.group = ++groups;
   const std::optional<uint64_t> seed = request.settings.sampling.seed;
   choices_.reserve(prompts.size() * request.n);
   for (Prompt& prompt : prompts) {
@@ -149,6 +174,7 @@ bool Completion::advance(Events& events) {
 void Completion::take(Choice& choice, Token token, Events& events) {
   if (choice.timeline.tokens == 0) {
     if (choice.counts_prompt) usage_.cached_tokens += choice.generation.cached_tokens();
+    choice.timeline.prefill_seconds = choice.generation.prefill_seconds();
     choice.unsent.scored = choice.generation.prompt_logprobs();
   }
   if (options_.prompt_only) return settle(choice, Ending::kLength, events);
@@ -221,7 +247,10 @@ void Completion::close(Choice& choice, Ending ending) {
   if (!std::exchange(choice.open, false)) return;
   choice.generation.cancel();
   metrics_.count_ending(choice.timeline, name_of(ending));
-  if (--open_choices_ == 0) place_.reset();
+  if (--open_choices_ > 0) return;
+  place_.reset();
+  const auto tokens = [](const Choice& one) { return one.timeline.tokens; };
+  metrics_.count_request(tokens(*std::ranges::max_element(choices_, {}, tokens)));
 }
 
 std::string Completion::body() {

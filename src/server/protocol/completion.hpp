@@ -12,6 +12,9 @@
 
 namespace tandem::server {
 
+/// For a prompt that may exceed the context. Refuses one of over a million tokens that does.
+Prompt tokenize_whole(const Engine& engine, const Request& request);
+
 /// A request that the engine is answering. It never waits: its owner calls
 /// `advance` when woken. Destroying it cancels whatever is unfinished. One thread at a time.
 class Completion {
@@ -28,6 +31,7 @@ class Completion {
   bool streams() const { return options_.stream; }
   /// Whether the engine may yet refuse it, until its first token, as its grammar is to be compiled.
   bool constrained() const { return constrained_; }
+  const Usage& usage() const { return usage_; }
   bool done() const { return open_choices_ == 0; }
 
   /// As Generation::on_ready, for all choices.

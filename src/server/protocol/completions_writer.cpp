@@ -60,9 +60,17 @@ void CompletionsWriter::fail(const ApiError& error, const Usage& /*usage*/, Even
 }
 
 std::string CompletionsWriter::whole(std::span<const Passage* const> passages, const Usage& usage) {
-  Json choices = Json::array();
-  for (const Passage* passage : passages) choices.push_back(choice(*passage));
-  return envelope(std::move(choices), usage, true, is_chat() ? passages[0] : nullptr);
+  // One choice at a time, as JSON takes many times the memory of its text.
+  constexpr std::string_view kOpening = R"("choices":[)";
+  const std::string frame = envelope(Json::array(), usage, true, is_chat() ? passages[0] : nullptr);
+  const size_t inside = frame.find(kOpening) + kOpening.size();
+  std::string text = frame.substr(0, inside);
+  for (const Passage* passage : passages) {
+    if (passage != passages.front()) text += ',';
+    text += to_text(choice(*passage));
+  }
+  text.append(frame, inside);
+  return text;
 }
 
 std::string CompletionsWriter::envelope(Json choices, const Usage& usage, bool with_usage,

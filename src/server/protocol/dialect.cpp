@@ -1,16 +1,46 @@
 #include "server/protocol/dialect.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
 #include "util/strings.hpp"
 
 namespace tandem::server {
 namespace {
 
-ToolFormat format_named(std::string_view parser) {
-  if (is_among(parser, {"hermes", "qwen", "qwen25"})) return ToolFormat::kQwen;
-  if (is_among(parser, {"qwen3_xml", "qwen3_coder"})) return ToolFormat::kQwenXml;
-  return is_among(parser, {"llama3_json", "llama3"}) ? ToolFormat::kLlama : ToolFormat::kNone;
+/// SGLang's names are vLLM's, but for their dashes and underscores.
+std::string bare(std::string name) {
+  std::erase_if(name, [](char c) { return c == '-' || c == '_'; });
+  return lower_case(std::move(name));
+}
+
+ToolFormat format_named(const std::string& parser) {
+  const std::string name = bare(parser);
+  if (is_among(name, {"hermes", "qwen", "qwen25"})) return ToolFormat::kQwen;
+  if (is_among(name, {"qwen3xml", "qwen3coder"})) return ToolFormat::kQwenXml;
+  if (is_among(name, {"llama3json", "llama3"})) return ToolFormat::kLlama;
+  if (name == "deepseekv3") return ToolFormat::kDeepSeekV3;
+  if (name == "deepseekv31") return ToolFormat::kDeepSeekV31;
+  return name == "deepseekv32" ? ToolFormat::kDsml : ToolFormat::kNone;
 }
 
 }  // namespace
+
+void NamedParsers::check() const {
+  if (!is_among(bare(reasoning), {"", "qwen3", "qwen3thinking", "deepseekr1", "deepseekv3"})) {
+    refuse(
+        "--reasoning-parser {} is not supported; use qwen3, deepseek_r1 or deepseek_v3, which "
+        "split "
+        "off <think> blocks, or leave it to the chat template",
+        reasoning);
+  }
+  if (!tool_call.empty() && format_named(tool_call) == ToolFormat::kNone) {
+    refuse(
+        "--tool-call-parser {} is not supported; use hermes, qwen3_xml, llama3_json, deepseek_v3, "
+        "deepseek_v31 or deepseek_v32, or leave it to the chat template",
+        tool_call);
+  }
+}
 
 Dialect Dialect::of(std::string_view chat_template, const NamedParsers& named) {
   const auto has = [&](std::string_view text) {
@@ -27,9 +57,8 @@ Dialect Dialect::of(std::string_view chat_template, const NamedParsers& named) {
     dialect.tool_format = ToolFormat::kQwen;
   } else if (has("ipython") && has("\"parameters\"")) {
     dialect.tool_format = ToolFormat::kLlama;
-  } else if (has("tools") && !has("<arg_key>")) {
-    dialect.tool_format = format_named(named.tool_call);
   }
+  dialect.shows_calls = dialect.tool_format != ToolFormat::kNone;
   dialect.reasons = !named.reasoning.empty() || shows_reasoning(chat_template);
   dialect.lists_tools = has("tools");
   dialect.knows_developer_role = has("'developer'") || has("\"developer\"");
@@ -38,6 +67,15 @@ Dialect Dialect::of(std::string_view chat_template, const NamedParsers& named) {
       dialect.is_deepseek() && !has("['arguments']|tojson") && !has("['arguments'] | tojson");
   dialect.hides_calls_beside_text =
       dialect.is_deepseek() && has("'assistant' and message['content'] is none");
+  if (named.tool_call.empty()) return dialect;
+  dialect.tool_format = format_named(named.tool_call);
+  // Tandem describes tools itself only in these forms.
+  if (!dialect.lists_tools && !dialect.is_deepseek() && dialect.tool_format != ToolFormat::kQwen) {
+    refuse(
+        "--tool-call-parser {} needs a chat template that lists tools; give one with "
+        "--chat-template, or use hermes",
+        named.tool_call);
+  }
   return dialect;
 }
 

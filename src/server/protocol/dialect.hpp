@@ -17,9 +17,11 @@ enum class ToolFormat {
   kDsml,     ///< DeepSeek-V3.2's tags: an invoke, around parameters that say if they are strings.
 };
 
-/// vLLM's --reasoning-parser and --tool-call-parser, for a template that shows less than its model
-/// writes.
+/// vLLM's --reasoning-parser and --tool-call-parser, which override what a template shows.
 struct NamedParsers {
+  /// Refuses a name that stands for a form that Tandem cannot read.
+  void check() const;
+
   std::string reasoning;
   std::string tool_call;
 };
@@ -37,6 +39,7 @@ struct Dialect {
   bool reasons = false;
   // What the template reads.
   bool lists_tools = false;
+  bool shows_calls = false;
   bool knows_developer_role = false;
   bool knows_reasoning_effort = false;
   bool wants_arguments_as_text = false;

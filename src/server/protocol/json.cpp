@@ -38,12 +38,16 @@ struct BodyBuilder : JsonBuilder<Json> {
 void check_limits(std::string_view text) {
   JsonNesting nesting;
   std::array<int, kMaxJsonDepth + 1> keys{};
+  int values = 0;
   for (const char byte : text) {
     if (!nesting.push(byte)) continue;
     if (nesting.depth() < 0) return;  // the parser will say what is wrong
     if (nesting.depth() > kMaxJsonDepth) {
       throw ApiError(400,
                      fmt::format("the JSON is nested over {} deep; flatten it", kMaxJsonDepth));
+    }
+    if ((byte == ',' || byte == '{' || byte == '[') && ++values > kMaxJsonValues) {
+      throw ApiError(400, fmt::format("the JSON has over {} values; send fewer", kMaxJsonValues));
     }
     if (byte == '{' || byte == '[') keys[nesting.depth()] = 0;
     if (byte == ':' && ++keys[nesting.depth()] > kMaxJsonKeys) {

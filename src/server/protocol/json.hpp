@@ -14,7 +14,8 @@ namespace tandem::server {
 using Json = nlohmann::ordered_json;
 
 constexpr int kMaxJsonDepth = 64;
-constexpr int kMaxJsonKeys = 2048;  ///< In one object, where look-up is linear.
+constexpr int kMaxJsonKeys = 2048;       ///< In one object, where look-up is linear.
+constexpr int kMaxJsonValues = 1 << 21;  ///< Each takes many times its text's bytes.
 
 /// Refuses, with a 400, anything but an object within the limits above.
 Json parse_body(std::string_view text, const char* name = "the body");

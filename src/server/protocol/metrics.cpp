@@ -43,11 +43,12 @@ double seconds(Clock::duration duration) { return Seconds(duration).count(); }
 }  // namespace
 
 struct Metrics::Series {
-  explicit Series(const std::string& model) : labels{{"model_name", model}} {}
+  Series(const std::string& model, const std::string& given_prefix)
+      : prefix(given_prefix + ":"), labels{{"model_name", model}} {}
 
   template <typename Builder>
   auto& family(Builder builder, const std::string& name, const char* help) {
-    return builder.Name("tandem:" + name).Help(help).Labels(labels).Register(registry);
+    return builder.Name(prefix + name).Help(help).Labels(labels).Register(registry);
   }
   Gauge& gauge(const char* name, const char* help) {
     return family(prometheus::BuildGauge(), name, help).Add({});
@@ -60,6 +61,7 @@ struct Metrics::Series {
     return family(prometheus::BuildHistogram(), name, help).Add({}, buckets);
   }
 
+  const std::string prefix;
   const prometheus::Labels labels;
   prometheus::Registry registry;
   std::mutex updating;
@@ -87,6 +89,14 @@ struct Metrics::Series {
                                    "A request's mean time from one token to the next.");
   Histogram& end_to_end = histogram("e2e_request_latency_seconds", request_buckets(),
                                     "From a request's arrival to its last token.");
+  Histogram& queueing = histogram("request_queue_time_seconds", request_buckets(),
+                                  "From a request's arrival to its first step.");
+  Histogram& prefilling = histogram("request_prefill_time_seconds", request_buckets(),
+                                    "From a request's first step to its first token.");
+  Histogram& inference = histogram("request_inference_time_seconds", request_buckets(),
+                                   "From a request's first step to its last token.");
+  Histogram& longest_answer = histogram("request_max_num_generation_tokens", length_buckets(),
+                                        "Tokens in the longest of a request's choices.");
   Histogram& decoding = histogram("request_decode_time_seconds", request_buckets(),
                                   "From a request's first token to its last.");
   Histogram& prompt_length =
@@ -95,7 +105,8 @@ struct Metrics::Series {
       histogram("request_generation_tokens", length_buckets(), "Tokens in an answer.");
 };
 
-Metrics::Metrics(const std::string& model) : series_(std::make_unique<Series>(model)) {
+Metrics::Metrics(const std::string& model, const std::string& prefix)
+    : series_(std::make_unique<Series>(model, prefix)) {
   for (const char* reason : {"stop", "length", "abort", "error"}) {
     series_->endings.Add({{"finished_reason", reason}});
   }
@@ -120,10 +131,16 @@ void Metrics::count_ending(const Timeline& timeline, const std::string& reason) 
   const double decoding = seconds(timeline.last_token - timeline.first_token);
   series_->end_to_end.Observe(seconds(timeline.last_token - timeline.arrived));
   series_->decoding.Observe(decoding);
+  const double to_first = seconds(timeline.first_token - timeline.arrived);
+  series_->queueing.Observe(std::max(to_first - timeline.prefill_seconds, 0.0));
+  series_->prefilling.Observe(timeline.prefill_seconds);
+  series_->inference.Observe(timeline.prefill_seconds + decoding);
   if (timeline.tokens > 1) series_->per_token.Observe(decoding / (timeline.tokens - 1));
   series_->prompt_length.Observe(timeline.prompt_tokens);
   series_->answer_length.Observe(timeline.tokens);
 }
+
+void Metrics::count_request(int longest_answer) { series_->longest_answer.Observe(longest_answer); }
 
 void Metrics::count_response(const char* route, int status) {
   series_->responses.Add({{"handler", route}, {"status", std::to_string(status)}}).Increment();

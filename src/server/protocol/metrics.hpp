@@ -16,17 +16,19 @@ class Metrics {
     Clock::time_point arrived;
     int prompt_tokens = 0;
     int tokens = 0;
+    double prefill_seconds = 0;
     Clock::time_point first_token;
     Clock::time_point last_token;
   };
 
-  explicit Metrics(const std::string& model);
+  Metrics(const std::string& model, const std::string& prefix);
   ~Metrics();
 
   /// Moves `timeline` on by a token that has just arrived.
   void count_token(Timeline& timeline);
   /// `reason` is stop, length, abort or error.
   void count_ending(const Timeline& timeline, const std::string& reason);
+  void count_request(int longest_answer);
   void count_response(const char* route, int status);
   void update(const EngineMetrics& engine);
 
