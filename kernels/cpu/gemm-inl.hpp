@@ -241,6 +241,14 @@ template <typename T>
 void multiply_as(const Gemm& gemm, Range blocks) {
   const PackedMatrix& weight = gemm.weight;
   const int64_t rows = gemm.x.rows;
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  // A Xeon's core reads eight streams a fifth faster than two.
+  if (__builtin_cpu_is("intel")) {
+    if (rows == 1) blocks = multiply_streaming<T, 1, 8>(gemm, blocks);
+    if (rows == 1) blocks = multiply_streaming<T, 1, 4>(gemm, blocks);
+    if (rows == 2) blocks = multiply_streaming<T, 2, 4>(gemm, blocks);
+  }
+#endif
   if (rows == 1) blocks = multiply_streaming<T, 1, kStreams>(gemm, blocks);
   if (rows == 2) blocks = multiply_streaming<T, 2, kStreams / 2>(gemm, blocks);
 
