@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "planner/advice.hpp"
+#include "util/host_limits.hpp"
 #include "util/strings.hpp"
 
 namespace tandem {
@@ -29,7 +30,8 @@ size_t free_memory_on(const Backend& backend, bool idle, const EngineOptions& op
   const auto sharers = std::ranges::count(devices, devices[control.rank()]);
   const uint64_t usable = usable_bytes(memory.free, memory.total, device.kind == "cuda",
                                        options.gpu_memory_utilization);
-  return std::min<size_t>(usable / sharers,
+  const size_t share = usable / sharers;
+  return std::min<size_t>(device.kind == "cuda" ? share : std::min(share, mappable_bytes()),
                           options.memory_limit.value_or(std::numeric_limits<uint64_t>::max()));
 }
 

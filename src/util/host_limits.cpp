@@ -1,5 +1,6 @@
 #include "util/host_limits.hpp"
 
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -62,6 +63,21 @@ DeviceMemory within_cgroup_limits(DeviceMemory memory, const fs::path& root) {
     }
   }
   return memory;
+}
+
+size_t mappable_bytes() {
+  // For what comes later: each thread's stack and malloc arena, and a server's requests.
+  constexpr size_t kMostKept = size_t{2} << 30;
+  size_t least = RLIM_INFINITY;
+  for (const auto& [resource, label] :
+       {std::pair(RLIMIT_AS, "VmSize:"), std::pair(RLIMIT_DATA, "VmData:")}) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) continue;
+    const size_t taken = std::stoull(word_after("/proc/self/status", label)) * 1024 +
+                         std::min(limit.rlim_cur / 2, kMostKept);
+    least = std::min(least, limit.rlim_cur - std::min(limit.rlim_cur, taken));
+  }
+  return least;
 }
 
 std::optional<double> cgroup_cpu_quota(const fs::path& root) {

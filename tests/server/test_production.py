@@ -56,7 +56,8 @@ def test_many_large_bodies_and_a_blocked_log():
         body = b'{"prompt": "Hi", "max_tokens": 1, "unused": [%s1]}' % (unit * 2**19)
         return server.call(TEXT, body.ljust(16 * MIB))[0].status
 
-    with started([TANDEM, "serve", DEMO, "--port", 0, "--device", "cpu"]) as process:
+    words = ["prlimit", f"--as={2048 * MIB}", TANDEM, "serve", DEMO, "--port", 0, "--device", "cpu"]
+    with started([*words, "--threads", 2]) as process:
         server = Server(process, int(process.stdout.readline().rpartition(b":")[2]))
         with contextlib.closing(server.session()) as connection:
             for _ in range(2000):  # fills the pipe

@@ -12,8 +12,9 @@ namespace tandem {
 namespace {
 
 constexpr size_t kHugePage = 2 * kMiB;
-/// Address space only: a region's unused end never becomes resident.
-constexpr size_t kRegionBytes = 1024 * kMiB;
+/// A region's unused end never becomes resident, but `ulimit -v` counts it, so they start small.
+constexpr size_t kFirstRegionBytes = 64 * kMiB;
+constexpr size_t kRegionDoublings = 4;
 
 Buffer map_pages(size_t bytes, int advice) {
   bytes = std::max<size_t>(bytes, 1);
@@ -36,7 +37,7 @@ Buffer map_lazily(size_t bytes) { return map_pages(bytes, MADV_NOHUGEPAGE); }
 std::byte* WeightArena::take(size_t bytes) {
   bytes = round_up(bytes, 256);
   if (bytes > left_ || regions_.empty()) {
-    left_ = std::max(bytes, kRegionBytes);
+    left_ = std::max(bytes, kFirstRegionBytes << std::min(regions_.size(), kRegionDoublings));
     Buffer memory = map_pages(left_ + kHugePage, MADV_HUGEPAGE);
     std::byte* first =
         memory.get() + kHugePage - reinterpret_cast<uintptr_t>(memory.get()) % kHugePage;
