@@ -34,7 +34,7 @@ def wait_until(condition: Callable[[], object], what: str) -> None:
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as holder:
-        return holder.getsockname()[1]
+        return int(holder.getsockname()[1])
 
 
 def read_all(connection: socket.socket) -> bytes:
