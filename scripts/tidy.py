@@ -110,8 +110,6 @@ def fingerprint(version: str, unit: Unit, inputs: list[Path]) -> str:
 
 
 def check(clang_tidy: str, unit: Unit, stamp: Path) -> bool:
-    # The flags are GCC's, and Clang does not know all of its warnings.
-    flags = [*unit.flags, "-Wno-unknown-warning-option"]
     with joined(unit) as file:
         result = subprocess.run(
             [
@@ -120,7 +118,7 @@ def check(clang_tidy: str, unit: Unit, stamp: Path) -> bool:
                 f"--config-file={ROOT / '.clang-tidy'}",
                 str(file),
                 "--",
-                *flags,
+                *unit.flags,
             ],
             cwd=BUILD,
             capture_output=True,

@@ -14,6 +14,7 @@ DpSchedulers::DpSchedulers(const SchedulerLimits& limits)
 /// holds up another DP group's streams, and a lone one gets the whole step.
 std::vector<std::optional<StepPlan>> DpSchedulers::plan_each() {
   std::vector<std::pair<int32_t, size_t>> turns;
+  turns.reserve(dp_groups_.size());
   for (size_t index = 0; index < dp_groups_.size(); ++index) {
     turns.emplace_back(dp_groups_[index].demand(), index);
   }

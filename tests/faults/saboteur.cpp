@@ -52,7 +52,7 @@ bool chosen(std::string_view call) {
 
 bool sabotaged(std::string_view call) {
   if (!chosen(call)) return false;
-  close(creat(setting("SABOTAGE_MARK").data(), 0600));
+  close(creat(std::getenv("SABOTAGE_MARK"), 0600));
   usleep(kDelay);
   return true;
 }
@@ -104,7 +104,7 @@ int madvise(void* address, size_t bytes, int advice) noexcept {
 
 void* mmap(void* address, size_t bytes, int access, int flags, int file, off_t offset) noexcept {
   if (access == PROT_READ && flags == MAP_PRIVATE && chosen("trace")) {
-    const int trace = open(setting("SABOTAGE_MARK").data(), O_WRONLY | O_CREAT | O_APPEND, 0600);
+    const int trace = open(std::getenv("SABOTAGE_MARK"), O_WRONLY | O_CREAT | O_APPEND, 0600);
     dprintf(trace, "%ld %zu\n", offset, bytes);
     close(trace);
   }
