@@ -36,6 +36,7 @@ dependencies:
   - libcublas-dev
   - nccl
   # For the tests.
+  - binutils  # addr2line, with which the emulator names kernels
   - curl
   - gtest
   - gmock

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -90,6 +91,7 @@ def test_a_closed_stream_is_never_reused(tmp_path):
     assert run(["sh", "-c", '"$@" >&-', "sh", *words]).status == 1
 
 
+@pytest.mark.skipif(not shutil.which("ss"), reason="needs ss; install iproute2")
 def test_a_job_on_one_host_listens_on_loopback_alone():
     with serving() as server:
         job = {server.process.pid, *descendants(server.process.pid)}
@@ -106,9 +108,9 @@ def test_a_job_on_one_host_listens_on_loopback_alone():
 def test_the_server_itself_listens_where_it_is_told():
     words = ["serve", DEMO, "--host", "0.0.0.0", "--port", 0, "--api-key", "k", "-tp", 2]
     # In a network of its own, so that nothing is open to others.
-    alone = ["unshare", "--net", "sh", "-c", 'ip link set lo up; exec "$@"', "sh"]
+    alone = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if run([*alone, "true"]).status != 0:
-        pytest.skip("making network namespaces needs root")
+        pytest.skip("making network namespaces needs root and iproute2")
     with started([*alone, TANDEM, *words, "--device", "cpu"]) as process:
         port = int(process.stdout.readline().rpartition(b":")[2])
         assert f"00000000:{port:04X}" in Path(f"/proc/{process.pid}/net/tcp").read_text()

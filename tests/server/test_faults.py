@@ -181,13 +181,11 @@ def test_requests_that_outlast_the_shutdown_timeout_end_properly(roomy_model, ra
 def test_a_signal_that_reaches_another_rank_late_is_still_a_clean_stop():
     with serving(ranks=2) as server:
         leader, follower = server.ranks()
-        handle = os.pidfd_open(follower)
         os.kill(leader, signal.SIGTERM)
         with contextlib.suppress(ProcessLookupError):
             while server.process.poll() is None:
-                signal.pidfd_send_signal(handle, signal.SIGTERM)
+                os.kill(follower, signal.SIGTERM)
                 time.sleep(0.002)
-        os.close(handle)
         assert server.process.wait(30) == 0, server.log
 
 
