@@ -111,7 +111,6 @@ __global__ void __launch_bounds__(kThreads)
       window.partials + (blockIdx.z * gridDim.y + blockIdx.y) * window.rows + first_row;
   OnlineSoftmax<kHead> softmax[1];
   if (window.resumes) load_partial_rows(partials, own_rows, softmax[0]);
-  __syncwarp();
 
   const int seen_by_all = length_of(first_row);
   const int seen_by_any = own_rows > 0 ? length_of(first_row + kSquare - 1) : 0;

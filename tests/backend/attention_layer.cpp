@@ -89,13 +89,14 @@ std::vector<AttentionLayer::Result> AttentionLayer::step(const std::vector<Part>
   const auto put_norm = [&](const Grid& norm) {
     return norm.cols > 0 ? device_.put_floats(norm) : nullptr;
   };
-  const Rotation rotation{.frequencies = device_.put_floats(turning_.frequencies.cols > 0
-                                                                ? turning_.frequencies
-                                                                : Grid(1, shape_.head_dim / 2)),
+  const Grid frequencies =
+      turning_.frequencies.cols > 0 ? turning_.frequencies : Grid(1, shape_.head_dim / 2);
+  const Rotation rotation{.frequencies = device_.put_floats(frequencies),
                           .amplitude = turning_.amplitude,
                           .query_norm = put_norm(turning_.query_norm),
                           .key_norm = put_norm(turning_.key_norm),
-                          .norm_epsilon = kNormEpsilon};
+                          .norm_epsilon = kNormEpsilon,
+                          .unturned = shape_.head_dim - 2 * static_cast<int32_t>(frequencies.cols)};
   HeadGroups groups{device_.put(shape_.first_query), 0};
   for (int head = 0; head < cache_.kv_heads; ++head) {
     groups.largest =
@@ -131,9 +132,9 @@ DType AttentionLayer::weight_type() const {
 }
 
 Bounded AttentionLayer::turned(const Grid& heads, int start, const Grid& norm) const {
-  return reference::rotate(
-      norm.cols > 0 ? reference::rms_norm(heads, norm, kNormEpsilon) : exactly(heads), start,
-      turning_.frequencies, turning_.amplitude);
+  return reference::rotate_first(
+      norm.cols > 0 ? reference::rms_norm(heads, norm, kNormEpsilon) : exactly(heads),
+      shape_.head_dim, start, turning_.frequencies, turning_.amplitude);
 }
 
 testing::AssertionResult AttentionLayer::step_matches(const std::vector<Part>& parts) {

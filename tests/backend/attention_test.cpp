@@ -109,6 +109,16 @@ TEST_P(Ops, TurnsQueriesAndKeys) {
   }
 }
 
+TEST_P(Ops, TurnsOnlyTheFirstPartOfAHead) {
+  for (const AttentionStorage storage : attention_storages(activation())) {
+    const AttentionShape shape{256, {0, 2}, storage};
+    const Turning turning{rotary_frequencies(64), 1.14F, random(1, 256, DType::kFloat32),
+                          random(1, 256, DType::kFloat32)};
+    AttentionLayer layer(device(), shape, {random(7, qkv_cols(shape), activation())}, turning);
+    EXPECT_TRUE(layer.step_matches({{0, {0, 7}}})) << describe(shape);
+  }
+}
+
 TEST_P(Ops, TurnsAccuratelyAtDistantPositions) {
   constexpr int kStart = 131'060;
   KvCache cache{

@@ -157,7 +157,7 @@ TEST_P(Ops, DeltaRuleCarriesItsStateAcrossSteps) {
     DeltaLayer layer(device(), shape, random_);
     const Grid text = layer.text(60);
     const Bounded expected = layer.expected(text);
-    for (const Range rows : {Range{0, 2}, {2, 37}, {37, 38}, {38, 41}, {41, 60}}) {
+    for (const Range rows : {Range{0, 1}, {1, 2}, {2, 37}, {37, 38}, {38, 41}, {41, 60}}) {
       const Grid out = layer.step({{text.slice_rows(rows), static_cast<int32_t>(rows.begin)}});
       EXPECT_TRUE(within(out, {expected.value.slice_rows(rows), expected.error.slice_rows(rows)}))
           << shape.key_dim << " from " << rows.begin;
@@ -205,7 +205,10 @@ TEST_P(Ops, SequencesShareASnapshotAndLeaveItAsItWas) {
   const Grid whole = layer.step({{text, 0, {0, 0, {{3, 32}, {4, 16}}}}});
   std::vector<DeltaLayer::Rows> parts{{text.slice_rows({32, 50}), 32, {1, 3}},
                                       {text.slice_rows({16, 48}), 16, {2, 4}}};
-  if (device()->info().graphs) parts.push_back({.inputs = layer.text(1), .slot = -1});
+  if (device()->info().graphs) {
+    parts.push_back({.inputs = layer.text(1), .slot = -1});
+    parts.push_back({.inputs = layer.text(0), .slot = -1});
+  }
   for (int again = 0; again < 2; ++again) {
     const Grid out = layer.step(parts);
     EXPECT_TRUE(identical(out.slice_rows({0, 18}), whole.slice_rows({32, 50})));

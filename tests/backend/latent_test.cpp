@@ -152,6 +152,32 @@ TEST_P(Ops, ExpandsLongChunksInWindowsBesideShortOnes) {
       layer.step_matches(Op::kAttendLatent, {{1, {0, 12}}, {0, {650, 821}}, {2, {89, 90}}}));
 }
 
+/// Even the emulator's few SMs then split each window. The second leaves one split no token.
+TEST_P(Ops, ExpandsALoneHeadInSplitWindows) {
+  if (GetParam().name == "plain") GTEST_SKIP() << "the plain kernels have only the absorbed form";
+  const MlaShape shape = published(1, attention_storages(activation()).back());
+  MlaLayer layer(renew_device(shape.limits(171)), shape, {684 + 21}, random_);
+  layer.expect_expansion();
+  for (int first = 0; first < 534; first += 89) layer.step(Op::kNone, {{0, {first, first + 89}}});
+  EXPECT_TRUE(layer.step_matches(Op::kAttendLatent, {{0, {534, 705}}}));
+}
+
+TEST_P(Ops, LeavesAChunkOneRowTooShortToExpandInTheAbsorbedForm) {
+  if (GetParam().name == "plain") GTEST_SKIP() << "the plain kernels have only the absorbed form";
+  const MlaShape shape = published(1, attention_storages(activation()).back());
+  MlaLayer layer(renew_device(shape.limits(341)), shape, {170, 201}, random_);
+  layer.expect_expansion();
+  layer.step(Op::kNone, {{1, {0, 30}}});
+  EXPECT_TRUE(layer.step_matches(Op::kAttendLatent, {{0, {0, 170}}, {1, {30, 201}}}));
+}
+
+TEST_P(Ops, TurnsOnceWhenSeveralWarpsAbsorbAQuery) {
+  const MlaShape shape{1, 64, 32, 1024, 16, attention_storages(activation()).back()};
+  MlaLayer layer(renew_device(shape.limits(3)), shape, {3}, random_);
+  layer.turn(true);
+  EXPECT_TRUE(layer.step_matches(Op::kAttendLatent, {{0, {0, 3}}}));
+}
+
 TEST_P(Ops, ExpandsFp8WeightsOverAnFp8Cache) {
   const MlaShape shape{1, 512, 64, 128, 128, {DType::kFloat8, true}, DType::kFloat8, 128, 128};
   MlaLayer layer(renew_device(shape.limits(193)), shape, {193}, random_);

@@ -11,18 +11,21 @@ TEST_P(Ops, MixesExpertsAsItsPartsDo) {
     int32_t rows;
     int64_t shared_width;
     DType stored, shared_stored;
+    int32_t experts = 8;
   };
   constexpr DType kWide = DType::kBFloat16;
   constexpr DType kNarrow = DType::kFloat8;
-  // By a GPU's ways: routed within a block, in two rounds, by a launch, and with too many slots.
+  // By a GPU's ways: routed within a block, in two rounds, by a launch, with too many slots, and by
+  // as few warps as have room.
   for (const Case& each : {Case{1, 32, kWide, kWide},
                            {3, 0, kWide, kWide},
                            {7, 288, kNarrow, kNarrow},
                            {32, 16, kNarrow, kNarrow},
                            {33, 16, kWide, kWide},
-                           {2, 32, kNarrow, kWide}}) {
+                           {2, 32, kNarrow, kWide},
+                           {3, 32, kWide, kWide, 768}}) {
     SCOPED_TRACE(each.rows);
-    const ExpertShape shape{80, 48, {2, 7}, 8, 3, each.stored, 128, 128};
+    const ExpertShape shape{80, 48, {2, 7}, each.experts, 3, each.stored, 128, 128};
     const WeightFormat format{each.shared_stored, 128, 128};
     const Stack gate_up = random_stack(random_, {2 * each.shared_width, shape.hidden, format});
     const Stack down = random_stack(random_, {shape.hidden, each.shared_width, format});
@@ -31,7 +34,7 @@ TEST_P(Ops, MixesExpertsAsItsPartsDo) {
     const ExpertLayer layer(shape, random_);
     const Batch batch = on.batch({{.tokens = std::vector<int32_t>(each.rows)}});
     const std::vector<ExpertChoice> unset(size_t{3} * each.rows, {-1, 0});
-    const Routing routing{on.put(random(each.rows, 8, DType::kFloat32), DType::kFloat32),
+    const Routing routing{on.put(random(each.rows, each.experts, DType::kFloat32), DType::kFloat32),
                           {.chosen = 3, .sigmoid = true, .groups = 4, .kept_groups = 2, .scale = 2},
                           on.put(unset)};
     ExpertInput input{.activation = random(each.rows, shape.hidden, activation()),

@@ -132,6 +132,15 @@ Bounded rotate(const Bounded& heads, int start, const Grid& frequencies, double 
   return out;
 }
 
+Bounded rotate_first(Bounded heads, int64_t head_dim, int start, const Grid& frequencies,
+                     double amplitude) {
+  for (int64_t first = 0; first < heads.value.cols; first += head_dim) {
+    const Bounded part = heads.slice_cols({first, first + 2 * frequencies.cols});
+    heads.paste_cols(first, rotate(part, start, frequencies, amplitude));
+  }
+  return heads;
+}
+
 Bounded attend(const Bounded& queries, int start, const Bounded& keys, const Bounded& values,
                const std::vector<int32_t>& first_query, double scale, DType weight_type) {
   const int64_t dim = queries.value.cols / first_query.back();

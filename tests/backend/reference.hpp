@@ -27,6 +27,9 @@ Bounded gated(const Bounded& both);
 /// Turns each head of rows at the positions from `start` on. `frequencies` is one row.
 Bounded rotate(const Bounded& heads, int start, const Grid& frequencies, double amplitude,
                bool neighbours = false);
+/// Turns only as much of each head as `frequencies` covers.
+Bounded rotate_first(Bounded heads, int64_t head_dim, int start, const Grid& frequencies,
+                     double amplitude);
 
 /// `queries` are at the positions from `start` on, and `keys` and `values` from 0. The softmax's
 /// weights, of which the largest is 1, may be rounded to `weight_type` before they meet the values.

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <set>
 
+#include "kernels/common/sampling_math.hpp"
 #include "tests/backend/ops.hpp"
 #include "tests/backend/sampler.hpp"
 
@@ -133,6 +134,24 @@ TEST_P(Ops, TopPIsExactOverShardsFromAFewContenders) {
       EXPECT_EQ(tokens[position].id, reference::sample(logits, settings, position)) << top_p;
     }
     for (const Proposal& proposal : sampler.proposals()) EXPECT_LT(proposal.candidate_count, 20);
+  }
+}
+
+TEST_P(Ops, ProposesContendersUpToItsCapacity) {
+  const SamplingSettings settings{.seed = 5, .temperature = 1, .top_p = 0.5F};
+  for (const int count : {3, kMaxCandidates + 5}) {
+    // The higher its score, the later a token is drawn. So each one of the first shard contends.
+    Grid logits(1, count + 1);
+    for (int id = 0; id < count; ++id) {
+      logits.at(0, id) = -0.5F * gumbel(noise_bits(draw_key(settings.seed, 0), id));
+    }
+    std::vector<int32_t> order = reference::ranking(logits.slice_cols({0, count}).values);
+    std::ranges::reverse(order);
+    order.resize(std::min(count, kMaxCandidates));
+    Sampler sampler(device(), count + 1);
+    sampler.draw(logits, settings, 1, {count});
+    const Proposal& proposal = sampler.proposals()[0];
+    EXPECT_EQ(std::vector(proposal.ids, proposal.ids + proposal.candidate_count), order);
   }
 }
 
