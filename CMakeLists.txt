@@ -6,6 +6,7 @@ set(TANDEM_CUDA ON CACHE STRING
     "Build the CUDA backend: ON where the toolkit is found, NATIVE for this machine's GPUs, or OFF")
 option(TANDEM_TESTS "Build the tests, the CUDA emulator and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(TANDEM_FUZZ "Build the libFuzzer targets in place of the tests; needs Clang" OFF)
+option(TANDEM_SANITIZE "Build with AddressSanitizer and UBSan, unoptimised" OFF)
 option(TANDEM_WERROR "Treat compiler warnings as errors" OFF)
 
 include(cmake/Targets.cmake)

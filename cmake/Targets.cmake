@@ -31,6 +31,15 @@ if(TANDEM_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${TANDEM_CCACHE})
 endif()
 
+# A target with the property TANDEM_UNSANITIZED keeps its usual flags, so ccache has its objects.
+set(sanitized
+    "$<AND:$<BOOL:${TANDEM_SANITIZE}>,$<NOT:$<BOOL:$<TARGET_PROPERTY:TANDEM_UNSANITIZED>>>>")
+if(TANDEM_SANITIZE)
+  set(flags -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options("$<$<AND:$<COMPILE_LANGUAGE:CXX>,${sanitized}>:${flags};-O0;-g1;-UNDEBUG>")
+  add_link_options(${flags})
+endif()
+
 add_library(tandem_settings INTERFACE)
 target_include_directories(tandem_settings INTERFACE
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})
@@ -39,7 +48,7 @@ target_include_directories(tandem_settings INTERFACE
 target_compile_options(tandem_settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-unknown-pragmas>"
   "$<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>"
-  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${TANDEM_WERROR}>,$<NOT:$<CONFIG:Sanitize>>>:-Werror>")
+  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${TANDEM_WERROR}>,$<NOT:${sanitized}>>:-Werror>")
 
 # tandem_library(NAME SOURCES ... [PUBLIC ...] [PRIVATE ...]): one internal folder, as tandem_NAME.
 function(tandem_library name)

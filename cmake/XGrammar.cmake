@@ -22,7 +22,7 @@ target_compile_definitions(xgrammar PRIVATE
   XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_ENABLE_INTERNAL_CHECK=0 XGRAMMAR_LOG_CUSTOMIZE=1)
 # Clang rejects it as C++20.
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 UNITY_BUILD OFF
-                                          EXPORT_COMPILE_COMMANDS OFF)
+                                          EXPORT_COMPILE_COMMANDS OFF TANDEM_UNSANITIZED ON)
 # It is slow to optimise, and only the files that walk the vocabulary repay that.
 target_compile_options(xgrammar PRIVATE -w $<$<CONFIG:Release>:-O1> -fno-sanitize=all)
 list(FILTER sources INCLUDE REGEX

@@ -35,5 +35,5 @@ endif()
 
 # Under the sanitizers, optimising takes longer than it saves, except for the arithmetic.
 foreach(library core util cpu_kernels cpu_backend op_harness)
-  target_compile_options(tandem_${library} PRIVATE $<$<CONFIG:Sanitize>:-O1>)
+  target_compile_options(tandem_${library} PRIVATE $<$<BOOL:${TANDEM_SANITIZE}>:-O1>)
 endforeach()

@@ -52,8 +52,15 @@ list(FILTER sources EXCLUDE REGEX "/shared_library\\.cpp$")
 list(FILTER libraries EXCLUDE REGEX "^CUDA::")
 list(REMOVE_ITEM libraries ${shipped_targets})
 
-tandem_library(cuda_emulated SOURCES ${sources} PUBLIC ${libraries} tandem_emulator)
-list(FILTER sources INCLUDE REGEX "\\.cu$")
-tandem_emulate_kernels(${sources})
+set(kernels ${sources})
+list(FILTER kernels INCLUDE REGEX "\\.cu$")
+list(REMOVE_ITEM sources ${kernels})
+add_library(tandem_emulated_kernels OBJECT ${kernels})
+target_link_libraries(tandem_emulated_kernels PRIVATE tandem_emulator)
+set_target_properties(tandem_emulated_kernels PROPERTIES TANDEM_UNSANITIZED ON)
+tandem_emulate_kernels(${kernels})
+
+tandem_library(cuda_emulated SOURCES ${sources} $<TARGET_OBJECTS:tandem_emulated_kernels>
+               PUBLIC ${libraries} tandem_emulator)
 
 add_subdirectory(self_test)
