@@ -93,10 +93,9 @@ void HealthMonitor::leave_with(const std::exception_ptr& error) {
 }
 
 std::optional<std::string> HealthMonitor::roll_call() {
+  if (just_thawed()) return std::nullopt;
   const std::lock_guard lock(roll_mutex_);
-  notice_freeze();
-  // mpirun wakes a frozen rank in order to end it, by when those that accused it have left.
-  if (!roll_ || (thawed_ && Clock::now() - *thawed_ < kFollowOut)) return std::nullopt;
+  if (!roll_) return std::nullopt;
   Diagnosis now = *roll_;
   const Seconds age = Clock::now() - roll_time_;
   if (age > kOldestRoll) return std::nullopt;
@@ -156,6 +155,13 @@ void HealthMonitor::rest(std::unique_lock<std::mutex>& lock) {
 /// A rest lasts this long only if the whole process was stopped.
 void HealthMonitor::notice_freeze() {
   if (resting_since_ && Clock::now() - *resting_since_ > kMissedBeats) thawed_ = Clock::now();
+}
+
+/// mpirun wakes a frozen rank in order to end it, by when those that accused it have left.
+bool HealthMonitor::just_thawed() {
+  const std::lock_guard lock(roll_mutex_);
+  notice_freeze();
+  return thawed_ && Clock::now() - *thawed_ < kFollowOut;
 }
 
 void HealthMonitor::observe(Seconds passed) {
@@ -234,7 +240,8 @@ void HealthMonitor::judge() {
     throw Error(control_.size() > 1 ? ErrorKind::kRank : ErrorKind::kDevice, *hung);
   }
   for (const int rank : control_.dead_ranks()) diagnosis_.died(rank);
-  std::optional<std::string> fault = diagnosis_.silence(control_.stall_timeout());
+  std::optional<std::string> fault =
+      diagnosis_.silence(control_.stall_timeout() + (just_thawed() ? kFollowOut : Seconds()));
   if (!fault && !leaving_) fault = diagnosis_.deadlock(nccl_remedy_);
   if (!fault) fault = diagnosis_.hung_collective(nccl_remedy_);
   if (!fault && !leaving_ && since_last_words_ >= kFollowOut) fault = peers_last_words_;

@@ -51,6 +51,7 @@ class HealthMonitor {
   void run();
   void rest(std::unique_lock<std::mutex>& lock);
   void notice_freeze();
+  bool just_thawed();
   void read_notes();
   void observe(Seconds passed);
   void observe_gpu(const DeviceProgress& device, bool marked, Seconds passed);
