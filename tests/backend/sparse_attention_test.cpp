@@ -27,6 +27,18 @@ Grid balanced_keys(std::mt19937& random, int64_t rows, int64_t cols) {
   return keys;
 }
 
+Grid layer_norm(Grid x, const Grid& gain, const Grid& bias, double epsilon) {
+  for (auto row = x.values.begin(); row != x.values.end(); row += x.cols) {
+    const double mean = std::accumulate(row, row + x.cols, 0.0) / x.cols;
+    std::for_each(row, row + x.cols, [&](double& value) { value -= mean; });
+    const double variance = std::inner_product(row, row + x.cols, row, 0.0) / x.cols;
+    for (int64_t i = 0; i < x.cols; ++i) {
+      row[i] = row[i] / std::sqrt(variance + epsilon) * gain.values[i] + bias.values[i];
+    }
+  }
+  return x;
+}
+
 Grid small_integers(std::mt19937& random, int64_t rows, int64_t cols) {
   Grid grid(rows, cols);
   for (double& value : grid.values) value = static_cast<int>(random() % 5) - 2;
@@ -112,7 +124,7 @@ TEST_P(Ops, AttendsToTheTokensThatTheIndexerChooses) {
     on.place_pages(cache, std::ssize(pages));
     on.place_pages(indexer.keys, std::ssize(pages));
 
-    Grid keys = balanced_keys(random_, context, dim);
+    const Grid keys = balanced_keys(random_, context, dim);
     const Grid latents = balanced_keys(random_, context, kLatent);
     Grid stored(context, cache.head_dim);
     stored.paste(0, 0, latents);
@@ -121,9 +133,7 @@ TEST_P(Ops, AttendsToTheTokensThatTheIndexerChooses) {
                                 {zeros, 1, false, gains, 0}, cache);
     on->rotate_and_store_index(all, on.put(Grid(context, int64_t{heads} * dim), type),
                                on.put(keys, type), indexer);
-    for (int64_t i = 0; i < std::ssize(keys.values); ++i) {
-      keys.values[i] = keys.values[i] * gain.values[i % dim] + bias.values[i % dim];
-    }
+    const Grid normed = layer_norm(keys, gain, bias, 0);
 
     Grid queries = small_integers(random_, rows, int64_t{heads} * dim);
     Grid weights = small_integers(random_, rows, heads);
@@ -133,7 +143,7 @@ TEST_P(Ops, AttendsToTheTokensThatTheIndexerChooses) {
     for (int64_t row = 0; row < rows; ++row) {
       const std::vector<int64_t> chosen =
           chosen_tokens(queries.slice_rows({row, row + 1}), weights.slice_rows({row, row + 1}),
-                        keys.slice_rows({0, row == 0 ? context : context - rows + row}), top);
+                        normed.slice_rows({0, row == 0 ? context : context - rows + row}), top);
       for (int64_t col = 0; col < expected.value.cols; ++col) {
         for (const int64_t token : chosen)
           expected.value.at(row, col) += kGain * latents.at(token, col % kLatent) / chosen.size();
@@ -151,18 +161,6 @@ TEST_P(Ops, AttendsToTheTokensThatTheIndexerChooses) {
       EXPECT_TRUE(within(on.get(out), stored_as(type, expected))) << context;
     }
   }
-}
-
-Grid layer_norm(Grid x, const Grid& gain, const Grid& bias, double epsilon) {
-  for (auto row = x.values.begin(); row != x.values.end(); row += x.cols) {
-    const double mean = std::accumulate(row, row + x.cols, 0.0) / x.cols;
-    std::for_each(row, row + x.cols, [&](double& value) { value -= mean; });
-    const double variance = std::inner_product(row, row + x.cols, row, 0.0) / x.cols;
-    for (int64_t i = 0; i < x.cols; ++i) {
-      row[i] = row[i] / std::sqrt(variance + epsilon) * gain.values[i] + bias.values[i];
-    }
-  }
-  return x;
 }
 
 TEST_P(Ops, NormalisesAndTurnsTheIndexersKeysAndQueries) {
