@@ -240,10 +240,11 @@ def test_a_stage_may_take_longer_than_the_time_out(hosts, wide_model):
 
 
 def test_a_rank_on_a_busy_core_is_no_fault_but_is_named(hosts, wide_model):
-    with contextlib.ExitStack() as stack:
-        for _ in range(3):
+    load = ["--input-len", 4000, "--output-len", 1, "-tp", 2]
+    with job_on(hosts, [*wide_model, *load]) as job, contextlib.ExitStack() as stack:
+        job.wait_for(lambda: "over all 2 ranks" in job.log, "the layout")
+        # All else on the machine moves to the other rank's core, which must still be the emptier.
+        for _ in range(12):
             stack.enter_context(started(hosts.on("b", "sh", "-c", "while :; do :; done")))
-        load = ["--input-len", 4000, "--output-len", 1, "-tp", 2]
-        job = stack.enter_context(job_on(hosts, [*wide_model, *load]))
         job.wait_for(lambda: f"{NAMES[1]} is slow" in job.log, "the warning")
         assert job.process.poll() is None and job.errors() == []
