@@ -239,17 +239,19 @@ def test_a_nan_fails_its_own_request_alone(tmp_path):
         assert server.json(TEXT, body | {"prompt": [8]})["usage"]["completion_tokens"] == 1
 
 
-def test_a_stalled_rank_fails_requests_then_health_then_the_server(roomy_model, connect):
+def test_a_stalled_rank_fails_requests_and_health_then_the_server(roomy_model, connect):
     with serving("--stall-timeout", 1, model=roomy_model) as server:
         options = {"max_tokens": 100_000, "stream": True, "extra_body": {"ignore_eos": True}}
+        follower = server.ranks()[1]
         stream = connect(server).completions.create(model=NAME, prompt=[1], **options)
-        next(stream)
-        os.kill(server.ranks()[1], signal.SIGSTOP)
-        with pytest.raises(openai.APIError, match="rank 1"):
-            list(stream)
+        os.kill(follower, signal.SIGSTOP)
+        # The port stays open for two seconds, which reading the stream could use up.
+        wait_until(lambda: server.call("/health")[0].status == 503, "health to fail")
         cause = server.json("/health", status=503)["error"]["message"]
         assert cause.startswith("rank 1")
         server.json(TEXT, ENDLESS, 503)
+        with pytest.raises(openai.APIError, match="rank 1"):
+            list(stream)
         assert server.process.wait(30) == 1
         assert "".join(server.log).count(f" tandem: error: {cause}\n") == 1
 
