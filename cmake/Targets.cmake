@@ -40,6 +40,13 @@ if(TANDEM_SANITIZE)
   add_link_options(${flags})
 endif()
 
+# For targets whose speed does not repay the time that -O2 takes.
+function(tandem_optimize_lightly)
+  foreach(target IN LISTS ARGN)
+    target_compile_options(${target} PRIVATE $<$<AND:$<CONFIG:Release>,$<NOT:${sanitized}>>:-O1>)
+  endforeach()
+endfunction()
+
 add_library(tandem_settings INTERFACE)
 target_include_directories(tandem_settings INTERFACE
   ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR})

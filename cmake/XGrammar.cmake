@@ -24,7 +24,8 @@ target_compile_definitions(xgrammar PRIVATE
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 UNITY_BUILD OFF
                                           EXPORT_COMPILE_COMMANDS OFF TANDEM_UNSANITIZED ON)
 # It is slow to optimise, and only the files that walk the vocabulary repay that.
-target_compile_options(xgrammar PRIVATE -w $<$<CONFIG:Release>:-O1> -fno-sanitize=all)
+tandem_optimize_lightly(xgrammar)
+target_compile_options(xgrammar PRIVATE -w -fno-sanitize=all)
 list(FILTER sources INCLUDE REGEX
      "/(earley_parser|grammar_compiler|grammar_matcher)\\.cc$")
 set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS $<$<CONFIG:Release>:-O2>)

@@ -12,7 +12,7 @@ tandem_library(launcher
           PkgConfig::EDIT PkgConfig::YAML_CPP spdlog::spdlog)
 target_compile_definitions(tandem_launcher PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
 # Nothing here is hot, and CLI11 and JSON are slow to optimise.
-target_compile_options(tandem_launcher PRIVATE $<$<CONFIG:Release>:-O1>)
+tandem_optimize_lightly(tandem_launcher)
 
 add_library(tandem_loopback_bind MODULE mpi/loopback_bind.cpp)
 target_compile_options(tandem_loopback_bind PRIVATE -g0 -fno-sanitize=all)

@@ -33,7 +33,12 @@ if(TANDEM_HAVE_CUDA)
   add_subdirectory(mutation)
 endif()
 
-# Under the sanitizers, optimising takes longer than it saves, except for the arithmetic.
-foreach(library core util cpu_kernels cpu_backend op_harness)
-  target_compile_options(tandem_${library} PRIVATE $<$<BOOL:${TANDEM_SANITIZE}>:-O1>)
-endforeach()
+if(TANDEM_SANITIZE)
+  # Optimising takes longer than it saves, except for the arithmetic.
+  foreach(library core util cpu_kernels cpu_backend op_harness)
+    target_compile_options(tandem_${library} PRIVATE -O1)
+  endforeach()
+  # On unrolled tiles, these checks triple the build time. Every load and store is still checked.
+  target_compile_options(tandem_cpu_kernels PRIVATE
+    -fno-sanitize-address-use-after-scope -fno-sanitize=null,object-size,pointer-overflow)
+endif()

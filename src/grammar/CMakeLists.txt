@@ -4,4 +4,4 @@ tandem_library(grammar
   PUBLIC tandem_core
   PRIVATE nlohmann_json::nlohmann_json xgrammar)
 # XGrammar does the work, and JSON is slow to optimise.
-target_compile_options(tandem_grammar PRIVATE $<$<CONFIG:Release>:-O1>)
+tandem_optimize_lightly(tandem_grammar)

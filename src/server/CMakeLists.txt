@@ -15,5 +15,4 @@ tandem_library(server
   PRIVATE Boost::headers OpenSSL::Crypto)
 target_compile_definitions(tandem_server PRIVATE TANDEM_VERSION="${PROJECT_VERSION}")
 # A token costs microseconds here, and Beast and JSON are slow to optimise.
-target_compile_options(tandem_protocol PRIVATE $<$<CONFIG:Release>:-O1>)
-target_compile_options(tandem_server PRIVATE $<$<CONFIG:Release>:-O1>)
+tandem_optimize_lightly(tandem_protocol tandem_server)

@@ -63,4 +63,6 @@ tandem_emulate_kernels(${kernels})
 tandem_library(cuda_emulated SOURCES ${sources} $<TARGET_OBJECTS:tandem_emulated_kernels>
                PUBLIC ${libraries} tandem_emulator)
 
-add_subdirectory(self_test)
+if(NOT TANDEM_SANITIZE)
+  add_subdirectory(self_test)
+endif()

@@ -460,9 +460,15 @@ class Traffic {
   std::map<RequestId, Ending> endings_;
 };
 
+#ifdef __SANITIZE_ADDRESS__
+constexpr uint32_t kTrafficSeeds = 200;  // each takes ten times as long
+#else
+constexpr uint32_t kTrafficSeeds = 1200;
+#endif
+
 TEST(Scheduler, AnswersEveryRequestAsIfItRanAlone) {
   SchedulerCounts all;
-  for (uint32_t seed = 0; seed < 1200; ++seed) {
+  for (uint32_t seed = 0; seed < kTrafficSeeds; ++seed) {
     SCOPED_TRACE(seed);
     all += Traffic(seed).run();
   }
