@@ -38,8 +38,14 @@ def point_clients_at(server, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def smollm():
-    with serving(model=MODEL) as running:
+def snapshot():
+    files = ["*config.json", "tokenizer.json", "model.safetensors"]
+    return Path(snapshot_download(MODEL, allow_patterns=files))
+
+
+@pytest.fixture(scope="module")
+def smollm(snapshot):
+    with serving(model=snapshot) as running:
         yield running
 
 
@@ -75,13 +81,8 @@ def test_the_agents_sdk_with_an_output_type(extractor):
 
 
 @pytest.fixture
-def tool_caller(tmp_path, monkeypatch):
+def tool_caller(snapshot, tmp_path, monkeypatch):
     """SmolLM2 under a template with tools, as its own has none. It is greedy, to call reliably."""
-    snapshot = Path(
-        snapshot_download(
-            MODEL, allow_patterns=["*config.json", "tokenizer.json", "model.safetensors"]
-        )
-    )
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors"):
         (tmp_path / name).symlink_to(snapshot / name)
     (tmp_path / "generation_config.json").write_text('{"do_sample": false}')
