@@ -18,6 +18,7 @@ from tests.support.command import DEMO, TANDEM, TIMEOUT_S, Environment, started
 
 NAME = "demo"
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+_PORTS = iter(range(10_000 + os.getpid() % 1000 * 20, 32_768))  # apart for each pytest worker
 
 
 def user(text: str) -> list[dict[str, Any]]:
@@ -33,8 +34,11 @@ def wait_until(condition: Callable[[], object], what: str) -> None:
 
 
 def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return int(holder.getsockname()[1])
+    """Below the ports that the kernel hands out, so no other test takes it during a restart."""
+    while True:
+        port = next(_PORTS)
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
 
 
 def read_all(connection: socket.socket) -> bytes:
