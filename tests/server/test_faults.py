@@ -244,6 +244,7 @@ def test_a_stalled_rank_fails_requests_and_health_then_the_server(roomy_model, c
         options = {"max_tokens": 100_000, "stream": True, "extra_body": {"ignore_eos": True}}
         follower = server.ranks()[1]
         stream = connect(server).completions.create(model=NAME, prompt=[1], **options)
+        next(stream)
         os.kill(follower, signal.SIGSTOP)
         # The port stays open for two seconds, which reading the stream could use up.
         wait_until(lambda: server.call("/health")[0].status == 503, "health to fail")
