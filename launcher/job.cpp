@@ -70,9 +70,8 @@ Job::Job(Seconds stall_timeout) : uses_mpi_(started_as_rank()) {
     signals_.emplace([this](StopSignal signal) { handle_signal(signal); });
   }
   if (!leads()) return;
-  // mpirun keeps no order between the two streams, which shows where they share a terminal.
-  if (reaches_terminal(STDERR_FILENO)) bypass_mpirun(STDERR_FILENO);
   writes_directly_ = bypass_mpirun(STDOUT_FILENO);
+  keep_streams_in_order();
 }
 
 Job::~Job() {

@@ -30,6 +30,8 @@ bool on_one_host();
 
 /// The variable through which Tandem tells the ranks it starts which descriptors are terminals.
 inline constexpr const char* kTerminalsVariable = "TANDEM_TERMINALS";
+/// Set if rank 0 is to write its log to its stdout.
+inline constexpr const char* kOneStreamVariable = "TANDEM_ONE_STREAM";
 
 /// Open MPI by default binds each of one or two ranks to a single core, which the compute threads
 /// and NCCL's would then all share. This gives the rank back the CPUs that mpirun itself may use,

@@ -120,6 +120,13 @@ void start_ranks_if_asked(const Invocation& invocation, const Arguments& argumen
   }
   if (ranks == 1 && hosts.empty()) return;
 
+  const double patience = std::clamp(invocation.engine.stall_timeout_seconds, 5.0, 86400.0);
+  Supervision supervision{.start_timeout = Seconds(patience),
+                          .edits_turns = invocation.command == chat && isatty(STDIN_FILENO) != 0};
+  if (invocation.command == serve) {
+    supervision.shutdown_timeout = Seconds(invocation.serve.shutdown_timeout_seconds);
+  }
+  if (supervision.joins_streams()) setenv(kOneStreamVariable, "1", 1);
   // The dash keeps the variable from being empty.
   std::string terminals = "-";
   for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO}) {
@@ -137,12 +144,6 @@ void start_ranks_if_asked(const Invocation& invocation, const Arguments& argumen
   const Arguments shown = keys_in_environment(arguments);
   forward_environment(command);
   append_own_arguments(shown, command);
-  const double patience = std::clamp(invocation.engine.stall_timeout_seconds, 5.0, 86400.0);
-  Supervision supervision{.start_timeout = Seconds(patience),
-                          .edits_turns = invocation.command == chat && isatty(STDIN_FILENO) != 0};
-  if (invocation.command == serve) {
-    supervision.shutdown_timeout = Seconds(invocation.serve.shutdown_timeout_seconds);
-  }
   supervise(std::move(command), supervision);
 }
 

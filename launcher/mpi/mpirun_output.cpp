@@ -71,6 +71,11 @@ Descriptor borrow(pid_t process, int descriptor) {
   return opened;
 }
 
+void redirect(int descriptor, int target) {
+  fcntl(descriptor, F_DUPFD_CLOEXEC, 0);  // mpirun takes a closed stream for the rank's end
+  dup2(target, descriptor);
+}
+
 }  // namespace
 
 bool mpirun_holds_partial_lines() {
@@ -92,9 +97,16 @@ bool bypass_mpirun(int descriptor) {
   if (command.empty() || command[0].ends_with("rted") || user_shapes_output(*mpirun)) return false;
   const Descriptor direct = borrow(*mpirun, descriptor);
   if (!direct) return false;
-  fcntl(descriptor, F_DUPFD_CLOEXEC, 0);  // mpirun takes a closed stream for the rank's end
-  dup2(direct.get(), descriptor);
+  redirect(descriptor, direct.get());
   return true;
+}
+
+void keep_streams_in_order() {
+  if (supervised() && environment(kOneStreamVariable)) {
+    redirect(STDERR_FILENO, STDOUT_FILENO);
+  } else if (reaches_terminal(STDERR_FILENO)) {
+    bypass_mpirun(STDERR_FILENO);
+  }
 }
 
 std::string ExitNoticeFilter::push(std::string_view bytes) {

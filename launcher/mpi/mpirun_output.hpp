@@ -14,6 +14,10 @@ bool mpirun_holds_partial_lines();
 /// launcher, as when mpirun is on another host.
 bool bypass_mpirun(int descriptor);
 
+/// Neither mpirun nor a supervisor keeps an order between stdout and stderr, which shows where the
+/// two lead to one place. For rank 0, once its stdout is settled.
+void keep_streams_in_order();
+
 /// Takes mpirun's boxed notices about a non-zero exit status out of its stderr, as the rank has
 /// already said why. Its other notices, of a missing program or a killed rank, are the only word
 /// of those faults, so its own `--quiet` will not do.

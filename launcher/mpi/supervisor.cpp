@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 
 #include <atomic>
@@ -53,6 +54,10 @@ void drop_forwarding_notice(std::string& text) {
   if (end == std::string::npos) return;
   const size_t begin = text.rfind('\n', at) + 1;
   text.erase(begin, end + 1 - begin);
+}
+
+bool take_sign(std::string& text, Sign sign) {
+  return std::erase(text, static_cast<char>(sign)) > 0;
 }
 
 class Supervisor {
@@ -133,8 +138,12 @@ class Supervisor {
   }
 
   void relay_output() {
-    relay(output_, [this](std::string_view bytes) {
-      if (write_error_ == 0 && !write_all(STDOUT_FILENO, bytes)) write_error_ = errno;
+    const bool holds_signs = options_.edits_turns && options_.joins_streams();
+    relay(output_, [&](std::string_view bytes) {
+      std::string text(bytes);
+      const bool wants_turn = holds_signs && take_sign(text, Sign::kWantsTurn);
+      if (write_error_ == 0 && !write_all(STDOUT_FILENO, text)) write_error_ = errno;
+      if (wants_turn) ask_for_turn();
     });
   }
 
@@ -142,16 +151,13 @@ class Supervisor {
     ExitNoticeFilter filter;
     relay(errors_, [&](std::string_view bytes) {
       std::string text(bytes);
-      const auto has = [&](Sign sign) { return std::erase(text, static_cast<char>(sign)) > 0; };
-      if (has(Sign::kStarted)) started_ = true;
-      if (has(Sign::kServing)) serving_ = true;
-      const bool wants_turn = has(Sign::kWantsTurn);
+      if (take_sign(text, Sign::kStarted)) started_ = true;
+      if (take_sign(text, Sign::kServing)) serving_ = true;
+      const bool wants_turn = take_sign(text, Sign::kWantsTurn);
       drop_forwarding_notice(text);
       // After a failed write, the ranks could only report that they are being stopped.
       if (write_error_ == 0) pass_on_errors(filter.push(text));
-      if (!wants_turn) return;
-      wants_turn_ = true;
-      wants_turn_.notify_one();
+      if (wants_turn) ask_for_turn();
     });
     pass_on_errors(filter.finish());
   }
@@ -162,14 +168,20 @@ class Supervisor {
     options_.shutdown_timeout ? relay_log(text) : void(write_all(STDERR_FILENO, text));
   }
 
+  void ask_for_turn() {
+    wants_turn_ = true;
+    wants_turn_.notify_one();
+  }
+
   void relay_turns() {
     LineEditor editor;
     for (;;) {
       wants_turn_.wait(false);
       wants_turn_ = false;
       const std::optional<std::string> turn = editor.read();
-      if (!turn || !write_all(turns_.writing.get(), *turn + '\0')) break;
+      if (!turn) break;
       serving_ = true;
+      if (!write_all(turns_.writing.get(), *turn + '\0')) break;
     }
     turns_.writing = Descriptor();
   }
@@ -254,6 +266,15 @@ class Supervisor {
 };
 
 }  // namespace
+
+bool Supervision::joins_streams() const {
+  // A server writes only a log. Off a terminal, an answer is not escaped and could hold a sign.
+  if (shutdown_timeout || (edits_turns && isatty(STDOUT_FILENO) == 0)) return false;
+  struct stat output {};
+  struct stat errors {};
+  return fstat(STDOUT_FILENO, &output) == 0 && fstat(STDERR_FILENO, &errors) == 0 &&
+         output.st_dev == errors.st_dev && output.st_ino == errors.st_ino;
+}
 
 void supervise(std::vector<std::string> mpirun, const Supervision& options) {
   Supervisor(options).run(std::move(mpirun));

@@ -18,13 +18,16 @@ struct Supervision {
   /// Whether to read a chat's turns from the terminal, which ranks cannot reach. Each goes to rank
   /// 0's stdin with a NUL after it.
   bool edits_turns = false;
+
+  /// Whether rank 0 should write its log, and so its signs, to its stdout.
+  bool joins_streams() const;
 };
 
 /// Runs `mpirun` as a child, and makes the job behave as one process does: a failed write to
 /// stdout is an error, a slow reader holds rank 0 back, and signals and exit statuses are the same.
 [[noreturn]] void supervise(std::vector<std::string> mpirun, const Supervision& options);
 
-/// These go on stderr, where Console escapes every other control code.
+/// These go with the log, where Console escapes every other control code.
 enum class Sign : char {
   kStarted = '\x06',
   kServing = '\x02',    ///< Rank 0 now takes kForwardedStop as the request to stop.

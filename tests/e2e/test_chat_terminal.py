@@ -7,6 +7,7 @@ import select
 import subprocess
 import termios
 import threading
+import time
 
 import pytest
 
@@ -15,6 +16,7 @@ from tests.support.command import DEMO, TANDEM, TIMEOUT_S
 from tests.support.demo import WHO, answer_to
 
 UP, LEFT, CTRL_C, CTRL_D = "\x1b[A", "\x1b[D", "\x03", "\x04"
+CTRL_S, CTRL_Q = "\x13", "\x11"
 every_launch = pytest.mark.parametrize("ranks", [1, 2])
 
 
@@ -102,6 +104,18 @@ def test_ctrl_c_ends_only_the_answer(talker, ranks):
             terminal.until("Hi.{40}")
             counts.append(prompt_tokens(terminal.turn(CTRL_C)))
         assert counts[1] > counts[0], "the conversation goes on"
+
+
+@every_launch
+def test_the_next_prompt_waits_for_an_answer_that_the_terminal_held_up(talker, ranks):
+    options = ["--tokenizer", DEMO, "--ignore-eos", "--max-tokens", 1000]
+    with chatting(*options, model=talker, ranks=ranks) as terminal:
+        terminal.type("Hi\r")
+        terminal.until("Hi.{10}")
+        terminal.type(CTRL_S)
+        time.sleep(1)
+        terminal.type(CTRL_Q)
+        assert re.search(r"\ntandem: prompt .*\n> $", terminal.until(r"\n> "))
 
 
 def test_a_full_context_says_how_to_go_on_each_time():

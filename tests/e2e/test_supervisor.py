@@ -13,6 +13,7 @@ import pytest
 from tests.server.serving import descendants, wait_until
 from tests.support.checkpoints import small_config, write_model
 from tests.support.command import DEMO, MPIRUN_AS_ROOT, TANDEM, TIMEOUT_S, run, started
+from tests.support.demo import WHO, answer_to
 
 LAUNCHES = {
     "one rank": lambda words: words,
@@ -94,6 +95,15 @@ def test_rank_0_on_another_host_loses_no_result_unseen(hosts, tmp_path):
     assert ours.status == 1 and "No space left" in ours.errors()[0], ours
     theirs = run(hosts.on("a", "mpirun", "-H", "b:2", "--bind-to", "none", *words), env=env)
     assert theirs.status == 2 and "name a file with -o" in theirs.errors()[0], theirs
+
+
+@pytest.mark.parametrize("rank_0_on", ["a", "b"])
+def test_streams_that_share_a_full_pipe_keep_their_order(hosts, rank_0_on):
+    words = [TANDEM, "chat", DEMO, "--device", "cpu", "-tp", 2, "--hosts", f"{rank_0_on}:2"]
+    script = '{ head -c 64K /dev/zero; "$@"; } 2>&1 | { sleep 3; cat; }'
+    turns = f"{WHO}\n/clear\n".encode() * 5
+    shown = run(hosts.on("a", *in_shell(script, words)), stdin=turns, env=hosts.env).output()
+    assert shown.count(f"\n{answer_to(WHO)}\ntandem: prompt") == 5, shown.lstrip("\0")
 
 
 @pytest.mark.parametrize(
