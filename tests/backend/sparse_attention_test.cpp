@@ -88,7 +88,8 @@ TEST_P(Ops, AttendsToTheTokensThatTheIndexerChooses) {
         {3, 48, 21, 70, 19, true},
         {9, 48, 21, 135, 135, false, true},
         {9, 48, 60, 70, 70, false, true},
-        {9, 48, 64, 65, 2, false, true}}) {
+        {9, 48, 64, 65, 2, false, true},
+        {9, 48, 21, 35, 2, false, true}}) {  // a full row of scores, and another after it
     // The long `index_context` makes a GPU take the rows in several slabs.
     Device& on = renew_device({.rows = context,
                                .head_dim = kLatent + kRotary,
