@@ -60,6 +60,7 @@ Trouble trouble() {
       word_after(fmt::format("{}{}", prefix, setting("OMPI_COMM_WORLD_RANK", 0)));
   if (word == "hung") return Trouble::kHung;
   if (word == "slow") return Trouble::kSlow;
+  if (word == "slower") return Trouble::kSlower;
   return word == "nccl" ? Trouble::kNcclHung : Trouble::kNone;
 }
 

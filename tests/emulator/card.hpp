@@ -32,7 +32,7 @@ int driver_version();  // 12040 for CUDA 12.4; 0 where there is no driver
 bool protection_keys_allowed();
 uint64_t order_seed();
 
-enum class Trouble { kNone, kHung, kSlow, kNcclHung };
+enum class Trouble { kNone, kHung, kSlow, kSlower, kNcclHung };
 /// What a test has written to this rank's file, whose name begins with TANDEM_EMULATOR_TROUBLE.
 Trouble trouble();
 

@@ -156,7 +156,8 @@ def test_a_rank_that_is_blocked_in_a_launch_is_not_blamed(emulator, hosts, model
 
 def test_a_slow_gpu_is_no_fault_but_is_named(emulator, hosts, model):
     with job_on(hosts, serve(model), gpu={}) as job, streaming(job):
-        job.trouble_gpu(1, "slow")
+        # Only then do its kernels take far longer than the emulator's own collectives.
+        job.trouble_gpu(1, "slower")
         job.wait_for(lambda: "is slow" in job.log, "the warning")
         assert f"the GPU of {NAMES[1]} is slow" in job.log
         assert job.process.poll() is None and job.errors() == []

@@ -95,6 +95,7 @@ cudaError_t enqueue_kernel(const cudaLaunchConfig_t& config, const KernelCall& c
     const Trouble now = urgent ? Trouble::kNone : trouble();
     if (now == Trouble::kHung) return false;
     if (now == Trouble::kSlow) std::this_thread::sleep_for(kSlowKernel);
+    if (now == Trouble::kSlower) std::this_thread::sleep_for(5 * kSlowKernel);
     run_kernel(launch, machine.memory, machine.random);
     return true;
   });
