@@ -6,9 +6,20 @@
 
 /// Enough rows to hide the unpacking, and few enough that their inputs stay in the L2 cache.
 constexpr int kBandRows = 32;
-/// Memory serves several streams faster than one.
-constexpr int kCodeStreams = 4;
-constexpr int64_t kCodePrefetchBytes = 1024;
+constexpr int kMaxCodeStreams = 4;
+
+struct CodeReading {
+  int streams;
+  int64_t prefetch_bytes;
+};
+
+/// Memory serves several streams faster than one, but Zen 5 reads four at 60% of the speed of two.
+CodeReading code_reading() {
+#if HWY_ARCH_X86 && HWY_TARGET <= HWY_AVX3
+  if (__builtin_cpu_is("amd")) return {2, 4096};
+#endif
+  return {kMaxCodeStreams, 1024};
+}
 
 template <int Cols>
 void round_runs(const float* x, int64_t cols, std::byte* out) {
@@ -109,7 +120,7 @@ struct CodeRun {
   Vector zeros[2];
 };
 
-/// Up to kCodeStreams blocks that are read side by side.
+/// Up to kMaxCodeStreams blocks that are read side by side.
 struct Streams {
   int64_t first;
   int64_t apart;
@@ -131,7 +142,7 @@ void add_block_row(const Gemm& gemm, int64_t row, int64_t block, const Vector (&
   add(each, out, width);
 }
 
-/// Adds to `out` a band of x times `streams`. With `Lone`, that is one row and all streams.
+/// Adds to `out` a band of x times `streams`. With `Lone`, that is one row.
 template <DType Type, int Cols, bool Instruction, bool Lone>
 HWY_NOINLINE void multiply_band(const Gemm& gemm, Range band, Streams streams) {
   constexpr int64_t kRunBytes = kBlockRows * Cols * bits_of(Type) / 8;
@@ -140,23 +151,23 @@ HWY_NOINLINE void multiply_band(const Gemm& gemm, Range band, Streams streams) {
   const GroupLayout layout(weight);
   const DType scale_type = weight.format.scale_type;
   const int64_t rows = Lone ? 1 : band.size();
-  const int count = Lone ? kCodeStreams : streams.count;
+  const int64_t prefetch_bytes = code_reading().prefetch_bytes;
   const size_t stride = gemm.x.stride_bytes();
   const size_t block_step = streams.apart * weight.block_bytes();
 
-  Vector acc[kCodeStreams][Lone ? 1 : kBandRows][2];
-  for (int b = 0; b < count; ++b) {
+  Vector acc[kMaxCodeStreams][Lone ? 1 : kBandRows][2];
+  for (int b = 0; b < streams.count; ++b) {
     for (int64_t row = 0; row < rows; ++row) acc[b][row][0] = acc[b][row][1] = hn::Zero(Wide());
   }
   const std::byte* group = weight.block(streams.first) + layout.first_group;
   const std::byte* codes = group + layout.codes;
   const std::byte* inputs = gemm.x.row(band.begin);
   for (int64_t runs = weight.cols / Cols; runs > 0; --runs) {
-    for (int b = 0; b < count; ++b) {
+    for (int b = 0; b < streams.count; ++b) {
       const size_t skip = b * block_step;
 #pragma GCC unroll 16
       for (int64_t line = 0; line <= kRunBytes; line += kCacheLine) {
-        __builtin_prefetch(codes + skip + kCodePrefetchBytes + line);
+        __builtin_prefetch(codes + skip + prefetch_bytes + line);
       }
       const CodeRun<Type, Cols> unpacked(codes + skip, group + skip, layout, scale_type);
       const auto run = [&] {
@@ -180,7 +191,7 @@ HWY_NOINLINE void multiply_band(const Gemm& gemm, Range band, Streams streams) {
       codes += layout.codes;
     }
   }
-  for (int b = 0; b < count; ++b) {
+  for (int b = 0; b < streams.count; ++b) {
     for (int64_t row = 0; row < rows; ++row) {
       add_block_row(gemm, band.begin + row, streams.first + b * streams.apart, acc[b][row]);
     }
@@ -192,14 +203,13 @@ void multiply_runs(const Gemm& gemm, Range blocks) {
   constexpr int kCols = rounded_run_cols(Type);
   const int64_t rows = gemm.x.rows;
   const int64_t bands = ceil_div(rows, kBandRows);
-  const int64_t apart = ceil_div(blocks.size(), kCodeStreams);
+  const int64_t apart = ceil_div(blocks.size(), code_reading().streams);
   for (int64_t i = 0; i < bands; ++i) {
     const Range band{rows * i / bands, rows * (i + 1) / bands};
     for (int64_t first = blocks.begin; first < blocks.begin + apart; ++first) {
       const Streams streams{first, apart, static_cast<int>(ceil_div(blocks.end - first, apart))};
-      rows == 1 && streams.count == kCodeStreams
-          ? multiply_band<Type, kCols, Instruction, true>(gemm, band, streams)
-          : multiply_band<Type, kCols, Instruction, false>(gemm, band, streams);
+      rows == 1 ? multiply_band<Type, kCols, Instruction, true>(gemm, band, streams)
+                : multiply_band<Type, kCols, Instruction, false>(gemm, band, streams);
     }
   }
 }
